@@ -1,0 +1,1 @@
+"""Targets and their options, `.fabric` files, profiles and settings."""

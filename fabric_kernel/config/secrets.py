@@ -1,0 +1,33 @@
+"""Provider keys and forwarded values: from the host's environment, else the workspace's `.env`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from fabric_kernel.errors import AuthError
+
+
+class Secrets:
+    def __init__(self, workspace: Path) -> None:
+        self.env_file = workspace / ".env"
+
+    def get(self, name: str) -> str | None:
+        return os.environ.get(name) or self.from_file().get(name) or None
+
+    def require(self, name: str) -> str:
+        value = self.get(name)
+        if value is None:
+            raise AuthError(self.how_to_set(name))
+        return value
+
+    def how_to_set(self, name: str) -> str:
+        return f"{name} is not set. Set it in the environment that starts Jupyter, or in {self.env_file}."
+
+    def from_file(self) -> dict[str, str]:
+        if not self.env_file.is_file():
+            return {}
+        from dotenv import dotenv_values
+
+        values = dotenv_values(self.env_file, interpolate=False)
+        return {name: value for name, value in values.items() if value is not None}

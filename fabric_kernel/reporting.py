@@ -1,0 +1,41 @@
+"""How the layers below a door (kernel, extension, CLI) speak to the user."""
+
+from __future__ import annotations
+
+from fabric_kernel.errors import AuthError
+
+
+class Reporter:
+    """Says nothing and can ask nothing. Each door overrides what it can show."""
+
+    def notice(self, text: str) -> None:
+        """Tell the user something that should stay on the screen. Never goes to stdout."""
+
+    def progress(self, text: str, done: float | None = None, total: float | None = None) -> None:
+        """Say what is going on, in place of the last such line. Cheap: call it as often as you like."""
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether somebody is there to answer `ask`."""
+        return False
+
+    async def ask(self, prompt: str, *, secret: bool = False) -> str:
+        """Ask the user, or raise `AuthError` where nobody can answer."""
+        raise AuthError(f"Nobody is there to answer '{prompt.strip()}'. Run this where you can type a reply.")
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 10 else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if not hours:
+        return f"{minutes} min"
+    return f"{hours} h {minutes} min" if minutes else f"{hours} h"

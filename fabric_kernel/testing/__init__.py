@@ -1,0 +1,17 @@
+"""The provider contract suite. Needs `pytest` and `pytest-asyncio`.
+
+Subclass `ProviderContract` in a test module and give it a `target` fixture.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite("fabric_kernel.testing")
+
+from fabric_kernel.testing.machines import MachineContract  # noqa: E402
+
+
+class ProviderContract(MachineContract):
+    """Every test that a provider must pass."""
+
+
+__all__ = ["ProviderContract"]

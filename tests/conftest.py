@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support.network import refuse_outside_connections
+
+refuse_outside_connections()
+
+
+@pytest.fixture(autouse=True)
+def fabric_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("FABRIC_HOME", str(home))
+    monkeypatch.delenv("FABRIC_PROVIDER", raising=False)
+    return home
