@@ -1,0 +1,31 @@
+"""Short names for images."""
+
+from __future__ import annotations
+
+import platform
+import sys
+
+_ALIASES = {
+    "ubuntu": "ubuntu:latest",
+    "alpine": "alpine:latest",
+    "debian": "debian:latest",
+    "fedora": "fedora:latest",
+    "bun": "oven/bun:latest",
+    "node": "node:22",
+    "python": "python:3.12",
+}
+
+
+def resolve_image(name: str) -> str:
+    """The image that an alias stands for. Any other name passes through."""
+    alias = name.lower()
+    if alias in ("arch", "omarchy"):
+        # The official image has no arm64 build.
+        on_arm = platform.machine().lower() in ("arm64", "aarch64")
+        return "lopsided/archlinux:latest" if on_arm else "archlinux:latest"
+    return _ALIASES.get(alias, name)
+
+
+def default_image() -> str:
+    """The Python image of this computer's version, so that state moves in and out unchanged."""
+    return f"python:{sys.version_info.major}.{sys.version_info.minor}"
