@@ -8,6 +8,7 @@ import sys
 _ALIASES = {
     "ubuntu": "ubuntu:latest",
     "alpine": "alpine:latest",
+    "bare": "alpine:latest",
     "debian": "debian:latest",
     "fedora": "fedora:latest",
     "bun": "oven/bun:latest",
@@ -29,3 +30,8 @@ def resolve_image(name: str) -> str:
 def default_image() -> str:
     """The Python image of this computer's version, so that state moves in and out unchanged."""
     return f"python:{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def takes_oci_images(provider: str) -> bool:
+    """False where there are no images, or where `--image` names one of the service's own templates."""
+    return provider not in {"subprocess", "bubblewrap", "ssh", "command", "e2b", "vercel", "boxd", "sbx"}

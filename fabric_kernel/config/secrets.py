@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 from pathlib import Path
 
+from fabric_kernel.config.text import read_text
 from fabric_kernel.errors import AuthError
 
 
@@ -29,5 +31,5 @@ class Secrets:
             return {}
         from dotenv import dotenv_values
 
-        values = dotenv_values(self.env_file, interpolate=False)
+        values = dotenv_values(stream=io.StringIO(read_text(self.env_file)), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}

@@ -6,6 +6,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+LOCAL_ISOLATED = frozenset({"local", "bubblewrap", "container", "docker", "podman"})
+"""The providers that run on this computer and keep cells away from it."""
+
 
 @dataclass(frozen=True)
 class Mount:

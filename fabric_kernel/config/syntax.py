@@ -1,0 +1,46 @@
+"""One line of a `.fabric` file: its key and value, without comments and quotes."""
+
+from __future__ import annotations
+
+import re
+
+from fabric_kernel.errors import UsageError
+
+_CLOSING_QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
+# Text pasted from a web page brings these along.
+_INVISIBLE = "\u200b\u200e\u200f\u2060"
+_KEY = re.compile(r"""["']?(\w[\w -]{0,60})["']?\s*([:：=]?)""")
+# Quoted text is matched only to step over it. A quote inside a word, as in "it's", opens nothing.
+_QUOTED_OR_COMMENT = re.compile(
+    r"""(?<!\w)(?:"(?:[^"\\]|\\.)*+"|'[^']*+'(?!\w)|“[^“”]*+”|‘[^‘’]*+’)|\\.|(?P<comment>(?<=\s)\#)"""
+)
+
+
+def parse_line(line: str) -> tuple[str, str] | None:
+    """The key, in lower case with `_` between words, and the value. None for a blank line or a comment."""
+    line = _trim(line)
+    if not line or line.startswith("#"):
+        return None
+    match = _KEY.match(line)
+    if match is None or match[2] in ("", "="):
+        raise UsageError("This is not a `key: value` line. Put a colon after the key, or # before a comment.")
+    key = re.sub(r"[ -]+", "_", match[1].strip().lower())
+    value = _unquote(_trim(_without_comment(line[match.end() :])))
+    if key == "env" and "=" in value:
+        name, _, content = value.partition("=")
+        value = f"{name.strip()}={_unquote(content.lstrip() if name.endswith(' ') else content)}"
+    return key, value
+
+
+def _trim(text: str) -> str:
+    return text.strip().strip(_INVISIBLE).strip()
+
+
+def _without_comment(value: str) -> str:
+    comments = (match for match in _QUOTED_OR_COMMENT.finditer(value) if match["comment"])
+    return next((value[: comment.start()] for comment in comments), value)
+
+
+def _unquote(text: str) -> str:
+    closing = _CLOSING_QUOTES.get(text[:1])
+    return text[1:-1] if closing and len(text) > 1 and text.find(closing, 1) == len(text) - 1 else text
