@@ -1,0 +1,138 @@
+"""A loopback TCP proxy that adds latency and breaks on request."""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+
+CHUNK = 1 << 20
+
+
+def _start(work, *arguments):
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def _shut(sock, how=socket.SHUT_RDWR):
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
+
+
+class Proxy:
+    """Listens on `port` and forwards to `upstream`, a port on this machine. Use it as a context manager.
+
+    `delay` is the seconds added in each direction: 0.025 makes a 50 ms link. It may change at any time.
+    """
+
+    def __init__(self, upstream, delay=0.0):
+        self.upstream = upstream
+        self.delay = delay
+        self.accepted = 0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._links = set()
+        self._lock = threading.Lock()
+        self._refusing = self._stalling_new = self._closed = False
+        _start(self._accept)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def cut(self):
+        """End every open connection. New ones work."""
+        with self._lock:
+            for link in self._links:
+                link.cut()
+
+    def stall(self, *, new=True):
+        """Pass no more bytes, and close nothing. With `new=False`, later connections work."""
+        with self._lock:
+            self._stalling_new = new
+            for link in self._links:
+                link.flowing.clear()
+
+    def refuse(self):
+        """End every open connection, and each new one as it arrives."""
+        self._refusing = True
+        self.cut()
+
+    def mend(self):
+        """Undo `stall` and `refuse`. Stalled connections go on where they stopped."""
+        with self._lock:
+            self._refusing = self._stalling_new = False
+            for link in self._links:
+                link.flowing.set()
+
+    def close(self):
+        self._closed = True
+        self.refuse()
+        with contextlib.suppress(OSError):
+            socket.create_connection(("127.0.0.1", self.port)).close()  # Wakes `accept`.
+
+    def _accept(self):
+        with self._listener:
+            while not self._closed:
+                _start(self._serve, self._listener.accept()[0])
+
+    def _serve(self, client):
+        with client, socket.socket() as server:
+            link = _Link(self, client, server)
+            if self._refusing or server.connect_ex(("127.0.0.1", self.upstream)):
+                return
+            with self._lock:
+                if self._refusing:
+                    return
+                self.accepted += 1
+                self._links.add(link)
+                if not self._stalling_new:
+                    link.flowing.set()
+            link.run()
+            with self._lock:
+                self._links.discard(link)
+
+
+class _Link:
+    def __init__(self, proxy, client, server):
+        self.flowing = threading.Event()
+        self._proxy = proxy
+        self._ends = (client, server)
+
+    def cut(self):
+        for end in self._ends:
+            _shut(end)
+        self.flowing.set()
+
+    def run(self):
+        threads = []
+        for source, sink in (self._ends, self._ends[::-1]):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Bytes wait in the queue side by side, so the delay does not throttle them.
+            on_the_way = queue.Queue(1024)
+            for work, end in ((self._receive, source), (self._deliver, sink)):
+                threads.append(threading.Thread(target=work, args=(end, on_the_way), daemon=True))
+                threads[-1].start()
+        for thread in threads:
+            thread.join()
+
+    def _receive(self, source, on_the_way):
+        buffer = memoryview(bytearray(CHUNK))
+        with contextlib.suppress(OSError):
+            while count := source.recv_into(buffer):
+                on_the_way.put((time.monotonic() + self._proxy.delay, bytes(buffer[:count])))
+        on_the_way.put(None)
+
+    def _deliver(self, sink, on_the_way):
+        while item := on_the_way.get():
+            due, data = item
+            if (early := due - time.monotonic()) > 0:
+                time.sleep(early)
+            self.flowing.wait()
+            try:
+                sink.sendall(data)
+            except OSError:
+                self.cut()
+        self.flowing.wait()
+        _shut(sink, socket.SHUT_WR)
