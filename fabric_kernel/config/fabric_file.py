@@ -18,6 +18,7 @@ from fabric_kernel.config.values import parse_network, parse_provider
 from fabric_kernel.errors import ConfigError, UsageError, did_you_mean
 
 MAX_BYTES = 64 * 1024
+MAX_TARGETS = 50
 
 ProviderCheck = Callable[[str], None]
 """Raises `UsageError` if there is no provider of this name."""
@@ -64,7 +65,17 @@ class FabricFile:
 
     def target(self, name: str) -> Target:
         """The named target or provider `name`, with the file's options that hold there."""
-        name, own_options = self.named.get(name.lower(), (name, []))
+        return self._make(*self._definition(name))
+
+    def all_targets(self) -> list[Target]:
+        """Between them these hold every option that `target` can return, whatever the name."""
+        own_provider, _ = self._definition(self._provider) if self._provider else ("local", [])
+        return [self._make(own_provider, []), *map(self.target, self.named)]
+
+    def _definition(self, name: str) -> tuple[str, list[Pair]]:
+        return self.named.get(name.lower(), (name, []))
+
+    def _make(self, name: str, own_options: list[Pair]) -> Target:
         bare = make_target(name, (), self.root)
         if self._is_own(bare):
             inherited = self.profile.options(bare.provider, self.root) if self.profile else []
@@ -75,7 +86,7 @@ class FabricFile:
 
     def _is_own(self, target: Target) -> bool:
         if self._provider:
-            name, _ = self.named.get(self._provider.lower(), (self._provider, []))
+            name, _ = self._definition(self._provider)
             return parse_provider(name) == (target.provider, target.address)
         # A file that names no provider leaves the choice of engine open, but bubblewrap has no images.
         if target.provider == "bubblewrap":
@@ -117,6 +128,8 @@ class FabricFile:
         if name != parse_provider(provider)[0] and name in _RESERVED_NAMES:
             raise UsageError(f"'{name}' already has a meaning. Give the target another name.")
         self.named[name] = provider, options
+        if len(self.named) > MAX_TARGETS:
+            raise UsageError(f"A file can name {MAX_TARGETS} targets at most. Remove some.")
 
     def _checked_target(self, text: str, *, may_be_named: bool) -> tuple[str, list[Pair]]:
         name, options = split_target(text)

@@ -141,6 +141,7 @@ def make_target(name: str, options: Iterable[Pair], base: Path, defaults: Target
     """
     provider, address = values.parse_provider(name)
     given = defaults.given_options() if defaults else {}
+    repeated: dict[str, list[Any]] = {}
     for field, text in options:
         option = find_option(field)
         try:
@@ -148,8 +149,11 @@ def make_target(name: str, options: Iterable[Pair], base: Path, defaults: Target
         except UsageError as error:
             raise UsageError(f"{option.flag}: {error}") from None
         if option.repeats:
-            value = (*(old for old in given.get(option.field, ()) if not _replaces(value, old)), value)
-        given[option.field] = value
+            repeated.setdefault(option.field, []).append(value)
+        else:
+            given[option.field] = value
+    for field, items in repeated.items():
+        given[field] = _last_of_each([*given.get(field, ()), *items])
     if "image" in given and takes_oci_images(provider):
         given["image"] = resolve_image(given["image"])
     if os.path.dirname(given.get("python", "")) and uses_host_python(provider, given.get("image")):
@@ -163,12 +167,13 @@ def uses_host_python(provider: str, image: str | None) -> bool:
     return provider in ("subprocess", "bubblewrap") or (provider == "local" and image is None)
 
 
-def _replaces(new: object, old: object) -> bool:
-    if isinstance(new, EnvVar) and isinstance(old, EnvVar):
-        return new.name == old.name
-    if isinstance(new, Mount | DataLink) and isinstance(old, Mount | DataLink):
-        return new.destination == old.destination
-    return False
+def _last_of_each(items: list[Any]) -> tuple[Any, ...]:
+    match items[0]:
+        case EnvVar():
+            return tuple({item.name: item for item in items}.values())
+        case Mount() | DataLink():
+            return tuple({item.destination: item for item in items}.values())
+    return tuple(items)
 
 
 def split_target(text: str) -> tuple[str, list[Pair]]:

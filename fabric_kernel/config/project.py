@@ -14,7 +14,7 @@ from fabric_kernel.config.folders import find_file, find_root
 from fabric_kernel.config.options import Pair, make_target, split_target
 from fabric_kernel.config.profiles import template
 from fabric_kernel.config.settings import Settings
-from fabric_kernel.config.target import Target
+from fabric_kernel.config.target import LOCAL_ISOLATED, Target
 from fabric_kernel.errors import ConfigError, NotFoundError, TrustError, UsageError
 
 __all__ = ["Project", "find_root", "template"]
@@ -60,8 +60,8 @@ class Project:
         if self._content is None:
             raise NotFoundError(f"There is no .fabric in {self.folder} or above. `fabric init` writes one.")
         reasons = self._reasons()
-        for name in ("subprocess", *self.target_names, self._content.provider or "local"):
-            reasons += trust.steering_reasons(self._content.target(name))
+        for target in self._content.all_targets():
+            reasons += trust.steering_reasons(target)
         reasons = list(dict.fromkeys(reasons))
         # Notebooks in other folders may have accepted other reasons for the same content.
         earlier = trust.confirmed_reasons(self._content)
@@ -88,7 +88,8 @@ class Project:
         from_file = self._content.target(name)
         is_named = name.lower() in self._content.named
         if is_named or from_file.given_options() or trust.placement_reasons(self._content, self.folder):
-            self._refuse(self._not_accepted(self._reasons() + trust.steering_reasons(from_file)))
+            steering = [] if from_file.provider in LOCAL_ISOLATED else trust.steering_reasons(from_file)
+            self._refuse(self._not_accepted(self._reasons() + steering))
         return make_target(from_file.label, options, self.folder, defaults=from_file)
 
     def describe(self, default_provider: str | None = None) -> dict[str, Any]:

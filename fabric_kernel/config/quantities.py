@@ -19,7 +19,7 @@ _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     "ms": 0.001,
 }
-_BYTES = {"T": 1024**4, "G": 1024**3, "M": 1024**2, "K": 1024, "": 1}
+_POWERS = {"T": 4, "G": 3, "M": 2, "K": 1, "": 0}
 
 
 def quoted(text: str) -> str:
@@ -48,17 +48,20 @@ def format_duration(seconds: float) -> str:
     return f"{format_number(seconds)}s"
 
 
-def parse_size(text: str) -> int:
-    """Bytes, above zero. As in Docker, `2G`, `2GB` and `2GiB` all count in powers of 1024."""
-    match = re.fullmatch(rf"{_NUMBER}\s*(?:([KMGT])I?)?B?", text.strip().upper())
-    size = int(float(match[1]) * _BYTES[match[2] or ""]) if match else 0
+def parse_size(text: str, *, binary: bool = False) -> int:
+    """Bytes, above zero. `2G` and `2GiB` count in powers of 1024; `2GB` of 1000, unless `binary`."""
+    match = re.fullmatch(rf"{_NUMBER}\s*([KMGT]?)(I?B?)", text.strip().upper())
+    size = 0
+    if match:
+        base = 1000 if match[3] == "B" and not binary else 1024
+        size = round(float(match[1]) * base ** _POWERS[match[2]])
     if size < 1:
         raise UsageError(f"{quoted(text)} is not a size above zero. Write it like 512M, 2G or 1.5GB.")
     return size
 
 
 def format_size(size: int) -> str:
-    return next(f"{size // factor}{unit}" for unit, factor in _BYTES.items() if size % factor == 0)
+    return next(f"{size // 1024**power}{unit}" for unit, power in _POWERS.items() if size % 1024**power == 0)
 
 
 def parse_number(text: str) -> float:

@@ -10,8 +10,8 @@ from typing import Any
 from fabric_kernel.config.quantities import parse_count, parse_duration, parse_size, parse_switch
 from fabric_kernel.errors import ConfigError, UsageError
 
-_MB = 1024**2
-_GB = 1024**3
+_MB = 1000**2
+_GB = 1000**3
 
 
 @dataclass(frozen=True)

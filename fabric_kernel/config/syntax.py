@@ -9,7 +9,7 @@ from fabric_kernel.errors import UsageError
 _CLOSING_QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 # Text pasted from a web page brings these along.
 _INVISIBLE = "\u200b\u200e\u200f\u2060"
-_KEY = re.compile(r"""["']?(\w[\w -]{0,60})["']?\s*([:：=]?)""")
+_KEY = re.compile(r"""["']?(\w[\w\s-]{0,60})["']?\s*([:：=]?)""")
 # Quoted text is matched only to step over it. A quote inside a word, as in "it's", opens nothing.
 _QUOTED_OR_COMMENT = re.compile(
     r"""(?<!\w)(?:"(?:[^"\\]|\\.)*+"|'[^']*+'(?!\w)|“[^“”]*+”|‘[^‘’]*+’)|\\.|(?P<comment>(?<=\s)\#)"""
@@ -21,15 +21,18 @@ def parse_line(line: str) -> tuple[str, str] | None:
     line = _trim(line)
     if not line or line.startswith("#"):
         return None
+    if re.search(r"[\x00-\x08\x0b-\x1f\x7f]", line):
+        raise UsageError("The line holds a control character, such as a terminal's colour code. Retype it.")
     match = _KEY.match(line)
     if match is None or match[2] in ("", "="):
         raise UsageError("This is not a `key: value` line. Put a colon after the key, or # before a comment.")
-    key = re.sub(r"[ -]+", "_", match[1].strip().lower())
+    key = re.sub(r"[\s-]+", "_", match[1].strip().lower())
     value = _unquote(_trim(_without_comment(line[match.end() :])))
     if key == "env" and "=" in value:
         name, _, content = value.partition("=")
-        value = f"{name.strip()}={_unquote(content.lstrip() if name.endswith(' ') else content)}"
-    return key, value
+        return key, f"{name.strip()}={_unquote(content.lstrip() if name[-1:].isspace() else content)}"
+    # A shell would take a no-break space for part of a word.
+    return key, value.replace("\xa0", " ")
 
 
 def _trim(text: str) -> str:

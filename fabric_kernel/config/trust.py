@@ -49,24 +49,18 @@ def placement_reasons(file: FabricFile, folder: Path) -> list[str]:
 def content_reasons(file: FabricFile) -> list[str]:
     """Everything in the file that reaches outside the workspace or the sandbox."""
     reasons = ["opens the home folder to sandboxes"] if file.settings.get("allow_home") else []
-    for target in _targets(file):
+    for target in file.all_targets():
         reasons += _target_reasons(target, file.root)
     return list(dict.fromkeys(reasons))
 
 
 def steering_reasons(target: Target) -> list[str]:
-    """Variables that are harmless inside a local sandbox, but would run code of their choice on `target`."""
-    if target.provider in LOCAL_ISOLATED:
-        return []
+    """Variables that are harmless inside a local sandbox, but anywhere else choose the code that runs."""
     return [
         f"sets {variable.name} outside a local sandbox"
         for variable in target.env
         if variable.value is not None and re.fullmatch(_STEERING_VARIABLE, variable.name.upper())
     ]
-
-
-def _targets(file: FabricFile) -> list[Target]:
-    return [file.target(name) for name in (file.provider or "local", *file.named)]
 
 
 def _target_reasons(target: Target, root: Path) -> Iterator[str]:
@@ -141,7 +135,7 @@ def confirm(file: FabricFile, reasons: list[str]) -> None:
         write_atomically(_record_path(file), json.dumps(record).encode())
     except OSError as error:
         raise ConfigError(
-            f"Can't write to {fabric_home()}: {error.strerror}. Set FABRIC_HOME to a folder that you can write."
+            f"Can't write to {fabric_home()}: {error.strerror}. Set FABRIC_HOME to a writable folder."
         ) from error
 
 
@@ -151,7 +145,9 @@ def _record_path(file: FabricFile) -> Path:
 
 def _digest(file: FabricFile) -> str:
     # An SSH configuration or a pod template in the workspace commands as much as the file that names it.
-    named = {path for target in _targets(file) for path in (target.ssh_config, target.pod_template) if path}
+    named = {
+        path for target in file.all_targets() for path in (target.ssh_config, target.pod_template) if path
+    }
     inside = [path for path in map(Path, sorted(named)) if path.is_relative_to(file.root)]
     return _hash([str(file.path), file.text, *(read_text(path) for path in inside if os.path.isfile(path))])
 

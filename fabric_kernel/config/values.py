@@ -32,7 +32,7 @@ def parse_provider(text: str) -> tuple[str, str | None]:
     if provider != "ssh":
         raise UsageError(f"Only ssh:// targets have an address. Write '{provider}' alone, or ssh://host.")
     address = address.removesuffix("/")
-    if re.match(r"[^@]*:.*@", address):
+    if re.match(r"[^@:]*:.*@", address):
         raise UsageError(
             "An ssh:// target can't hold a password. Leave it out, and use a key: --identity FILE."
         )
@@ -59,7 +59,7 @@ def parse_image(text: str) -> str:
 
 
 def parse_memory(text: str) -> int:
-    size = parse_size(text)
+    size = parse_size(text, binary=True)  # 4GB of memory is 4 GiB, to Docker and to everyone else.
     if size < 1024**2:
         raise UsageError(f"{quoted(text)} is only {size} bytes. Give a unit, like 512M or 4G.")
     return size
@@ -144,7 +144,6 @@ def split_words(text: str) -> list[str]:
     """Words as a shell splits them, with nothing expanded. On Windows a backslash is part of a path."""
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split = True
-    lexer.whitespace += "\xa0"
     lexer.commenters = ""
     if os.name == "nt":
         lexer.escape = ""

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from fabric_kernel.config.secrets import Secrets
+from fabric_kernel.config.text import MAX_BYTES, read_text
+from fabric_kernel.errors import ConfigError
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_files_read_the_same_however_they_were_saved(root, encoding, newline):
+    text = "FIRST_KEY=Zürich €\nSECOND_KEY='a b' # note\n"
+    (root / ".env").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_text(root / ".env") == text
+    assert Secrets(root).from_file() == {"FIRST_KEY": "Zürich €", "SECOND_KEY": "a b"}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"x" * (MAX_BYTES + 1), "over the limit"), (b"\x89PNG\r\n\x1a\n\0\xff", "not text")],
+    ids=["large", "binary"],
+)
+def test_what_is_not_a_small_text_is_refused(root, data, message):
+    (root / "file").write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        read_text(root / "file")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_instead_of_awaited(root):
+    os.mkfifo(root / "pipe")
+    with pytest.raises(ConfigError, match="not a regular file"):
+        read_text(root / "pipe")
