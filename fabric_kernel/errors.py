@@ -48,6 +48,14 @@ class SandboxTimeoutError(SandboxError, TimeoutError):
     """Work in a sandbox ran past its timeout and was stopped."""
 
 
+class KernelDiedError(SandboxError):
+    """The process that runs cells crashed or was killed. The sandbox and its files are still there."""
+
+
+class NoPythonError(SandboxError):
+    """The machine has no Python that can run the agent."""
+
+
 class SandboxGoneError(NotFoundError):
     """The sandbox expired, or was stopped or deleted."""
 

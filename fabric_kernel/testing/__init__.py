@@ -5,7 +5,7 @@ Subclass `ProviderContract` in a test module and give it a `target` fixture.
 
 import pytest
 
-pytest.register_assert_rewrite("fabric_kernel.testing")
+pytest.register_assert_rewrite("fabric_kernel.testing.machines")
 
 from fabric_kernel.testing.machines import MachineContract  # noqa: E402
 

@@ -1,0 +1,169 @@
+"""The `exec` service: runs a command in the environment that cells have.
+
+Messages begin with one byte that says what they are.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import struct
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.processes import adopt_orphans, kill_tree
+from fabric_kernel.agent.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.server import Agent
+
+STDIN, STDOUT, STDERR, RESIZE = b"0", b"1", b"2", b"r"
+SIZE = struct.Struct("HH")
+
+
+class Service:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    async def run(
+        self,
+        channel: Channel,
+        argv: list[str],
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        terminal: list[int] | None = None,
+    ) -> int:
+        """Returns the exit code when the command ends, even if it left a server in the background.
+
+        `terminal` is rows and columns. Cancelling ends the command and all that it started.
+        """
+        folder = os.path.join(self._agent.folder, cwd or "")
+        if not os.path.isdir(folder):
+            raise AgentError(f"There is no folder '{cwd}' in the sandbox.", "not-found")
+        stdin, outputs, theirs = _open_terminal(terminal) if terminal else _open_pipes()
+        try:
+            child = subprocess.Popen(
+                argv,
+                stdin=theirs[0],
+                stdout=theirs[1],
+                stderr=theirs[2],
+                cwd=folder,
+                env={**self._agent.env, **(env or {})},
+                start_new_session=True,
+                preexec_fn=_take_terminal if terminal else adopt_orphans,
+            )
+        except OSError as error:
+            for descriptor in (stdin, *outputs.values()):
+                os.close(descriptor)
+            raise AgentError(f"Can't run {argv[0]} in the sandbox: {error.strerror}.", "not-found") from error
+        finally:
+            for descriptor in set(theirs):
+                os.close(descriptor)
+        return await _converse(channel, child, stdin, outputs)
+
+
+def _open_pipes() -> tuple[int, dict[bytes, int], list[int]]:
+    (their_in, stdin), (stdout, their_out), (stderr, their_err) = os.pipe(), os.pipe(), os.pipe()
+    return stdin, {STDOUT: stdout, STDERR: stderr}, [their_in, their_out, their_err]
+
+
+def _open_terminal(size: list[int]) -> tuple[int, dict[bytes, int], list[int]]:
+    ours, theirs = os.openpty()
+    _resize(ours, SIZE.pack(*size))
+    return os.dup(ours), {STDOUT: ours}, [theirs] * 3
+
+
+def _take_terminal() -> None:
+    import fcntl
+    import termios
+
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _resize(terminal: int, size: bytes) -> None:
+    import fcntl
+    import termios
+
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, size + bytes(4))
+
+
+async def _converse(channel: Channel, child: subprocess.Popen[bytes], stdin: int, outputs: dict[bytes, int]) -> int:
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[int] = loop.create_future()
+    threading.Thread(target=lambda: loop.call_soon_threadsafe(ended.set_result, child.wait()), daemon=True).start()
+    for descriptor in (stdin, *outputs.values()):
+        os.set_blocking(descriptor, False)
+    jobs = [_feed(channel, stdin), *(_forward(channel, tag, source) for tag, source in outputs.items())]
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        code = await asyncio.shield(ended)
+    except asyncio.CancelledError:
+        kill_tree(child.pid)
+        raise
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for tag, source in outputs.items():
+            # A pipe holds at most this much of what the command itself wrote.
+            for _ in range(64):
+                if data := _read(source):
+                    channel.send_nowait(tag + data)
+            loop.add_reader(source, _discard, source)
+    return code if code >= 0 else 128 - code
+
+
+def _read(descriptor: int) -> bytes | None:
+    """b"" at the end, None if there is nothing yet."""
+    try:
+        return os.read(descriptor, 1 << 16)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""  # A terminal's way of ending.
+
+
+def _discard(descriptor: int) -> None:
+    """A server in the background would die at its next print if nobody read it."""
+    if _read(descriptor) == b"":
+        asyncio.get_running_loop().remove_reader(descriptor)
+        os.close(descriptor)
+
+
+async def _until_ready(descriptor: int, add: Callable[..., Any], remove: Callable[[int], Any]) -> None:
+    ready = asyncio.Event()
+    add(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        remove(descriptor)
+
+
+async def _forward(channel: Channel, tag: bytes, source: int) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        await _until_ready(source, loop.add_reader, loop.remove_reader)
+        if (data := _read(source)) == b"":
+            return
+        if data:
+            await channel.send(tag + data)
+
+
+async def _feed(channel: Channel, stdin: int) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        async for message in channel:
+            if message[:1] == RESIZE:
+                _resize(stdin, message[1:])
+                continue
+            data = memoryview(message)[1:]
+            while data:
+                await _until_ready(stdin, loop.add_writer, loop.remove_writer)
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(stdin, data) :]
+    finally:
+        os.close(stdin)

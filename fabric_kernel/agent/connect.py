@@ -1,0 +1,48 @@
+"""The disposable process behind each connection: it hands its stdin and stdout to the daemon.
+
+The daemon then reads and writes them itself, which saves every message a hop.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from typing import Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.layout import Layout
+
+
+def greeting(request: dict[str, Any], **answer: Any) -> bytes:
+    """The line that ends the handshake. The host skips whatever comes before it, such as a banner."""
+    return f"\n{request['marker']} {json.dumps(answer)}\n".encode()
+
+
+def main(request: dict[str, Any]) -> None:
+    try:
+        daemon = _reach_daemon(Layout.from_request(request), request["may_start"])
+    except AgentError as error:
+        os.write(1, greeting(request, error=str(error), kind=error.kind))
+    except OSError as error:
+        os.write(1, greeting(request, error=f"Fabric's agent could not start: {error}.", kind="sandbox"))
+    else:
+        request.pop("code", None)
+        socket.send_fds(daemon, [json.dumps(request).encode()], [0, 1])
+        daemon.recv(1)
+
+
+def _reach_daemon(layout: Layout, may_start: bool) -> socket.socket:
+    daemon = socket.socket(socket.AF_UNIX)
+    try:
+        layout.check_sockets_are_ours()
+        daemon.connect(layout.agent_socket)
+    except (FileNotFoundError, ConnectionRefusedError):
+        if not may_start:
+            raise AgentError("Its processes have ended.", "gone") from None
+        from fabric_kernel.agent.daemon import start_daemon
+
+        daemon.close()
+        start_daemon(layout)
+        return _reach_daemon(layout, may_start=False)
+    return daemon

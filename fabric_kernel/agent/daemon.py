@@ -1,0 +1,62 @@
+"""Starts the agent apart from any connection, under a parent that clears up after it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+
+from fabric_kernel.agent.layout import Layout
+from fabric_kernel.agent.processes import adopt_orphans, kill_descendants
+
+
+def start_daemon(layout: Layout) -> None:
+    """Returns once the agent's socket accepts connections."""
+    layout.make_folders()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(layout.agent_socket)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(layout.agent_socket)
+        listener.listen()
+        if child := os.fork():
+            os.waitpid(child, 0)
+            return
+        try:
+            os.setsid()
+            if not os.fork():
+                _supervise(layout, listener)
+        finally:
+            os._exit(0)
+
+
+def _supervise(layout: Layout, listener: socket.socket) -> None:
+    os.chdir("/")
+    null = os.open(os.devnull, os.O_RDWR)
+    log = os.open(os.path.join(layout.private, "agent.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for source, standard in ((null, 0), (null, 1), (log, 2)):
+        os.dup2(source, standard)
+    # A shell leaves SIGINT ignored in its background jobs, and cells would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    adopt_orphans()
+    parent = os.getpid()
+    if not (agent := os.fork()):
+        _serve(layout, listener, parent)
+    listener.close()
+    while os.wait()[0] != agent:
+        pass
+    kill_descendants(parent)
+
+
+def _serve(layout: Layout, listener: socket.socket, parent: int) -> None:
+    import asyncio
+    import traceback
+
+    from fabric_kernel.agent.server import Agent
+
+    try:
+        asyncio.run(Agent(layout, parent).serve(listener))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

@@ -1,0 +1,93 @@
+"""The stock ipykernel, with what a relay needs: counts set from outside, and Fabric's operations."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.kernelapp import IPKernelApp
+from IPython.core.error import UsageError
+from traitlets.config import Config
+
+from fabric_kernel.agent import state
+from fabric_kernel.agent.kernel.operations import REQUEST, Operations
+from fabric_kernel.agent.layout import Layout
+
+
+class RelayedKernel(IPythonKernel):
+    operations: Operations
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shell_handlers[REQUEST] = self._operate
+
+    async def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+        self.session.send(stream, "fabric_reply", self.operations.run(**request["content"]), request, ident)
+
+    async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        wishes = parent["metadata"].pop("fabric", {})
+        if "count" in wishes:
+            self._continue_at(wishes["count"])
+        with self._hiding_last_value() if wishes.get("partial") else contextlib.nullcontext():
+            await super().execute_request(stream, ident, parent)
+
+    def _continue_at(self, count: int) -> None:
+        """Cells ran elsewhere, or were Fabric's own: keep `In[n]` the input of cell n."""
+        self.shell.execution_count = count
+        history = self.shell.history_manager
+        for inputs in (history.input_hist_parsed, history.input_hist_raw):
+            inputs[count:] = []
+            inputs += [""] * (count - len(inputs))
+
+    @contextlib.contextmanager
+    def _hiding_last_value(self) -> Iterator[None]:
+        usual = self.shell.ast_node_interactivity
+        if usual in ("last_expr", "last_expr_or_assign", "last"):
+            self.shell.ast_node_interactivity = "none"
+        try:
+            yield
+        finally:
+            if self.shell.ast_node_interactivity == "none":
+                self.shell.ast_node_interactivity = usual
+
+    # The host has announced the cell already, so these two would only be dropped on the way.
+
+    def _publish_execute_input(self, *_: Any) -> None:
+        pass
+
+    def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
+        request = parent or self.get_parent(channel)
+        if status != "busy" or request.get("header", {}).get("msg_type") != "execute_request":
+            super()._publish_status(status, channel, parent)
+
+
+def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:
+    raise UsageError(
+        "%fabric runs only on a line of its own at the top level of a cell, "
+        "not in a block, a function or another magic. Move it there."
+    )
+
+
+def main() -> None:
+    connection_file, setup = sys.argv[1], json.loads(sys.argv[2])
+    sys.argv = [os.path.join(os.path.dirname(__file__), "ipykernel_launcher.py"), "-f", connection_file]
+    layout = Layout(**setup["layout"])
+    config = Config()
+    config.HistoryManager.hist_file = ":memory:"
+    # The host puts output before the reply, which is all that this pause is for.
+    config.Kernel._execute_sleep = 0.0
+    app = IPKernelApp.instance(kernel_class=RelayedKernel, config=config)
+    app.initialize(sys.argv[1:])
+    shell = app.shell
+    shell.is_fabric_sandbox = True
+    shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
+    app.kernel.operations = Operations(shell, layout, setup["progress"])
+    state.track(shell, layout.workspace, setup["secret_names"])
+    gc.enable()
+    app.start()

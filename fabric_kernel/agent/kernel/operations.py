@@ -1,0 +1,69 @@
+"""Fabric's own work inside the kernel, such as saving variables: on the main thread, between cells."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fabric_kernel.agent.errors import describe_failure
+from fabric_kernel.agent.layout import Layout
+
+REQUEST = "fabric_request"
+# Ignored by default and hardly used, so a late one harms nothing and cells keep the rest.
+CANCEL_SIGNAL = signal.SIGURG
+
+
+class Context(NamedTuple):
+    shell: Any
+    layout: Layout
+    progress: Callable[[str], None]
+    """Tells the host one short line. It arrives even if the process crashes right after."""
+
+
+class Cancelled(KeyboardInterrupt):
+    """Raised in an operation that the host no longer wants."""
+
+
+def cancel_path(layout: Layout, number: int) -> str:
+    """A file that cancels an operation even before it begins, when a signal would be missed."""
+    return os.path.join(layout.sockets, f"cancel-{number}")
+
+
+class Operations:
+    def __init__(self, shell: Any, layout: Layout, progress_descriptor: int) -> None:
+        self._shell, self._layout, self._progress = shell, layout, progress_descriptor
+        self._running: int | None = None
+        os.set_inheritable(progress_descriptor, False)
+        signal.signal(CANCEL_SIGNAL, lambda *_: self._stop_if_cancelled())
+        signal.siginterrupt(CANCEL_SIGNAL, False)
+
+    def run(self, number: int, function: str, params: dict[str, Any]) -> dict[str, Any]:
+        def progress(text: str) -> None:
+            os.write(self._progress, f"{number} {' '.join(text[:500].splitlines())}\n".encode(errors="replace"))
+
+        module, _, name = function.partition(":")
+        try:
+            # Imported first: a cancel in the middle of an import would leave half a package behind.
+            operation = getattr(importlib.import_module(f"fabric_kernel.agent.{module}"), name)
+            try:
+                self._running = number
+                self._stop_if_cancelled()
+                return {"value": operation(Context(self._shell, self._layout, progress), **params)}
+            finally:
+                self._running = None
+        except KeyboardInterrupt:
+            return {"error": "The work was interrupted."}
+        except (Exception, SystemExit) as error:
+            return describe_failure(error)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(cancel_path(self._layout, number))
+
+    def _stop_if_cancelled(self) -> None:
+        if self._running is not None and os.path.exists(cancel_path(self._layout, self._running)):
+            self._running = None
+            raise Cancelled

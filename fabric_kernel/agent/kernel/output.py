@@ -1,0 +1,91 @@
+"""Carries the kernel's messages to the attached host, in order, and keeps them while there is none."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any
+
+from fabric_kernel.agent.kernel.spool import Spool
+from fabric_kernel.agent.wire import frames
+from fabric_kernel.agent.wire.channel import Channel
+
+_DISPENSABLE = (b'"stream"', b'"display_data"', b'"update_display_data"', b'"clear_output"')
+
+
+class Output:
+    def __init__(self, folder: str) -> None:
+        self._spool = Spool(folder)
+        self._channel: Channel | None = None
+        self._waiting = asyncio.Event()
+        self._released = asyncio.Event()
+        self._dropping = False
+
+    def add(self, parts: list[bytes]) -> None:
+        message = frames.pack(parts)
+        if len(message) > frames.MAX_MESSAGE:
+            limit = frames.MAX_MESSAGE >> 20
+            self.event(notice=f"An output of over {limit} MiB was left out. Write it to a file instead.")
+            return
+        kept = self._add(message, essential=not any(kind in parts[1] for kind in _DISPENSABLE))
+        if not kept and not self._dropping:
+            self.event(notice="Some output was left out here: the sandbox had no room to hold it for you.")
+        self._dropping = not kept or (self._dropping and bool(self._spool))
+
+    def event(self, **what: Any) -> None:
+        """Tell the host something of Fabric's own, in its place among the output."""
+        self._add(frames.pack([b"event", json.dumps(what).encode()]), essential=True)
+
+    def skip_backlog(self) -> None:
+        """After an interrupt, nobody wants to wait for the rest of a flood."""
+        if dropped := self._spool.drop_spilled():
+            self.event(notice=f"{dropped / 1e6:.0f} MB of output that had not been sent yet was skipped.")
+
+    async def serve(self, channel: Channel) -> None:
+        if self._channel:
+            self._take_back(self._channel)
+        self.release()
+        self._channel, self._released = channel, asyncio.Event()
+        jobs = (self._pump(channel), channel.receive(), self._released.wait())
+        tasks = [asyncio.ensure_future(job) for job in jobs]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            if self._channel is channel:
+                self._take_back(channel)
+            raise
+        finally:
+            if self._channel is channel:
+                self._channel = None
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def release(self) -> None:
+        if self._channel and not self._channel.connected:
+            self._take_back(self._channel)
+        self._channel = None
+        self._released.set()
+
+    def _take_back(self, channel: Channel) -> None:
+        """What a vanished host never confirmed goes to the next."""
+        self._spool.put_back(channel.undelivered())
+        self._channel = None
+
+    def _add(self, message: bytes, *, essential: bool) -> bool:
+        if self._channel and not self._spool and not self._channel.congested:
+            self._channel.send_nowait(message)
+            return True
+        self._waiting.set()
+        return self._spool.append(message, essential=essential)
+
+    async def _pump(self, channel: Channel) -> None:
+        while True:
+            await channel.drain()
+            if self._channel is not channel:
+                return
+            if self._spool:
+                channel.send_nowait(self._spool.pop())
+            else:
+                self._waiting.clear()
+                await self._waiting.wait()

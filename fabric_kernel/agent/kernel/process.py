@@ -1,0 +1,182 @@
+"""One ipykernel process and the sockets that lead to it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.processes import kill_tree, send_signal
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.server import Agent
+
+_PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
+_DELIMITER = b"<IDS|MSG>"
+_BATCH = 200
+
+
+class KernelProcess:
+    """Messages are lists of parts: the socket's name, header, parent, metadata, content, then buffers."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        number: int,
+        on_message: Callable[[list[bytes]], None],
+        on_progress: Callable[[bytes], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+        """Says how the process ended."""
+        self.last_words = b""
+        self._agent, self._on_message, self._on_progress = agent, on_message, on_progress
+        self._address = os.path.join(agent.layout.sockets, f"kernel{number}")
+        self._sockets: dict[bytes, Any] = {}
+        self._kills_before = _out_of_memory_kills()
+        self._partial_line = b""
+        self._progress, progress_end = os.pipe()
+        self._child = self._start(progress_end)
+        os.close(progress_end)
+        assert self._child.stdout
+        self._output = self._child.stdout.fileno()
+        for descriptor, reader in ((self._output, self._read_output), (self._progress, self._read_progress)):
+            os.set_blocking(descriptor, False)
+            self._loop.add_reader(descriptor, reader)
+        threading.Thread(target=self._await_end, daemon=True).start()
+        self._connect()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def send(self, parts: list[bytes]) -> None:
+        if socket := self._sockets.get(parts[0]):
+            # No signature: the sockets are in a folder that only this user can enter.
+            socket.send_multipart([_DELIMITER, b"", *parts[1:]])
+            # Sending can swallow the edge that says that a message has arrived.
+            self._loop.call_soon(self._receive, parts[0])
+
+    def interrupt(self) -> None:
+        """The whole group, so that what a cell started with `!` stops too."""
+        send_signal(-self.pid, signal.SIGINT)
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            kill_tree(self.pid)
+
+    def _start(self, progress: int) -> subprocess.Popen[bytes]:
+        agent = self._agent
+        ports = {f"{name}_port": port for name, port in _PORTS.items()}
+        with open(f"{self._address}.json", "w") as file:
+            json.dump({"transport": "ipc", "ip": self._address, "key": "", **ports}, file)
+        setup = {"layout": agent.layout._asdict(), "secret_names": agent.secret_names, "progress": progress}
+        script = os.path.join(os.path.dirname(__file__), "launch.py")
+        child = subprocess.Popen(
+            [agent.python, script, f"{self._address}.json", json.dumps(setup)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[progress],
+            cwd=agent.folder if os.path.isdir(agent.folder) else agent.layout.workspace,
+            env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **agent.env},
+            start_new_session=True,
+        )
+        # When memory runs out the kernel should go, not the agent that can report it.
+        with contextlib.suppress(OSError), open(f"/proc/{child.pid}/oom_score_adj", "w") as score:
+            score.write("500")
+        return child
+
+    def _connect(self) -> None:
+        import zmq
+
+        self._zmq = zmq
+        for name in ("shell", "iopub", "stdin", "control"):
+            socket = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
+            socket.linger, socket.sndhwm, socket.rcvhwm, socket.reconnect_ivl = 0, 0, 0, 5
+            if name == "iopub":
+                socket.subscribe(b"")
+            else:
+                # An input request goes to the identity that sent the cell.
+                socket.identity = b"fabric"
+            socket.connect(f"ipc://{self._address}-{_PORTS[name]}")
+            self._sockets[name.encode()] = socket
+            self._loop.add_reader(socket.fileno(), self._receive, name.encode())
+            self._receive(name.encode())
+
+    def _receive(self, name: bytes) -> bool:
+        """Pass on a batch of messages, and say whether more are waiting."""
+        socket = self._sockets.get(name)
+        for _ in range(_BATCH):
+            if not socket or not socket.getsockopt(self._zmq.EVENTS) & 1:
+                return False
+            frames = socket.recv_multipart()
+            if _DELIMITER in frames:
+                self._on_message([name, *frames[frames.index(_DELIMITER) + 2 :]])
+        self._loop.call_soon(self._receive, name)
+        return True
+
+    def _read(self, descriptor: int) -> bytes:
+        try:
+            data = os.read(descriptor, 1 << 16)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._loop.remove_reader(descriptor)
+        return data
+
+    def _read_output(self) -> None:
+        self.last_words = (self.last_words + self._read(self._output))[-2000:]
+
+    def _read_progress(self) -> None:
+        *lines, self._partial_line = (self._partial_line + self._read(self._progress)).split(b"\n")
+        for line in lines:
+            self._on_progress(line)
+
+    def _await_end(self) -> None:
+        code = self._child.wait()
+        self._loop.call_soon_threadsafe(self._finish, code)
+
+    def _finish(self, code: int) -> None:
+        send_signal(-self.pid, signal.SIGKILL)
+        self._read_output()
+        self._read_progress()
+        for name in self._sockets:
+            while self._receive(name):
+                pass
+        for socket in self._sockets.values():
+            self._loop.remove_reader(socket.fileno())
+            socket.close()
+        self._sockets.clear()
+        self._loop.remove_reader(self._output)
+        self._loop.remove_reader(self._progress)
+        os.close(self._progress)
+        assert self._child.stdout
+        self._child.stdout.close()
+        self.ended.set_result(self._describe(code))
+
+    def _describe(self, code: int) -> str:
+        if code >= 0:
+            return f"exited with code {code}"
+        if -code == signal.SIGKILL:
+            certain = _out_of_memory_kills() > self._kills_before
+            return "ran out of memory and was killed" if certain else "was killed (SIGKILL), perhaps for memory"
+        names = {int(known): known.name for known in signal.Signals}
+        return f"crashed with {names.get(-code, -code)} ({signal.strsignal(-code)})"
+
+
+def _out_of_memory_kills() -> int:
+    if sys.platform == "linux":
+        for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
+            with contextlib.suppress(OSError), open(path) as counters:
+                for line in counters:
+                    if line.startswith("oom_kill "):
+                        return int(line.split()[1])
+    return 0

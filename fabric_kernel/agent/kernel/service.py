@@ -1,0 +1,166 @@
+"""The `kernel` service: runs ipykernel, and relays its messages to whichever host is attached."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path
+from fabric_kernel.agent.kernel.output import Output
+from fabric_kernel.agent.kernel.process import KernelProcess
+from fabric_kernel.agent.processes import descendants, send_signal
+from fabric_kernel.agent.wire import frames
+from fabric_kernel.agent.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.server import Agent
+
+_OWN_ID = "fabric-agent-"
+_OWN_ID_BYTES = _OWN_ID.encode()
+
+
+class Service:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._process: KernelProcess | None = None
+        self._info: dict[str, Any] = {}
+        self._starting = asyncio.Lock()
+        self._output = Output(agent.layout.private)
+        self._numbers = itertools.count(1)
+        self._replies: dict[str, asyncio.Future[Any]] = {}
+        self._progress: dict[bytes, Channel] = {}
+        self._iopub_works = asyncio.Event()
+        self._cell: dict[str, Any] | None = None
+        self._count = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    async def start(self, channel: Channel, fresh: bool = False) -> dict[str, Any]:
+        """Start the kernel unless it runs, and describe it. With `fresh`, end the one that runs first."""
+        async with self._starting:
+            if fresh and (old := self._process):
+                self._process = None
+                old.kill()
+                await asyncio.shield(old.ended)
+            if not self._process:
+                await self._launch()
+        return {"info": self._info, "count": self._count, "cell": self._cell}
+
+    async def attach(self, channel: Channel) -> None:
+        """Exchange Jupyter messages until the host finishes, or another host attaches."""
+        channel.listen(self._to_kernel)
+        await self._output.serve(channel)
+
+    async def detach(self, channel: Channel) -> None:
+        """Let go of the attached host, from outside it. Output is kept for the next."""
+        self._output.release()
+
+    async def interrupt(self, channel: Channel) -> None:
+        if self._process:
+            self._process.interrupt()
+            self._output.skip_backlog()
+
+    async def activity(self, channel: Channel) -> dict[str, Any]:
+        """Whether a cell runs, and how many processes cells have left in the background."""
+        children = len(descendants(self._process.pid)) if self._process else 0
+        return {"running": bool(self._process), "busy": not self._idle.is_set(), "children": children}
+
+    async def until_idle(self, channel: Channel) -> None:
+        await self._idle.wait()
+
+    async def operate(self, channel: Channel, function: str, params: dict[str, Any]) -> Any:
+        process, number = self._process, next(self._numbers)
+        if process is None:
+            raise AgentError("The sandbox's kernel is not running.", "crash")
+        self._progress[b"%d" % number] = channel
+        try:
+            with self._asking(process, REQUEST, number=number, function=function, params=params) as reply:
+                await asyncio.wait([reply, process.ended], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            with contextlib.suppress(OSError), open(cancel_path(self._agent.layout, number), "w"):
+                send_signal(process.pid, CANCEL_SIGNAL)
+            raise
+        finally:
+            del self._progress[b"%d" % number]
+        if not reply.done():
+            raise AgentError(f"The kernel {process.ended.result()}.", "crash")
+        if "error" in (outcome := reply.result()):
+            raise AgentError(outcome["error"], outcome.get("kind", "sandbox"))
+        return outcome["value"]
+
+    async def _launch(self) -> None:
+        self._iopub_works.clear()
+        process = KernelProcess(self._agent, next(self._numbers), self._from_kernel, self._on_progress)
+        try:
+            # Output published before our subscription arrives is lost, so ask until a status is seen.
+            while not self._iopub_works.is_set():
+                with self._asking(process, "kernel_info_request") as reply:
+                    await asyncio.wait([reply, process.ended], return_when=asyncio.FIRST_COMPLETED)
+                if not reply.done():
+                    said = process.last_words.decode(errors="replace").strip().rpartition("\n")[2]
+                    raise AgentError(f"The sandbox's kernel {process.ended.result()} while starting: {said}")
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._iopub_works.wait(), 0.02)
+        except BaseException:
+            process.kill()
+            raise
+        self._process, self._info = process, reply.result()
+        process.ended.add_done_callback(lambda _: self._on_end(process))
+
+    @contextlib.contextmanager
+    def _asking(self, process: KernelProcess, kind: str, **content: Any) -> Iterator[asyncio.Future[Any]]:
+        name = f"{_OWN_ID}{next(self._numbers)}"
+        date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        header = {"msg_id": name, "msg_type": kind, "session": "agent", "username": "", "date": date}
+        header["version"] = "5.3"
+        self._replies[name] = asyncio.get_running_loop().create_future()
+        try:
+            process.send([b"shell", json.dumps(header).encode(), b"{}", b"{}", json.dumps(content).encode()])
+            yield self._replies[name]
+        finally:
+            del self._replies[name]
+
+    def _to_kernel(self, message: bytes) -> None:
+        parts = frames.unpack(message)
+        if self._process is None:
+            self._output.event(died="is not running")
+            return
+        self._process.send(parts)
+        if b'"execute_request"' in parts[1]:
+            self._cell = json.loads(parts[1])
+            self._count = json.loads(parts[3]).get("fabric", {}).get("count", self._count)
+            self._idle.clear()
+
+    def _from_kernel(self, parts: list[bytes]) -> None:
+        socket, header, parent = parts[:3]
+        if _OWN_ID_BYTES in parent:
+            if socket == b"iopub":
+                self._iopub_works.set()
+            elif reply := self._replies.get(json.loads(parent)["msg_id"]):
+                reply.set_result(json.loads(parts[4]))
+            # What a restored widget announces is for the frontend; the rest is our own business.
+            if b'"comm_' not in header:
+                return
+        elif socket == b"shell" and b'"execute_reply"' in header:
+            self._cell = None
+            self._idle.set()
+        if parent != b"{}" or not (b'"status"' in header or b'"iopub_welcome"' in header):
+            self._output.add(parts)
+
+    def _on_progress(self, line: bytes) -> None:
+        number, _, text = line.partition(b" ")
+        if channel := self._progress.get(number):
+            channel.send_nowait(text)
+
+    def _on_end(self, process: KernelProcess) -> None:
+        self._cell = None
+        self._idle.set()
+        if process is self._process:
+            self._process = None
+            self._output.event(died=process.ended.result())

@@ -1,0 +1,81 @@
+"""The `agent` service: how the sandbox is set up, and when it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from typing import TYPE_CHECKING
+
+from fabric_kernel.agent.processes import kill_descendants
+from fabric_kernel.agent.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.server import Agent
+
+# The last guard, for a host that never comes back. A laptop may well sleep for a weekend.
+ABANDONED_AFTER = 7 * 24 * 3600.0
+_TIME_TO_ANSWER = 0.02
+
+
+class Service:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._check()
+
+    async def configure(self, channel: Channel, env: dict[str, str], secret: list[str], folder: str) -> None:
+        agent = self._agent
+        agent.env.update(env)
+        agent.secret_names = secret
+        agent.folder = os.path.normpath(os.path.join(agent.layout.workspace, folder))
+        os.makedirs(agent.folder, exist_ok=True)
+
+    async def end_after(self, channel: Channel, seconds: float | None) -> None:
+        """End the sandbox then, even if no host is left to do it. None takes that back."""
+        self._deadline = None if seconds is None else time.time() + seconds
+        self._check()
+
+    async def stop(self, channel: Channel) -> None:
+        """Once this sends its message nothing but the agent is left, and that follows at once."""
+        self._clear()
+        await channel.send(b"")
+        asyncio.get_running_loop().call_later(_TIME_TO_ANSWER, self._agent.stopping.set)
+
+    def _check(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        left = (
+            ABANDONED_AFTER - self._agent.silence()
+            if self._deadline is None
+            else self._deadline - time.time()
+        )
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(min(left, 60), self._check)
+        else:
+            self._clear()
+            self._agent.stopping.set()
+
+    def _clear(self) -> None:
+        layout = self._agent.layout
+        # The agent's parent adopts the daemons that cells start, unless it has been killed itself.
+        root = self._agent.parent if os.getppid() == self._agent.parent else os.getpid()
+        kill_descendants(root, spare=os.getpid())
+        shutil.rmtree(layout.sockets, ignore_errors=True)
+        if not layout.local:
+            remove_tree(layout.private)
+
+
+def remove_tree(folder: str) -> None:
+    """Remove a folder even where cells made parts of it read-only. Links are not followed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.isdir(folder):
+        for parent, folders, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in folders):
+                if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                    with contextlib.suppress(OSError):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,135 @@
+"""The agent: accepts connections, and runs each request in the service that it names."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import json
+import os
+import shutil
+import socket
+import sys
+import time
+from typing import Any
+
+from fabric_kernel.agent.connect import greeting
+from fabric_kernel.agent.connection import Connection
+from fabric_kernel.agent.errors import AgentError, describe_failure
+from fabric_kernel.agent.layout import Layout
+from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.agent.wire.session import Session
+
+# The method `files.scan` is `Service(agent).scan(channel, **params)` in the module named here.
+# A service is made at its first request, and what the method returns goes to the host as JSON.
+SERVICES = {
+    "agent": "fabric_kernel.agent.lifetime",
+    "kernel": "fabric_kernel.agent.kernel.service",
+    "exec": "fabric_kernel.agent.commands",
+    "files": "fabric_kernel.agent.files.service",
+    "chunks": "fabric_kernel.agent.chunks.service",
+    "packages": "fabric_kernel.agent.packages.service",
+    "ports": "fabric_kernel.agent.ports",
+}
+_MAX_IDLE_CLIENTS = 8
+
+
+class Client:
+    """One host process, across all its connections."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.session = Session(self._open, self._cancel)
+        self.connection: Connection | None = None
+        self._agent = agent
+        self._tasks: dict[Channel, asyncio.Task[None]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def dismiss(self) -> None:
+        self.session.fail(AgentError("The host has left."))
+        for task in self._tasks.values():
+            task.cancel()
+
+    def _open(self, channel: Channel, method: str) -> None:
+        task = self._tasks[channel] = asyncio.ensure_future(self._answer(channel, method))
+        task.add_done_callback(lambda _: self._tasks.pop(channel))
+
+    def _cancel(self, channel: Channel) -> None:
+        if task := self._tasks.get(channel):
+            task.cancel()
+
+    async def _answer(self, channel: Channel, method: str) -> None:
+        try:
+            params = await channel.receive_json()
+            service, _, name = method.partition(".")
+            channel.respond({"value": await getattr(self._agent.service(service), name)(channel, **params)})
+        except Exception as error:
+            channel.respond(describe_failure(error))
+
+
+class Agent:
+    def __init__(self, layout: Layout, parent: int) -> None:
+        self.layout = layout
+        self.parent = parent
+        """The process that all of this sandbox's processes descend from."""
+        self.env = dict(os.environ)
+        """The environment of cells and commands, with forwarded values and the package layer's PATH."""
+        self.python = sys.executable
+        """The interpreter that runs cells."""
+        self.folder = layout.workspace
+        """Where cells and commands start."""
+        self.secret_names: list[str] = []
+        self.stopping = asyncio.Event()
+        self._born = time.monotonic()
+        self._clients: dict[str, Client] = {}
+        self._services: dict[str, Any] = {}
+
+    def service(self, name: str) -> Any:
+        if name not in self._services:
+            self._services[name] = importlib.import_module(SERVICES[name]).Service(self)
+        return self._services[name]
+
+    def silence(self) -> float:
+        """Seconds since any host was heard."""
+        heard = [client.connection.heard for client in self._clients.values() if client.connection]
+        return time.monotonic() - max(heard, default=self._born)
+
+    async def serve(self, listener: socket.socket) -> None:
+        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+        self.service("agent")
+        await self.stopping.wait()
+        shutil.rmtree(self.layout.sockets, ignore_errors=True)
+        os._exit(0)  # Threads that are busy with a scan or a hash must not hold the sandbox open.
+
+    def _accept(self, listener: socket.socket) -> None:
+        carrier = listener.accept()[0]
+        carrier.settimeout(5)
+        try:
+            data, (stdin, stdout), _, _ = socket.recv_fds(carrier, 1 << 16, 2)
+            request = json.loads(data)
+        except (OSError, ValueError):
+            carrier.close()
+            return
+        client = self._clients.pop(request["session"], None)
+        resumed = client is not None
+        self._dismiss_oldest()
+        client = self._clients[request["session"]] = client or Client(self)
+        if client.connection:
+            client.connection.close()
+        if resumed:
+            client.session.resume(request["received"])
+        hello = greeting(
+            request,
+            resumed=resumed,
+            received=client.session.received,
+            workspace=self.layout.workspace,
+        )
+        client.connection = Connection(client.session, carrier, stdin, stdout, hello, request["text"])
+
+    def _dismiss_oldest(self) -> None:
+        """Hosts that left hold no requests; one that only lost its connection is kept the longest."""
+        idle = [name for name, client in self._clients.items() if not client.session.connected]
+        idle.sort(key=lambda name: self._clients[name].busy)
+        for name in idle[: max(0, len(idle) - _MAX_IDLE_CLIENTS)]:
+            self._clients.pop(name).dismiss()

@@ -1,0 +1,137 @@
+"""Makes one connection: starts Python on the machine, sends the agent, and waits for its greeting."""
+
+from __future__ import annotations
+
+import asyncio
+import binascii
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.wire.channel import decode_json
+from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.errors import FabricError, NoPythonError, SandboxGoneError, TransientError
+from fabric_kernel.link import bundle
+from fabric_kernel.link.failures import translate
+from fabric_kernel.providers import Machine, Process, Provider
+
+_MAX_BANNER = 1 << 20
+_MAX_LINE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Destination:
+    """How the agent is found and where it keeps its files."""
+
+    python: str = ""
+    """An interpreter to try before those on PATH."""
+    package: str | None = None
+    """Where the sandbox sees the host's own copy of this package. Without one, the source is sent."""
+    folders: dict[str, str] | None = None
+    """On a local provider: `workspace`, `private`, `base` and `layer`, as the sandbox sees them."""
+    layer: str = "default"
+    """On a remote provider: the name of this workspace's package layer."""
+
+
+class Connection:
+    """A process that carries the link."""
+
+    def __init__(self, process: Process, text: bool) -> None:
+        self.process = process
+        self.bytes_read = 0
+        self._text = text
+        self._unread = b""
+        self._partial_line = b""
+        self._stderr = b""
+        self._draining = asyncio.create_task(self._drain_stderr())
+
+    async def read(self) -> bytes:
+        """The next bytes of frames, or b"" when the connection has ended."""
+        while data := self._unread or await self.process.read():
+            self._unread = b""
+            self.bytes_read += len(data)
+            if data := self._decode(data) if self._text else data:
+                return data
+        return b""
+
+    async def close(self) -> None:
+        self._draining.cancel()
+        await self.process.close()
+
+    async def greeting(self, marker: str, label: str) -> dict[str, Any]:
+        seen = b""
+        while True:
+            line, newline, self._unread = seen.partition(f"{marker} ".encode())[2].partition(b"\n")
+            if newline:
+                hello = decode_json(line)
+                if not isinstance(hello, dict):
+                    raise ProtocolError("a greeting that is not an object")
+                return hello
+            if len(seen) > _MAX_BANNER:
+                raise ProtocolError("a megabyte of text in place of a greeting")
+            if not (data := await self.process.read()):
+                raise await self._why_it_ended(label)
+            seen += data
+
+    async def _why_it_ended(self, label: str) -> FabricError:
+        code = await self.process.wait()
+        await asyncio.wait([self._draining], timeout=1)
+        said = self._stderr.decode(errors="replace").strip()
+        if bundle.NO_PYTHON in said:
+            return NoPythonError(
+                f"{label} has no Python 3.10 or newer on its PATH. "
+                "Install one there, or name it with --python PATH."
+            )
+        if code == bundle.CODE_MISSING:
+            return SandboxGoneError("Fabric's files there have been removed.")
+        last_line = said.rpartition("\n")[2][-300:] or "no message"
+        return TransientError(f"The connection to {label} ended with code {code}: {last_line}")
+
+    async def _drain_stderr(self) -> None:
+        try:
+            while data := await self.process.read_stderr():
+                self._stderr = (self._stderr + data)[-4096:]
+        except FabricError:
+            return  # Reading stdout meets the same fault, and reports it.
+
+    def _decode(self, data: bytes) -> bytes:
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if len(self._partial_line) > _MAX_LINE:
+            raise ProtocolError("a line without an end")
+        try:
+            return b"".join(map(binascii.a2b_base64, lines))
+        except binascii.Error as error:
+            raise ProtocolError("text that is not base64") from error
+
+
+async def connect(
+    provider: Provider, machine: Machine, destination: Destination, *, first: bool, **request: Any
+) -> tuple[Connection, dict[str, Any]]:
+    """A connection and the agent's greeting. The source goes only with a link's `first` connection."""
+    marker = f"fabric-link-{os.urandom(6).hex()}"
+    request |= {"id": machine.id, "home": machine.home, "marker": marker, "text": provider.text_only}
+    request |= {"package": destination.package, "folders": destination.folders, "layer": destination.layer}
+    if not destination.package:
+        request["digest"], code = bundle.bundle()
+        if first:
+            request["code"] = code
+    # One line, so that every login shell passes it on whole.
+    receiver = f"exec({bundle.RECEIVER!r})"
+    process = await provider.spawn(
+        machine, ["sh", "-c", bundle.FIND_PYTHON, "sh", receiver, destination.python]
+    )
+    connection = Connection(process, provider.text_only)
+    # A process that ends early never reads this, and then its output says why.
+    writing = asyncio.create_task(process.write(json.dumps(request).encode() + b"\n"))
+    try:
+        hello = await connection.greeting(marker, provider.target.label)
+        if "error" in hello:
+            raise translate(AgentError(str(hello["error"]), str(hello.get("kind"))))
+        await writing
+    except BaseException:
+        writing.cancel()
+        await asyncio.gather(writing, connection.close(), return_exceptions=True)
+        raise
+    return connection, hello

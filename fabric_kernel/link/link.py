@@ -1,0 +1,232 @@
+"""The link to one sandbox's agent. It mends itself, so requests only see faults that last."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.errors import AuthError, FabricError, SandboxError, SandboxGoneError, TransientError
+from fabric_kernel.link.bootstrap import Connection, Destination, connect
+from fabric_kernel.link.failures import translate
+from fabric_kernel.providers import Machine, Provider
+
+_WRITE_SIZE = 512 << 10
+_MAX_BACKOFF = 10.0
+_MIN_CONNECT_TIMEOUT = 30.0
+
+
+class Link:
+    def __init__(
+        self, provider: Provider, machine: Machine, destination: Destination, timeout: float = 15.0
+    ) -> None:
+        """`timeout` is the silence after which a connection counts as dropped."""
+        self.workspace = ""
+        """The workspace's path in the sandbox."""
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.trouble: FabricError | None = None
+        """Why the link is down, while it is being mended."""
+        self.failure: FabricError | None = None
+        """Why the link has ended for good."""
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `trouble` or `failure` changes."""
+        self._provider, self._machine, self._destination = provider, machine, destination
+        self._timeout = timeout
+        self._name = os.urandom(8).hex()
+        self._session = Session(translate=translate)
+        self._writable = asyncio.Event()
+        self._session.wake = self._writable.set
+        self._retry_now = asyncio.Event()
+        self._heard = 0.0
+        self._task: asyncio.Task[None] | None = None
+
+    async def open(self, *, may_start: bool = True) -> None:
+        """Connect, and start the agent unless it runs. Without `may_start`, its absence is an error."""
+        try:
+            connection, hello = await self._connect(first=True, may_start=may_start)
+        except ProtocolError as error:
+            raise self._garbage(error) from error
+        self.workspace = str(hello.get("workspace"))
+        self._task = asyncio.create_task(self._run(connection))
+
+    def channel(self, method: str, /, **params: Any) -> Channel:
+        """Start a request that exchanges messages. Use it in a `with` block."""
+        channel = self._session.open(method)
+        channel.send_nowait(json.dumps(params).encode())
+        return channel
+
+    async def call(self, method: str, /, **params: Any) -> Any:
+        """Run a request to its result. Cancelling the call cancels it in the sandbox."""
+        with self.channel(method, **params) as channel:
+            return await channel.result()
+
+    async def operate(
+        self, function: str, /, on_progress: Callable[[str], None] | None = None, **params: Any
+    ) -> Any:
+        """Call `function(context, **params)` in the sandbox's kernel, on its main thread, between cells.
+
+        `function` is `module:name` within the agent's package. Cancelling the call interrupts it.
+        Raises `KernelDiedError` if the kernel dies meanwhile.
+        """
+        with self.channel("kernel.operate", function=function, params=params) as channel:
+            async for message in channel:
+                if on_progress:
+                    on_progress(message.decode(errors="replace"))
+            return await channel.result()
+
+    def retry_now(self) -> None:
+        """Cut short the wait before the next attempt to reconnect, because the user is waiting."""
+        self._retry_now.set()
+
+    async def stop_agent(self) -> None:
+        """End every process of the sandbox, remove its folders on a remote machine, and hang up."""
+        with self.channel("agent.stop") as channel:
+            await channel.receive()
+        await self.close()
+
+    async def close(self) -> None:
+        """Hang up. The agent lives on."""
+        self.on_change = lambda: None
+        self._fail(SandboxGoneError(f"The link to sandbox {self._machine.id} is closed."))
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _connect(self, *, first: bool, may_start: bool = False) -> tuple[Connection, dict[str, Any]]:
+        return await connect(
+            self._provider,
+            self._machine,
+            self._destination,
+            first=first,
+            may_start=may_start,
+            session=self._name,
+            received=self._session.received,
+        )
+
+    async def _run(self, connection: Connection) -> None:
+        try:
+            while True:
+                try:
+                    cause = await self._carry(connection)
+                finally:
+                    await connection.close()
+                connection = await self._reconnect(cause)
+        except ProtocolError as error:
+            self._fail(self._garbage(error))
+        except SandboxGoneError as error:
+            where = f"Sandbox {self._machine.id} on {self._provider.target.label}"
+            self._fail(SandboxGoneError(f"{where} is gone. {error}"))
+        except Exception as error:
+            self._fail(SandboxError(f"The link to the sandbox failed: {type(error).__name__}: {error}"))
+
+    async def _carry(self, connection: Connection) -> FabricError | None:
+        """Move frames until the connection drops, and return why; None if it was only retired."""
+        self._heard = time.monotonic()
+        self._writable.set()
+        jobs = (self._read(connection), self._write(connection), self._watch())
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        except (FabricError, OSError) as error:
+            return TransientError(str(error))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return None
+
+    async def _read(self, connection: Connection) -> None:
+        limit = self._provider.recycle_after
+        while limit is None or connection.bytes_read < limit:
+            if not (data := await connection.read()):
+                raise TransientError("The connection closed.")
+            self._heard = time.monotonic()
+            self.bytes_received += len(data)
+            self._session.feed(data)
+            if len(data) > 1 << 16:
+                await asyncio.sleep(0)  # A full buffer never waits, and an interrupt must get its turn.
+
+    async def _write(self, connection: Connection) -> None:
+        while True:
+            await self._writable.wait()
+            self._writable.clear()
+            while data := self._session.take(_WRITE_SIZE):
+                self.bytes_sent += len(data)
+                await connection.process.write(data)
+
+    async def _watch(self) -> None:
+        # Missed beats are counted, not timed: a host that was busy or asleep has missed none.
+        missed = 0
+        while missed < 3:
+            heard = self._heard
+            self._session.ping()
+            await asyncio.sleep(self._timeout / 3)
+            missed = missed + 1 if self._heard == heard else 0
+        raise TransientError(f"The sandbox has not answered for {self._timeout:.0f} s.")
+
+    async def _reconnect(self, cause: FabricError | None) -> Connection:
+        backoff = 0.1
+        while True:
+            self._set_trouble(cause)
+            self._retry_now.clear()
+            try:
+                async with asyncio.timeout(None if isinstance(cause, AuthError) else self._connect_timeout):
+                    await self._provider.attach(self._machine)
+                    connection, hello = await self._connect(first=False)
+            except SandboxGoneError:
+                raise
+            except (FabricError, OSError) as error:
+                cause = (
+                    error
+                    if isinstance(error, FabricError)
+                    else TransientError("The sandbox does not answer.")
+                )
+            else:
+                return await self._resume(connection, hello)
+            self._set_trouble(cause)
+            # A refused login is never tried again unattended: that could lock the account.
+            wait = None if isinstance(cause, AuthError) else backoff
+            backoff = min(backoff * 2, _MAX_BACKOFF)
+            try:
+                await asyncio.wait_for(self._retry_now.wait(), wait)
+            except TimeoutError:
+                continue
+
+    @property
+    def _connect_timeout(self) -> float:
+        return max(_MIN_CONNECT_TIMEOUT, 2 * self._timeout)
+
+    async def _resume(self, connection: Connection, hello: dict[str, Any]) -> Connection:
+        try:
+            if not hello.get("resumed"):
+                raise SandboxGoneError("It was restarted, and its processes have ended.")
+            if not isinstance(hello.get("received"), int):
+                raise ProtocolError("a greeting without a frame count")
+            self._session.resume(hello["received"])
+        except BaseException:
+            await connection.close()
+            raise
+        self._set_trouble(None)
+        return connection
+
+    def _set_trouble(self, trouble: FabricError | None) -> None:
+        if trouble is not self.trouble:
+            self.trouble = trouble
+            self.on_change()
+
+    def _fail(self, failure: FabricError) -> None:
+        if self.failure is None:
+            self.failure, self.trouble = failure, None
+            self._session.fail(failure)
+            self.on_change()
+
+    def _garbage(self, error: ProtocolError) -> FabricError:
+        return SandboxGoneError(f"Fabric ended the link, because sandbox {self._machine.id} sent {error}.")

@@ -1,0 +1,188 @@
+"""The base of the providers whose machine is a keeper process on this computer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from fabric_kernel.agent.processes import descendants, kill_descendants, send_signal
+from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError
+from fabric_kernel.providers.contract import Listing, Machine, Process, Provider, Request
+from fabric_kernel.providers.processes import READ_SIZE, StreamProcess
+
+_KEEPER = Path(__file__).resolve().with_name("keeper.py")
+_FILES = (".sock", ".pid")
+
+_HARMLESS = frozenset(
+    "PATH LANG LANGUAGE TZ TERM SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE "  # noqa: SIM905
+    "LD_LIBRARY_PATH PYTHONHASHSEED PYTHONUTF8 MPLBACKEND OMP_NUM_THREADS MKL_NUM_THREADS "
+    "HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy "
+    "PIP_CERT PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_DISABLE_PIP_VERSION_CHECK "
+    "UV_INDEX_URL UV_DEFAULT_INDEX UV_FIND_LINKS UV_NO_INDEX UV_OFFLINE".split()
+)
+
+
+def harmless_environment() -> dict[str, str]:
+    """The host's variables that say how this computer works, without any URL that holds a login."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name in _HARMLESS or name.startswith(("LC_", "OPENBLAS_")))
+        and not ("://" in value and "@" in value)
+    }
+
+
+class KeptProvider(Provider):
+    """The keeper is detached, so a sandbox outlives its creator until it is destroyed."""
+
+    local = True
+
+    @abstractmethod
+    def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
+        """The command that the keeper's own is appended to, and the environment to start it in."""
+
+    def why_unusable(self) -> str | None:
+        if os.name != "posix":
+            return f"{self.name} needs Linux or macOS. Use docker, an SSH host or a cloud provider, or WSL."
+        return None
+
+    async def create(self, request: Request) -> Machine:
+        if problem := self.why_unusable():
+            raise UnavailableError(problem)
+        prefix, env = self.launcher(request)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(self._file(request.id, ".sock")))
+            listener.listen()
+            keeper = [sys.executable, "-I", "-S", str(_KEEPER), str(listener.fileno()), request.id]
+            # The shell notes its own id and becomes the keeper; its parent leaves at once, because
+            # VS Code signals every descendant of a kernel.
+            script = '/bin/sh -c \'echo $$ >"$0"; exec "$@"\' "$0" "$@" &'
+            starter = subprocess.Popen(
+                ["/bin/sh", "-c", script, self._file(request.id, ".pid"), *prefix, *keeper],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[listener.fileno()],
+                env=env,
+                cwd="/",
+                start_new_session=True,
+            )
+        starter.wait()
+        assert starter.stdout
+        with starter.stdout:
+            said = await asyncio.to_thread(starter.stdout.readline)
+        if said != b"ready\n":
+            raise ProviderError(f"{self.name} could not start: {said.decode(errors='replace').strip()}")
+        return Machine(request.id)
+
+    async def spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
+        keeper = self._reach(machine.id)
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        request = json.dumps(list(argv)).encode() + b"\n"
+        sent = socket.send_fds(keeper, [request], [end.fileno() for end in theirs])
+        if sent < len(request):
+            keeper.sendall(request[sent:])
+        for end in (*ours, *theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, READ_SIZE)
+        for end in theirs:
+            end.close()
+        streams = [await asyncio.open_connection(sock=end, limit=READ_SIZE) for end in (*ours, keeper)]
+        return _KeptProcess(streams)
+
+    async def attach(self, machine: Machine) -> None:
+        self._reach(machine.id).close()
+
+    async def list(self) -> Sequence[Listing]:
+        found = []
+        for path in sorted(self._folder().glob(f"{self._prefix}*.sock")):
+            machine = Machine(path.stem.removeprefix(self._prefix))
+            with contextlib.suppress(SandboxGoneError):
+                await self.attach(machine)
+                found.append(Listing(machine, "running"))
+        return found
+
+    async def destroy(self, machine: Machine) -> None:
+        if keeper := self._keeper(machine.id):
+            doomed = descendants(keeper)
+            send_signal(keeper, signal.SIGSTOP)
+            kill_descendants(keeper)
+            send_signal(keeper, signal.SIGKILL)
+            await _until_ended([keeper, *doomed])
+        for suffix in _FILES:
+            self._file(machine.id, suffix).unlink(missing_ok=True)
+
+    def _keeper(self, sandbox_id: str) -> int | None:
+        import psutil
+
+        try:
+            pid = int(self._file(sandbox_id, ".pid").read_text())
+            # After a reboot that number may be another program's.
+            return pid if sandbox_id in psutil.Process(pid).cmdline() else None
+        except (OSError, ValueError, psutil.Error):
+            return None
+
+    def _reach(self, sandbox_id: str) -> socket.socket:
+        keeper = socket.socket(socket.AF_UNIX)
+        try:
+            keeper.connect(str(self._file(sandbox_id, ".sock")))
+        except (FileNotFoundError, ConnectionRefusedError):
+            keeper.close()
+            raise SandboxGoneError("Its processes have ended.") from None
+        return keeper
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.host.owner}-{self.name}-"
+
+    def _file(self, sandbox_id: str, suffix: str) -> Path:
+        return self._folder() / f"{self._prefix}{sandbox_id}{suffix}"
+
+    def _folder(self) -> Path:
+        # Not under FABRIC_HOME: a socket's path allows about a hundred bytes.
+        folder = Path(f"/tmp/fabric-keepers-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise UnavailableError(f"{folder} belongs to another user. Have it removed.")
+        return folder
+
+
+async def _until_ended(pids: Sequence[int]) -> None:
+    import psutil
+
+    def alive(pid: int) -> bool:
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    # They are not our children, so there is no event to wait on.
+    for _ in range(1000):
+        if not any(map(alive, pids)):
+            return
+        await asyncio.sleep(0.005)
+
+
+class _KeptProcess(StreamProcess):
+    def __init__(self, streams: Sequence[tuple[asyncio.StreamReader, asyncio.StreamWriter]]) -> None:
+        super().__init__(streams[0][1], streams[1][0], streams[2][0])
+        self._streams = streams
+        self._code: int | None = None
+
+    async def wait(self) -> int:
+        if self._code is None:
+            said = await self._streams[3][0].read(8)
+            self._code = int(said) if said.isdigit() else 137
+        return self._code
+
+    async def close(self) -> None:
+        for _, writer in self._streams:
+            writer.transport.abort()
