@@ -1,0 +1,112 @@
+"""The writable layer: a virtual environment that also sees the base layer and the interpreter's packages.
+
+It is written by hand, since `venv` may be missing, and would take a hundred times as long.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import zlib
+from typing import Any
+
+_FORMAT = 1
+
+
+def site_of(prefix: str, facts: dict[str, Any]) -> str:
+    name = "pypy" if facts["implementation"] == "pypy" else "python"
+    minor = facts["version"].rpartition(".")[0]
+    return os.path.join(prefix, "lib", f"{name}{minor}{facts['threads']}", "site-packages")
+
+
+def launcher(python: str, arguments: str) -> str:
+    """A shell script, because a `#!` line can't hold a space."""
+    return f'#!/bin/sh\nexec {shlex.quote(python)} {arguments} "$@"\n'
+
+
+class Layer:
+    def __init__(self, folder: str, facts: dict[str, Any], base: str | None) -> None:
+        """`base` is a folder of packages that stands between this layer and the interpreter's own."""
+        identity = zlib.crc32(ascii([_FORMAT, facts["prefixes"][0], facts["machine"]]).encode())
+        minor = facts["version"].rpartition(".")[0]
+        self.facts = facts
+        self.prefix = os.path.join(folder, f"{minor}{facts['threads']}-{identity:08x}")
+        self.bin = os.path.join(self.prefix, "bin")
+        self.python = os.path.join(self.bin, "python")
+        self.site = site_of(self.prefix, facts)
+        self.base = base
+        self.sites: list[str] = [self.site, *filter(None, [base]), *facts["sites"]]
+        """Where distributions are, the uppermost first."""
+
+    def make(self, uv: str | None) -> None:
+        """Writes only what differs, each file at once, so that other sandboxes may do the same meanwhile."""
+        real, version = self.facts["real_executable"], self.facts["version"]
+        fallback = os.path.join(self.prefix, "fallback")
+        for folder in (self.bin, self.site, fallback):
+            os.makedirs(folder, exist_ok=True)
+        _link("lib", os.path.join(self.prefix, "lib64"))
+        for name in ("python", "python3", f"python{version.rpartition('.')[0]}"):
+            _link(real, os.path.join(self.bin, name))
+        settings = (
+            f"home = {os.path.dirname(real)}\ninclude-system-site-packages = false\nversion = {version}\n"
+        )
+        _write(os.path.join(self.prefix, "pyvenv.cfg"), settings)
+        # Its name sorts last, so that editable installs in this layer come before what is beneath.
+        _write(os.path.join(self.site, "zz-fabric-layers.pth"), self._path_file(fallback))
+        with open(os.path.join(os.path.dirname(__file__), "fallback.py"), encoding="utf-8") as source:
+            program = source.read()
+        _write(os.path.join(fallback, "pip-wheel"), self.facts["pip_wheel"])
+        for name in ("pip", "uv"):
+            _write(os.path.join(fallback, f"{name}.py"), program)
+        for name in ("pip", "pip3"):
+            _write(os.path.join(self.bin, name), launcher(self.python, "-m pip"), 0o755)
+        own_uv = os.path.join(self.bin, "uv")
+        if uv and not os.path.exists(own_uv):
+            _link(uv, own_uv)
+
+    def environment(self, env: dict[str, str]) -> dict[str, str]:
+        """What to change in `env` so that `python`, `pip` and `uv` mean this layer."""
+        path = [folder for folder in os.get_exec_path(env) if folder != self.bin]
+        beneath = os.path.dirname(self.facts["executable"])
+        path = [self.bin, *([] if beneath in path else [beneath]), *path]
+        return {"PATH": os.pathsep.join(path), "VIRTUAL_ENV": self.prefix}
+
+    def _path_file(self, fallback: str) -> str:
+        lines = [f"import site; site.addsitedir({folder!a})" for folder in self.sites[1:]]
+        lines.append(f"import sys; {fallback!a} in sys.path or sys.path.append({fallback!a})")
+        if self.base and _lacks_bytecode(self.base):
+            cache = os.path.join(self.prefix, "bytecode")
+            lines.insert(0, f"import sys; sys.pycache_prefix = sys.pycache_prefix or {cache!a}")
+        return "\n".join(lines) + "\n"
+
+
+def _lacks_bytecode(base: str) -> bool:
+    """A read-only base that the host could not compile would be compiled again at every start."""
+    package = os.path.join(base, "IPython")
+    compiled = os.path.isdir(os.path.join(package, "__pycache__"))
+    return os.path.isdir(package) and not compiled and not os.access(package, os.W_OK)
+
+
+def _draft(path: str) -> str:
+    return f"{path}.{os.urandom(4).hex()}"
+
+
+def _write(path: str, text: str, mode: int = 0o644) -> None:
+    content = os.fsencode(text)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read() == content:
+            return
+    draft = _draft(path)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as output:
+        output.write(content)
+    os.replace(draft, path)
+
+
+def _link(target: str, path: str) -> None:
+    try:
+        os.symlink(target, path)
+    except FileExistsError:
+        if os.path.islink(path) and os.readlink(path) != target:
+            os.symlink(target, draft := _draft(path))
+            os.replace(draft, path)

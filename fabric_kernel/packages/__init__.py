@@ -1,0 +1,6 @@
+"""The Python environment of a sandbox: its layers, and packages that follow a notebook."""
+
+from fabric_kernel.packages.layers import Layers
+from fabric_kernel.packages.packages import Packages, host_catalog, host_packages
+
+__all__ = ["Layers", "Packages", "host_catalog", "host_packages"]

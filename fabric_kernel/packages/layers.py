@@ -1,0 +1,44 @@
+"""Where the package layers of one workspace and target are kept."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.target import Target
+from fabric_kernel.packages.host_python import choose_interpreter
+
+_ON_HOST_PYTHON = ("subprocess", "bubblewrap")
+
+
+class Layers:
+    def __init__(self, target: Target, workspace_root: Path) -> None:
+        """`target` names the provider itself, as `bubblewrap`, and not `local`."""
+        self._target, self._workspace = target, workspace_root
+        self._interpreter: tuple[str, list[Path]] | None = None
+        identity = ascii([str(workspace_root), target.provider, target.image]).encode()
+        self.name = f"{target.provider}-{hashlib.sha256(identity).hexdigest()[:16]}"
+        """Differs between providers, so `subprocess` never sees what an isolated sandbox wrote."""
+
+    @property
+    def base(self) -> Path:
+        """Shared by all local sandboxes. Mount it read-only."""
+        return home_folder("packages", "base")
+
+    @property
+    def writable(self) -> Path:
+        """The host must never run, import or follow anything in it."""
+        return home_folder("packages", "layers", self.name)
+
+    @property
+    def on_host_python(self) -> bool:
+        """Whether cells run on an interpreter of this computer."""
+        return self._target.provider in _ON_HOST_PYTHON
+
+    async def host_interpreter(self) -> tuple[str, list[Path]]:
+        """The interpreter for cells, and what a sandbox must see of this computer for it to work."""
+        if self._interpreter is None:
+            isolated = self._target.provider != "subprocess"
+            self._interpreter = await choose_interpreter(self._target.python, self._workspace, isolated)
+        return self._interpreter
