@@ -1,0 +1,197 @@
+"""Daytona: sandboxes from any registry's image, which pause when the lease runs out."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fabric_kernel.config.images import default_image, resolve_image
+from fabric_kernel.errors import ProviderError, TransientError
+from fabric_kernel.providers.contract import Listing, Machine, Process, Request
+from fabric_kernel.providers.sdk import PAUSED_RETENTION, Output, SdkProcess, SdkProvider
+
+_START_SECONDS = 180
+_VCPUS_PER_CORE = 2
+_STATUSES = {"started": "running", "pausing": "paused", "paused": "paused"}
+_STARTING = ("queued", "creating", "starting")
+_DELETED = ("destroying", "destroyed")
+
+
+def _registered_name(image: str) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", image.lower())[-40:].strip("-")
+    return f"fabric-{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
+
+
+class DaytonaProvider(SdkProvider):
+    name = "daytona"
+    title = "Daytona"
+    summary = "Daytona's cloud sandboxes"
+    sdk_module = "daytona.v2.daytona"  # The package itself loads this, the slow part, on first use.
+    keys = ("DAYTONA_API_KEY",)
+    options = frozenset({"image", "cpus", "memory", "network"})
+    leased = pausable = True
+    recycle_after = 64 << 20
+
+    _sandbox: Any = None
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        from daytona import AsyncDaytona, DaytonaConfig
+
+        return AsyncDaytona(DaytonaConfig(api_key=self.key("DAYTONA_API_KEY"))).v2
+
+    async def _create(self, request: Request) -> Machine:
+        from daytona.v2 import Resources, SandboxTerminalStateError
+
+        cores = self.target.cpus and self.target.cpus / _VCPUS_PER_CORE
+        sandbox = await self._client.create(
+            await self._register(resolve_image(self.target.image or default_image())),
+            labels=self.tags(request.id),
+            resources=Resources(cpu=cores, memory_mib=self.memory_mib),
+            persistent=True,
+            lifecycle_policy={
+                "timeout_seconds": math.ceil(request.lease),
+                "on_timeout": "pause",
+                "idle_expiry_seconds": PAUSED_RETENTION,
+                "on_idle_timeout": "delete",
+            },
+            idempotency_key=request.id,
+            wait_seconds=0,
+            **self._network(),
+        )
+        try:
+            if sandbox.state != "started":
+                await sandbox.wait(timeout=_START_SECONDS)
+        except SandboxTerminalStateError as error:
+            raise ProviderError(f"Daytona could not start the sandbox: {self.detail(error)}.") from None
+        self._sandbox = sandbox
+        return Machine(request.id, {"id": sandbox.id})
+
+    async def _register(self, image: str) -> str:
+        """Import the image unless an earlier sandbox did, and return its name at Daytona."""
+        from daytona.v2 import ImageBuildFailedError, ImageNameTakenError, NotFoundError
+
+        images, name = self._client.images, _registered_name(image)
+        try:
+            status = (await images.get(name)).status
+        except NotFoundError:
+            status = None
+        if status == "ready":
+            return name
+        self.host.reporter.progress(f"Importing {image} into Daytona, once")
+        try:
+            if status is None:
+                with contextlib.suppress(ImageNameTakenError):  # Another kernel was first.
+                    await images.pull(image, name=name, wait=False)
+            imported = await images.get(name, wait="ready", timeout=3600)
+            if imported.status != "ready":
+                # A failed import would keep the name, and so fail every later try.
+                await images.delete(imported.id)
+                raise ImageBuildFailedError(imported.error or "the import failed")
+        except ImageBuildFailedError as error:
+            fix = "Check its name, and that Daytona has credentials for its registry."
+            raise self.unknown_image(image, error, fix) from None
+        return name
+
+    def _network(self) -> dict[str, Any]:
+        if self.network_is_open:
+            return {}
+        domains, cidrs = self.allow_list
+        policy: dict[str, Any] = {"block_all": True, "allow_cidrs": cidrs}
+        if domains:
+            policy["allow_domains"] = domains
+        return {"network_policy": policy}
+
+    async def _get(self, machine: Machine) -> Any:
+        if self._sandbox is None or self._sandbox.id != machine.handle["id"]:
+            self._sandbox = await self._client.get(machine.handle["id"])
+        return self._sandbox
+
+    async def _attach(self, machine: Machine) -> None:
+        self._sandbox = None
+        sandbox = await self._get(machine)
+        if sandbox.state in (*_DELETED, "error"):
+            raise self.gone(sandbox.error) if sandbox.error else self.gone()
+        if sandbox.state in ("pausing", "stopping"):
+            await sandbox.wait(until=["paused", "stopped"], timeout=_START_SECONDS)
+        if sandbox.state == "paused":
+            await sandbox.resume(timeout=_START_SECONDS)
+        elif sandbox.state == "stopped":
+            await sandbox.start(timeout=_START_SECONDS)
+        elif sandbox.state != "started":
+            await sandbox.wait(timeout=_START_SECONDS)
+
+    async def _spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
+        from daytona.v2 import SandboxNotRunningError
+
+        try:
+            process = await (await self._get(machine)).process.start(argv=argv, stdin="open")
+        except SandboxNotRunningError:
+            await self._attach(machine)
+            process = await self._sandbox.process.start(argv=argv, stdin="open")
+
+        async def receive(output: Output) -> int:
+            result = None
+            async with contextlib.aclosing(process.stream_logs(encoding="base64")) as events:
+                async for event in events:
+                    if event.type == "log":
+                        await output.put(
+                            base64.b64decode(event.frame.data), stderr=event.frame.channel == "stderr"
+                        )
+                    elif event.type == "warning":
+                        raise TransientError("Daytona dropped output that had not been read.")
+                    elif event.type == "state":
+                        result = event.result
+            code = (result or await process.wait()).exit_code
+            return -1 if code is None else code
+
+        return SdkProcess(receive=receive, send=process.write_stdin, hang_up=process.close_stdin)
+
+    async def _find(self, tags: dict[str, str]) -> Sequence[Listing]:
+        from daytona.v2 import NotFoundError
+
+        found = []
+        async for hit in self._client.search_iter(labels=tags):
+            with contextlib.suppress(NotFoundError):
+                state = (await self._client.get(hit.id)).state  # The search lags by seconds.
+                if state not in _DELETED:
+                    status = _STATUSES.get(state, "starting" if state in _STARTING else "stopped")
+                    found.append(self.listing(hit.labels, {"id": hit.id}, status))
+        return found
+
+    async def _renew(self, machine: Machine, seconds: int) -> None:
+        from daytona.v2 import ConflictError
+
+        try:
+            await (await self._get(machine)).update_lifecycle_policy(timeout_seconds=seconds)
+        except ConflictError:
+            raise self.gone() from None
+
+    async def _pause(self, machine: Machine) -> None:
+        sandbox = await self._client.get(machine.handle["id"])
+        if sandbox.state == "started":
+            await sandbox.pause(timeout=_START_SECONDS)
+
+    async def _destroy(self, machine: Machine) -> None:
+        sandbox = await self._client.get(machine.handle["id"])
+        if sandbox.state not in _DELETED:
+            await sandbox.delete()
+
+    async def close(self) -> None:
+        self._sandbox = None
+        if client := vars(self).pop("_client", None):
+            await client.close()
+
+    def _status_of(self, error: Exception) -> int | None:
+        code = getattr(error, "code", None)
+        if code in ("LIMIT_EXCEEDED", "PROJECT_BUDGET_EXCEEDED"):
+            return 402
+        if code in ("SANDBOX_TRANSITION_IN_PROGRESS", "SANDBOX_NOT_RUNNING"):
+            return 503
+        return getattr(error, "status_code", None)

@@ -1,0 +1,64 @@
+"""The base of stand-ins that speak HTTP."""
+
+import contextlib
+
+from aiohttp import web
+
+from tests.support.standins.service import Refusal, StandIn
+
+
+def bearer(request):
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+def drop_connection(request):
+    if request.transport:
+        request.transport.abort()
+
+
+class HttpStandIn(StandIn):
+    def routes(self):
+        raise NotImplementedError
+
+    def authorize(self, request):
+        raise NotImplementedError
+
+    def error_body(self, refusal, request):
+        raise NotImplementedError
+
+    @contextlib.asynccontextmanager
+    async def serve(self, listener):
+        @web.middleware
+        async def guard(request, handler):
+            try:
+                self.authorize(request)
+                return await handler(request)
+            except Refusal as refusal:
+                return web.json_response(self.error_body(refusal, request), status=refusal.status)
+            except ConnectionError:
+                return web.Response(status=499)
+            except Exception as error:
+                self.bugs.append(f"{request.method} {request.path}: {error!r}")
+                raise
+
+        app = web.Application(middlewares=[guard], client_max_size=4 << 20)
+        app.add_routes(self.routes())
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        yield
+        await runner.cleanup()
+
+    def created(self, request, body, status):
+        if self.loses_reply():
+            drop_connection(request)
+        return web.json_response(body, status=status)
+
+    async def stream(self, request, box, content_type, pieces):
+        response = web.StreamResponse(headers={"Content-Type": content_type})
+        with box.stream(lambda: drop_connection(request)):
+            await response.prepare(request)
+            async with contextlib.aclosing(pieces):
+                async for piece in pieces:
+                    await response.write(piece)
+        return response
