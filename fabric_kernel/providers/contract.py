@@ -110,6 +110,8 @@ class Provider(ABC):
     """Machines expire unless `renew` is called."""
     pausable: ClassVar[bool] = False
     """`pause`, and an expired lease, keep the machine's memory."""
+    runs_setup: ClassVar[bool] = False
+    """`create` runs the `--setup` commands itself, so the layer above must not."""
     text_only: ClassVar[bool] = False
     """Stdout passes as text, so the link writes only ASCII lines to it."""
     recycle_after: ClassVar[int | None] = None
@@ -122,6 +124,10 @@ class Provider(ABC):
     def why_unusable(self) -> str | None:
         """What is missing and how to get it, or None. Instant: imports no SDK and calls no service."""
         return None
+
+    async def engine_problem(self) -> str | None:
+        """Like `why_unusable`, but may take seconds to ask an engine on this computer whether it runs."""
+        return self.why_unusable()
 
     def check_options(self) -> None:
         """Refuse what can't be honoured. Extend it to refuse values, such as a `--network` list."""

@@ -1,0 +1,148 @@
+"""What every container engine shares."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from fabric_kernel.config.images import resolve_image
+from fabric_kernel.config.target import Mount
+from fabric_kernel.config.values import WORKSPACE
+from fabric_kernel.errors import FabricError, ProviderError, SandboxError, UnavailableError, UsageError
+from fabric_kernel.providers.cli_base import CliProvider, last_lines
+from fabric_kernel.providers.containers.mounts import make_mount_points, visible_mounts
+from fabric_kernel.providers.containers.recipe import INSTALL_PYTHON, Recipe
+from fabric_kernel.providers.contract import Machine, Request
+
+HOME = "/var/tmp/home"
+"""Any user can make this folder in any image."""
+ROOT = "0:0"
+
+INSTALLER_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETGID", "SETUID", "SYS_CHROOT")
+"""What package managers need of root."""
+
+_IDLE = "trap exit TERM; while :; do sleep 86400 & wait; done"
+_ENGINE_SECONDS = 10.0
+_NO_SUCH_IMAGE = "Check its name and tag, and log in to its registry if it is private."
+
+
+class ContainerProvider(CliProvider):
+    """A container is named after its sandbox, and idles under an init while processes are run in it."""
+
+    local = True
+    runs_setup = True
+    status_arguments: ClassVar[Sequence[str]]
+    """A call that succeeds only while the engine runs."""
+
+    def check_options(self) -> None:
+        super().check_options()
+        if isinstance(self.target.network, tuple):
+            raise UsageError(f"{self.name} can't limit the network to a list. Use --network true or false.")
+
+    async def engine_problem(self) -> str | None:
+        try:
+            await self.call(*self.status_arguments, seconds=_ENGINE_SECONDS)
+        except FabricError as error:
+            return str(error)
+        return None
+
+    async def pull(self, image: str) -> None:
+        """Fetch an image, given by its name or alias, and show progress."""
+        image = resolve_image(image)
+
+        def failure(output: str) -> FabricError:
+            error = self.failure(output)
+            if isinstance(error, UnavailableError):
+                return error
+            return ProviderError(f"Can't pull {image}: {last_lines(output, 1)}. {_NO_SUCH_IMAGE}")
+
+        await self.follow(f"Pulling {image}", "image", "pull", self.pull_name(image), failure=failure)
+
+    def pull_name(self, image: str) -> str:
+        return image
+
+    async def create(self, request: Request) -> Machine:
+        request = dataclasses.replace(request, mounts=visible_mounts(request.mounts))
+        make_mount_points(request.mounts)
+        image = await self.find_image(self.image)
+        if image is None:
+            await self.pull(self.image)
+            image = await self.find_image(self.image) or self.image
+        brings_python = "/" in (self.target.python or "")
+        recipe = Recipe.of(self.target.setup, request.needs_python and not brings_python, request.mounts)
+        await self.start_prepared(request, image, recipe)
+        return Machine(request.id)
+
+    @abstractmethod
+    async def find_image(self, name: str) -> str | None:
+        """What to call an image that the engine already has, else None."""
+
+    @abstractmethod
+    async def start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:
+        """Start the sandbox's container, with the recipe installed and `HOME` made."""
+
+    @abstractmethod
+    def mount_flag(self, mount: Mount) -> str:
+        """Raises `UsageError` for a path that the engine's syntax can't hold."""
+
+    async def start(
+        self,
+        name: str,
+        image: str,
+        mounts: Sequence[Mount],
+        flags: Sequence[str],
+        capabilities: Sequence[str],
+    ) -> None:
+        has_workspace = any(mount.destination == WORKSPACE for mount in mounts)
+        await self.call_to_create(
+            *("run", "--detach", "--init", f"--name={name}", "--entrypoint=sh", f"--env=HOME={HOME}"),
+            *(f"--label={tag}={value}" for tag, value in self.tags(name).items()),
+            *("--cap-drop=ALL", *(f"--cap-add={capability}" for capability in capabilities)),
+            *(["--network=none"] if self.target.network is False else []),
+            *([f"--workdir={WORKSPACE}"] if has_workspace else []),
+            *map(self.mount_flag, mounts),
+            *flags,
+            *(image, "-c", _IDLE),
+        )
+
+    async def destroy(self, machine: Machine) -> None:
+        await self.wait_for_creation("run", f"--name={machine.id}")
+        await self.remove_container(machine.id)
+
+    @abstractmethod
+    async def remove_container(self, name: str) -> None:
+        """Harmless if there is none."""
+
+    def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
+        return ["exec", "--interactive", *(["--tty"] if terminal else []), machine.id]
+
+    async def install(self, name: str, recipe: Recipe) -> None:
+        """Run a recipe in a container whose user is root."""
+        shell = ["exec", "--env=DEBIAN_FRONTEND=noninteractive", "--env=PIP_BREAK_SYSTEM_PACKAGES=1", name]
+        shell += ["sh", "-c"]
+        await self.call(*shell, 'mkdir -p "$HOME"')
+        if recipe.python:
+            activity = f"Preparing Python in {self.image}"
+            await self.follow(activity, *shell, INSTALL_PYTHON, failure=self._python_failure)
+        for command in recipe.commands:
+            failure = functools.partial(self._setup_failure, command)
+            await self.follow(f"Running `{command}`", *shell, command, failure=failure)
+
+    def _python_failure(self, output: str) -> FabricError:
+        return SandboxError(
+            f"{self.image} has no Python 3.10 or newer, and installing one failed: {last_lines(output)}. "
+            f"Choose an image that has one, such as python:3.12.{self._offline_hint}"
+        )
+
+    def _setup_failure(self, command: str, output: str) -> FabricError:
+        hint = self._offline_hint
+        if "Read-only file system" in output:
+            hint = " Setup runs as root, which may not write to your files: do that part in a cell."
+        return SandboxError(f"The setup command `{command}` failed: {last_lines(output, 6)}.{hint}")
+
+    @property
+    def _offline_hint(self) -> str:
+        return " Note that --network false holds while installing." if self.target.network is False else ""

@@ -1,0 +1,48 @@
+"""Gets the host ready for a container's bind mounts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from fabric_kernel.config.target import Mount
+from fabric_kernel.errors import UsageError
+
+
+def visible_mounts(mounts: Sequence[Mount]) -> tuple[Mount, ...]:
+    """Drop each mount that a later one covers: engines sort mounts by depth, and refuse doubles."""
+    return tuple(
+        mount
+        for index, mount in enumerate(mounts)
+        if not any(is_within(mount.destination, later.destination) for later in mounts[index + 1 :])
+    )
+
+
+def is_within(path: str, folder: str) -> bool:
+    return PurePosixPath(path).is_relative_to(folder)
+
+
+def make_mount_points(mounts: Sequence[Mount]) -> None:
+    """Make the places where one mount lands inside another. An engine would leave them owned by root."""
+    for index, mount in enumerate(mounts):
+        source = Path(mount.source)
+        if not source.exists():
+            raise UsageError(f"Can't mount {source}: it does not exist. Make it, or leave the mount out.")
+        outer = [other for other in mounts[:index] if is_within(mount.destination, other.destination)]
+        if not outer:
+            continue
+        folder = Path(outer[-1].source).resolve()
+        point = folder / PurePosixPath(mount.destination).relative_to(outer[-1].destination)
+        try:
+            # A link there may be a sandbox's work.
+            if point.exists() or not point.resolve().is_relative_to(folder):
+                continue
+            point.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_dir():
+                point.mkdir(exist_ok=True)
+            else:
+                point.touch()
+        except (OSError, RuntimeError) as error:
+            raise UsageError(
+                f"Can't mount on {mount.destination}: {error}. Choose another destination."
+            ) from error

@@ -1,0 +1,198 @@
+"""Private Docker and Podman engines that hold the test images, for tests and benchmarks.
+
+Each context manager yields the environment variables that point the engine's CLI at it, and removes
+the engine with all its containers afterwards. Neither touches this computer's own containers, and each
+has a network of its own, from which neither it nor a container reaches anything.
+"""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.needs import CACHE, missing, need_program
+
+KERNEL_IMAGE = "localhost/fabric-test:kernel"
+"""Python 3.11 with ipykernel, ipywidgets, pandas and matplotlib."""
+PYTHON_IMAGE = "localhost/fabric-test:python"
+"""Python 3.11 and nothing else, not even pip."""
+BARE_IMAGE = "localhost/fabric-test:bare"
+"""A shell and the core utilities."""
+
+REGISTRY = "127.0.0.1:5000"
+"""Where an engine looks for `standins/registry.py`, on its own network."""
+
+
+def image_archive():
+    archive = CACHE / "images" / "images.tar"
+    if os.name != "posix" or os.getuid() != 0:
+        missing("root, for a private engine,")
+    return archive if archive.exists() else missing("the archive of test images")
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.1)
+    return result
+
+
+def run(environment, *argv, check=True, **options):
+    """Run a program with the engine's variables, and capture its output as text."""
+    env = {**os.environ, **environment}
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=180, **options)
+    if check and done.returncode:
+        raise RuntimeError(f"{shlex.join(map(str, argv))} failed: {done.stderr}")
+    return done
+
+
+def put_on_path(folder, name, script):
+    """Write a shell script as a program, and return the PATH that finds it first."""
+    program = Path(folder) / "bin" / name
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def point_at(monkeypatch, environment):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+
+
+@contextlib.contextmanager
+def engine_folder():
+    """A folder with a path short enough for sockets, and a cgroup inside this run's memory limit."""
+    folder = Path(tempfile.mkdtemp(prefix="fk-", dir="/tmp"))
+    ours = re.search(r"^\d+:memory:(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    cgroup = f"{ours[1].rstrip('/')}/{folder.name.replace('_', 'x')}" if ours else None
+    try:
+        yield folder, cgroup
+    finally:
+        mounts = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
+        for mount in sorted((path for path in mounts if path.startswith(f"{folder}/")), reverse=True):
+            subprocess.run(["umount", "--lazy", mount], check=False)
+        shutil.rmtree(folder, ignore_errors=True)
+        for controller in Path("/sys/fs/cgroup").iterdir() if cgroup else ():
+            for path, _, _ in os.walk(f"{controller}{cgroup}", topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
+
+
+def _private_network(folder):
+    """The variable that holds the command with which to enter a new, empty network."""
+    (folder / "net").touch()
+    run({}, "unshare", f"--net={folder}/net", need_program("ip"), "link", "set", "lo", "up")
+    return {"ENTER_ENGINE_NETWORK": f"nsenter --net={folder}/net"}
+
+
+@contextlib.contextmanager
+def private_docker():
+    archive, dockerd = image_archive(), need_program("dockerd")
+    need_program("docker")
+    with engine_folder() as (folder, cgroup):
+        environment = {"DOCKER_HOST": f"unix://{folder}/socket", "DOCKER_CONTEXT": ""}
+        environment |= _private_network(folder)
+        settings = {
+            "hosts": [environment["DOCKER_HOST"]],
+            "data-root": f"{folder}/data",
+            "exec-root": f"{folder}/exec",
+            "pidfile": f"{folder}/pid",
+            "iptables": False,
+            "ip-forward": False,
+            "ip-masq": False,
+            "shutdown-timeout": 1,
+            **({"cgroup-parent": cgroup} if cgroup else {}),
+        }
+        if " 20." in run({}, dockerd, "--version").stdout:
+            settings["deprecated-key-path"] = f"{folder}/key.json"
+        (folder / "daemon.json").write_text(json.dumps(settings))
+        with (folder / "log").open("w") as log:
+            command = [
+                *environment["ENTER_ENGINE_NETWORK"].split(),
+                dockerd,
+                f"--config-file={folder}/daemon.json",
+            ]
+            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+        def answers():
+            assert daemon.poll() is None, (folder / "log").read_text()
+            return run(environment, "docker", "ps", check=False).returncode == 0
+
+        try:
+            wait_until(answers, "dockerd")
+            run(environment, "docker", "load", "--input", archive)
+            yield environment
+        finally:
+            if left := run(environment, "docker", "ps", "--quiet", check=False).stdout.split():
+                run(environment, "docker", "rm", "--force", *left, check=False)
+            daemon.terminate()
+            daemon.wait(60)
+
+
+_PODMAN_SETTINGS = """\
+[containers]
+# The defaults raise hard limits, which not every machine allows.
+default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+# The host's network is the engine's private one.
+netns = "host"
+[engine]
+# crun refuses hybrid cgroups.
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+lock_type = "file"
+"""
+
+
+@contextlib.contextmanager
+def private_podman():
+    """A `podman` on PATH with storage of its own."""
+    archive, podman = image_archive(), need_program("podman")
+    with engine_folder() as (folder, cgroup):
+        (folder / "containers.conf").write_text(_PODMAN_SETTINGS)
+        (folder / "registries.conf").write_text(f'[[registry]]\nlocation = "{REGISTRY}"\ninsecure = true\n')
+        network = _private_network(folder)
+        parent = f"--cgroup-parent={cgroup}" if cgroup else ""
+        # After an out-of-memory kill, conmon leaves a file in the current folder.
+        script = f"""\
+cd {folder}
+if [ "$1" = run ]; then shift; set -- run {parent} "$@"; fi
+exec {network["ENTER_ENGINE_NETWORK"]} {podman} \\
+  --root={folder}/root --runroot={folder}/run --tmpdir={folder}/tmp "$@"
+"""
+        environment = {
+            **put_on_path(folder, "podman", script),
+            **network,
+            "CONTAINERS_CONF": f"{folder}/containers.conf",
+            "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
+        }
+        try:
+            run(environment, "podman", "load", "--input", archive)
+            yield environment
+        finally:
+            run(environment, "podman", "rm", "--all", "--force", "--time=0", check=False)
+
+
+_running = contextlib.ExitStack()
+atexit.register(_running.close)
+
+
+@functools.cache
+def _shared(name):
+    return _running.enter_context({"docker": private_docker, "podman": private_podman}[name]())
+
+
+def use_engine(name, monkeypatch):
+    """Point `docker` or `podman` at this test process's engine, which starts at its first use."""
+    point_at(monkeypatch, _shared(name))
