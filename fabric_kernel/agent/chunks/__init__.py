@@ -1,0 +1,1 @@
+"""Content-addressed chunks inside a sandbox. The host shares the pack format and the hashing."""

@@ -1,0 +1,90 @@
+"""Cuts data into chunks and names them, on several cores."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+try:
+    from xxhash import xxh3_128_digest
+except ImportError:
+    xxh3_128_digest = None  # type: ignore[assignment]
+
+CHUNK_SIZE = 256 << 10
+NO_FINGERPRINT = bytes(16)
+
+_THREADS = min(4, os.cpu_count() or 1)
+_ITEMS_PER_THREAD = 2
+
+Data = bytes | bytearray | memoryview
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def address(data: Data) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def fingerprint(data: Data) -> bytes:
+    """Many times faster than `address`, but forgeable: it only tells that a chunk is unchanged."""
+    return NO_FINGERPRINT if xxh3_128_digest is None else xxh3_128_digest(data)
+
+
+def is_intact(data: Data, chunk: str, known_fingerprint: bytes) -> bool:
+    """Finds accidental damage as cheaply as it can."""
+    if known_fingerprint != NO_FINGERPRINT and fingerprint(data) == known_fingerprint:
+        return True
+    return address(data) == chunk
+
+
+def byte_view(data: Data) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def cut(data: Data) -> list[memoryview]:
+    view = byte_view(data)
+    return [view[start : start + CHUNK_SIZE] for start in range(0, len(view), CHUNK_SIZE)]
+
+
+def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Like `map`, for work that releases the GIL. An error or an interrupt stops it within one item."""
+    results: list[Any] = [None] * len(items)
+    pending = iter(range(len(items)))
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            for number in pending:
+                if failures:
+                    break
+                results[number] = work(items[number])
+        except BaseException as error:
+            failures.append(error)
+
+    helpers = []
+    try:
+        for _ in range(min(_THREADS, len(items) // _ITEMS_PER_THREAD) - 1):
+            helper = threading.Thread(target=drain, name="fabric-chunks", daemon=True)
+            try:
+                helper.start()
+            except RuntimeError:  # The sandbox's limit on processes is reached.
+                break
+            helpers.append(helper)
+        drain()
+        for helper in helpers:
+            helper.join()
+    except BaseException as interrupt:
+        failures.insert(0, interrupt)
+        for helper in helpers:
+            helper.join()
+    if failures:
+        try:
+            raise failures[0]
+        finally:
+            del failures[1:]
+            failures[0] = KeyboardInterrupt()  # No cycle may keep views of the user's buffers alive.
+    return results

@@ -1,0 +1,122 @@
+"""Frees the space of chunks that nothing refers to, and drops damaged ones."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+
+from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, SMALL_PACK, PackWriter, Table
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots.chunks import ChunkSource
+from fabric_kernel.snapshots.claims import STALE_AFTER
+from fabric_kernel.snapshots.failures import DamagedChunkError, is_disk_full, storing
+from fabric_kernel.snapshots.index import Index, boot_time
+
+# Systems write their cache to disk well within this time.
+_WRITE_BACK = 120.0
+_CLOCK_DRIFT = 10.0
+
+
+def sweep(index: Index, *, thorough: bool = False) -> int:
+    """Its cost follows the garbage, not the store. Unless `thorough`, small packs wait to be merged."""
+    with index.transaction() as db:
+        if unused := {chunk for (chunk,) in db.execute("SELECT id FROM chunks WHERE users = 0")}:
+            unused -= index.claims.everyones()
+            index.unplace(unused)
+            db.executemany("DELETE FROM chunks WHERE id = ?", zip(unused))
+    freed = _remove_empty_packs(index)
+    with index.transaction() as db:
+        sparse = db.execute("SELECT name, size FROM packs WHERE dead * 2 > size").fetchall()
+        small = db.execute("SELECT name FROM packs WHERE size < ?", (SMALL_PACK,)).fetchall()
+    packs = {name for name, size in sparse if thorough or size >= SMALL_PACK}
+    if len(small) > MAX_SMALL_PACKS:
+        packs.update(name for (name,) in small)
+    if packs:
+        freed -= _repack(index, packs)
+        freed += _remove_empty_packs(index)
+    return max(0, freed)
+
+
+def remove_strays(index: Index) -> int:
+    """Remove the files that processes left when they were killed while writing."""
+    with index.transaction() as db:
+        known = {name for (name,) in db.execute("SELECT name FROM packs")}
+    strays = [entry.path for entry in os.scandir(index.packs) if entry.name not in known]
+    freed = 0
+    for path in (*strays, *index.manifests.glob(".*.tmp")):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path)
+            if time.time() - status.st_mtime > STALE_AFTER:
+                os.unlink(path)
+                freed += status.st_size
+    return freed
+
+
+def drop_damaged(index: Index, chunks: Iterable[str]) -> None:
+    """Read these, so that later snapshots rely on none that is damaged."""
+    source = ChunkSource(index)
+    with source.open() as packs:
+        for chunk, place in index.locate(chunks).items():
+            with contextlib.suppress(DamagedChunkError):
+                source.read(packs, chunk, place)
+
+
+def drop_torn_writes(index: Index) -> None:
+    """Snapshots don't wait for the disk, so after a restart the last packs before it are read once."""
+    earlier, before = "FROM packs WHERE boot < ?", boot_time() - _CLOCK_DRIFT
+    with index.transaction() as db:
+        packs = db.execute(f"SELECT name, written, boot {earlier}", (before,)).fetchall()
+    if packs:
+        last = max(written for _, written, _ in packs)
+        drop_damaged(index, _chunks_in(index, [p[0] for p in packs if p[1] > last - _WRITE_BACK]))
+        with index.transaction() as db:
+            db.executemany("UPDATE packs SET boot = NULL WHERE name = ?", [pack[:1] for pack in packs])
+
+
+def _chunks_in(index: Index, packs: Iterable[str]) -> list[str]:
+    query = "SELECT id FROM chunks WHERE pack = ? ORDER BY offset"
+    with index.transaction() as db:
+        return [chunk for pack in packs for (chunk,) in db.execute(query, (pack,))]
+
+
+def _remove_empty_packs(index: Index) -> int:
+    with index.transaction() as db:
+        empty = db.execute("SELECT name FROM packs WHERE dead * 2 > size AND dead >= size").fetchall()
+        db.executemany("DELETE FROM packs WHERE name = ?", empty)
+    freed = 0
+    for (pack,) in empty:
+        # Windows keeps a file that is being read. It is then removed later, as a stray.
+        with contextlib.suppress(OSError):
+            length = index.pack_length(pack)
+            os.unlink(os.path.join(index.packs, pack))
+            freed += length
+    return freed
+
+
+def _repack(index: Index, packs: set[str]) -> int:
+    """Copy what lives in these packs to new ones, as far as the disk allows. Returns the bytes written."""
+    source, lengths = ChunkSource(index), []
+
+    def register(table: Table) -> None:
+        index.add_pack(table)
+        lengths.append(index.pack_length(next(iter(table.values())).pack))
+
+    try:
+        with (
+            storing(index.folder),
+            source.open() as reader,
+            PackWriter(index.packs, register, durable=True) as writer,
+        ):
+            with index.transaction():
+                chunks = _chunks_in(index, packs)
+                places = index.locate(chunks)
+                index.unplace(set(chunks) - set(places))
+            for chunk, place in places.items():
+                with contextlib.suppress(DamagedChunkError):
+                    writer.add(chunk, place.fingerprint, source.read(reader, chunk, place))
+    except SnapshotError as error:
+        if not is_disk_full(error.__cause__):
+            raise
+    return sum(lengths)

@@ -1,0 +1,237 @@
+"""The store's index: where each chunk is, and who refers to it. It can be rebuilt from the files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.agent.chunks.packs import SUFFIX, Place, Table, read_table
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots.claims import claims_of
+from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.manifest import Manifest
+from fabric_kernel.snapshots.shapes import ShapeError, is_id
+
+_VERSION = 1
+_SCHEMA = """
+CREATE TABLE packs (name TEXT PRIMARY KEY, size INT, dead INT, written REAL, boot REAL) WITHOUT ROWID;
+CREATE INDEX packs_by_size ON packs (size);
+CREATE INDEX packs_by_boot ON packs (boot);
+CREATE INDEX sparse_packs ON packs (name) WHERE dead * 2 > size;
+CREATE TABLE chunks (
+    id TEXT PRIMARY KEY, pack TEXT, offset INT, size INT, fingerprint BLOB, users INT DEFAULT 0
+) WITHOUT ROWID;
+CREATE INDEX chunks_by_pack ON chunks (pack);
+CREATE INDEX unused_chunks ON chunks (id) WHERE users = 0;
+CREATE TABLE snapshots (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, created TEXT, kind TEXT, bytes INT,
+    details TEXT, owner BLOB, added REAL, checksum TEXT
+);
+CREATE INDEX snapshots_by_name ON snapshots (owner, name);
+CREATE INDEX snapshots_by_owner ON snapshots (kind, owner);
+CREATE INDEX snapshots_by_age ON snapshots (kind, added);
+CREATE TABLE uses (snapshot TEXT PRIMARY KEY, chunks TEXT)
+"""
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|afs|9p|fuse\.|virtiofs")
+_PATIENCE = 120.0
+
+
+def boot_time() -> float:
+    return time.time() - time.monotonic()
+
+
+def workspace_key(workspace: Path | str) -> bytes:
+    return b"workspace " + os.fsencode(os.path.normcase(os.path.realpath(workspace)))
+
+
+def notebook_key(notebook: str) -> bytes:
+    return b"notebook " + notebook.encode(errors="surrogatepass")
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.packs = str(folder / "packs")
+        self.manifests = folder / "manifests"
+        self.claims = claims_of(folder / "claims", os.getpid())
+        self._path = str(folder / "index.sqlite")
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._inode = 0
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Shuts out other threads and processes. One inside another is part of it."""
+        with self._lock, storing(self.folder):
+            if self._connection and self._connection.in_transaction:
+                yield self._connection
+                return
+            db = self._connect()
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+                db.commit()
+            finally:
+                db.rollback()
+
+    def locate(self, chunks: Iterable[str]) -> Table:
+        """The places of those that the store has. A pack that is gone or cut short has none."""
+        query = "SELECT pack, offset, size, fingerprint FROM chunks WHERE id = ? AND pack IS NOT NULL"
+        places, lengths = {}, {}
+        with self.transaction() as db:
+            for chunk in chunks:
+                if row := db.execute(query, (chunk,)).fetchone():
+                    place = Place(*row)
+                    if place.pack not in lengths:
+                        lengths[place.pack] = self.pack_length(place.pack)
+                    if place.offset + place.size <= lengths[place.pack]:
+                        places[chunk] = place
+        return places
+
+    def pack_length(self, pack: str) -> int:
+        try:
+            return os.stat(os.path.join(self.packs, pack)).st_size
+        except FileNotFoundError:
+            return 0
+
+    def add_pack(self, table: Table) -> None:
+        """From now on its chunks are read from this pack."""
+        pack, size = next(iter(table.values())).pack, sum(place.size for place in table.values())
+        with self.transaction() as db:
+            self.unplace(table)
+            db.execute("REPLACE INTO packs VALUES (?, ?, 0, ?, ?)", (pack, size, time.time(), boot_time()))
+            db.executemany(
+                "INSERT INTO chunks VALUES (?1, ?2, ?3, ?4, ?5, 0) ON CONFLICT (id)"
+                " DO UPDATE SET pack = ?2, offset = ?3, size = ?4, fingerprint = ?5",
+                [(chunk, *place) for chunk, place in table.items()],
+            )
+
+    def unplace(self, chunks: Iterable[str]) -> None:
+        """Count their bytes as dead. Whoever has such a chunk next writes it again."""
+        query = "SELECT size, pack FROM chunks WHERE id = ? AND pack IS NOT NULL"
+        with self.transaction() as db:
+            for chunk in chunks:
+                if row := db.execute(query, (chunk,)).fetchone():
+                    db.execute("UPDATE packs SET dead = dead + ? WHERE name = ?", row)
+                    db.execute("UPDATE chunks SET pack = NULL WHERE id = ?", (chunk,))
+
+    def add_snapshot(self, manifest: Manifest, checksum: str, chunks: list[str]) -> None:
+        autosave = manifest.kind == "autosave"
+        owner = notebook_key(manifest.notebook) if autosave else workspace_key(manifest.workspace)
+        details = json.dumps([manifest.provider, manifest.note])
+        summary = (
+            manifest.id,
+            manifest.label,
+            manifest.created,
+            manifest.kind,
+            manifest.bytes_total,
+            details,
+        )
+        with self.transaction() as db:
+            db.execute("UPDATE snapshots SET name = id WHERE owner = ? AND name = ?", (owner, manifest.label))
+            db.execute(
+                "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*summary, owner, time.time(), checksum),
+            )
+            db.execute("INSERT INTO uses VALUES (?, ?)", (manifest.id, " ".join(chunks)))
+            db.executemany(
+                "INSERT INTO chunks (id, users) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET users = users + 1",
+                zip(chunks),
+            )
+
+    def chunks_of(self, snapshot: str) -> list[str]:
+        with self.transaction() as db:
+            row = db.execute("SELECT chunks FROM uses WHERE snapshot = ?", (snapshot,)).fetchone()
+        return row[0].split() if row else []
+
+    def remove_snapshot(self, snapshot: str) -> None:
+        with self.transaction() as db:
+            chunks = self.chunks_of(snapshot)
+            db.executemany("UPDATE chunks SET users = users - 1 WHERE id = ?", zip(chunks))
+            db.execute("DELETE FROM uses WHERE snapshot = ?", (snapshot,))
+            db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot,))
+            self.manifest_path(snapshot).unlink(missing_ok=True)
+
+    def manifest_path(self, snapshot: str) -> Path:
+        return self.manifests / f"{snapshot}.json"
+
+    def _connect(self) -> sqlite3.Connection:
+        with contextlib.suppress(FileNotFoundError):
+            if self._connection and os.stat(self._path).st_ino == self._inode:
+                return self._connection
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.folder, self.manifests, Path(self.packs), self.folder / "claims"):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if self._connection:
+            self._connection.close()
+        db = self._connection = sqlite3.connect(
+            self._path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+        )
+        try:
+            self._prepare(db)
+            self._inode = os.stat(self._path).st_ino
+        except BaseException:
+            self._connection = None
+            db.close()
+            raise
+        return db
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA journal_size_limit = 1048576")
+        if not db.execute("PRAGMA user_version").fetchone()[0] and not _is_on_network(self.folder):
+            # This fails if another process is doing the same, and then its choice holds.
+            with contextlib.suppress(sqlite3.OperationalError):
+                db.execute("PRAGMA journal_mode = WAL")
+        db.execute("BEGIN IMMEDIATE")
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > _VERSION:
+            raise SnapshotError(
+                f"A newer Fabric keeps the snapshots in {self.folder}. Upgrade fabric-kernel."
+            )
+        if not version:
+            for statement in _SCHEMA.split(";"):
+                db.execute(statement)
+            self._rebuild()
+            db.execute(f"PRAGMA user_version = {_VERSION}")
+        db.commit()
+
+    def _rebuild(self) -> None:
+        for pack in os.listdir(self.packs):
+            if pack.endswith(SUFFIX) and (table := read_table(self.packs, pack)):
+                self.add_pack(table)
+        paths = [path for path in self.manifests.glob("*.json") if is_id(path.stem)]
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns):
+            data = path.read_bytes()
+            try:
+                manifest = Manifest.decode(data)
+                manifest.id, chunks = path.stem, manifest.chunks()
+            except ShapeError:
+                # A later release may read it, so whatever looks like one of its chunks is kept.
+                manifest = Manifest(id=path.stem)
+                chunks = list(set(re.findall("[0-9a-f]{64}", data.decode("latin-1"))))
+            self.add_snapshot(manifest, address(data), chunks)
+
+
+@functools.lru_cache(maxsize=4)
+def index_of(folder: Path, pid: int) -> Index:
+    """Shared within a process, since opening costs more than most uses. A forked child gets its own."""
+    return Index(folder)
+
+
+def _is_on_network(folder: Path) -> bool:
+    """SQLite's write-ahead log needs shared memory, which machines that share a home folder lack."""
+    import psutil
+
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return bool(nearest and _NETWORK_FILE_SYSTEMS.match(nearest.fstype))

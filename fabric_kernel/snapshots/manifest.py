@@ -1,0 +1,117 @@
+"""What a snapshot holds, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from fabric_kernel.snapshots import shapes
+
+FORMAT = 1
+MAX_MANIFEST_BYTES = 256 << 20
+
+Kind = Literal["named", "safety", "autosave"]
+
+
+class NewerFormatError(shapes.ShapeError):
+    """A later release of Fabric wrote this."""
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(slots=True)
+class FileEntry:
+    path: str
+    """Relative to the workspace, with forward slashes."""
+    kind: Literal["file", "link", "folder"] = "file"
+    mode: int = 0o644
+    size: int = 0
+    mtime_ns: int = 0
+    chunks: list[str] = field(default_factory=list)
+    target: str | None = None
+    """Where a link points. It may be anywhere."""
+
+
+class Summary(NamedTuple):
+    name: str
+    """The id, for a snapshot that has no name or whose name was used again."""
+    id: str
+    created: str
+    kind: str
+    bytes: int
+    provider: str
+    note: dict[str, Any]
+
+
+@dataclass
+class Manifest:
+    id: str = field(default_factory=new_id)
+    name: str = ""
+    created: str = field(default_factory=now)
+    """ISO 8601."""
+    workspace: str = ""
+    kind: Kind = "named"
+    notebook: str = ""
+    provider: str = ""
+    python: str = ""
+    untrusted: bool = False
+    """The state has been in an isolated sandbox, or was imported."""
+    variables: dict[str, Any] | None = None
+    files: list[FileEntry] | None = None
+    written: list[str] = field(default_factory=list)
+    """The paths that cells wrote."""
+    skipped_files: list[Any] = field(default_factory=list)
+    packages: list[dict[str, Any]] = field(default_factory=list)
+    note: dict[str, Any] = field(default_factory=dict)
+    """The caller's own. An autosave's has `kernel_id`."""
+    bytes_total: int = 0
+    """Of variables and files. `Store.add` fills it in if it is 0."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
+
+    def chunks(self) -> list[str]:
+        """Every chunk that it refers to, once."""
+        lists = [entry.chunks for entry in self.files or ()]
+        lists += [holder.get("chunks") or [] for holder in (self.variables or {}, *self.packages)]
+        return list(dict.fromkeys(chunk for chunks in lists for chunk in chunks))
+
+    def content_size(self) -> int:
+        return (self.variables or {}).get("bytes", 0) + sum(entry.size for entry in self.files or ())
+
+    def encode(self) -> bytes:
+        """Raises `ShapeError` rather than write what `decode` would refuse."""
+        document = {"format": FORMAT, **vars(self), "workspace": os.fspath(self.workspace)}
+        if self.files is not None:
+            document["files"] = [{key: getattr(entry, key) for key in shapes.FILE} for entry in self.files]
+        shapes.check_manifest(document)
+        data = json.dumps(document, separators=(",", ":")).encode()
+        shapes.require(len(data) <= MAX_MANIFEST_BYTES, "its manifest is over 256 MiB")
+        return data
+
+    @classmethod
+    def decode(cls, data: bytes) -> Manifest:
+        """Raises only `ShapeError`."""
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise shapes.ShapeError("its manifest is not JSON") from error
+        version = document.get("format") if isinstance(document, dict) else None
+        shapes.require(type(version) is int and version > 0, "its manifest has no format number")
+        if document["format"] > FORMAT:
+            raise NewerFormatError
+        shapes.check_manifest(document)
+        manifest = cls(**{key: document[key] for key in shapes.MANIFEST})
+        if document["files"] is not None:
+            manifest.files = [FileEntry(**{key: f[key] for key in shapes.FILE}) for f in document["files"]]
+        return manifest

@@ -1,0 +1,165 @@
+"""The snapshot store under `FABRIC_HOME`."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fabric_kernel.agent.chunks.hashing import address, in_parallel
+from fabric_kernel.config.home import fabric_home, write_atomically
+from fabric_kernel.errors import ConflictError, NotFoundError, SnapshotError, did_you_mean
+from fabric_kernel.snapshots import collection, retention
+from fabric_kernel.snapshots.chunks import ChunkSource, ChunkWriter
+from fabric_kernel.snapshots.failures import DamagedChunkError, refusal, storing
+from fabric_kernel.snapshots.index import Index, index_of, notebook_key, workspace_key
+from fabric_kernel.snapshots.manifest import Manifest, Summary
+from fabric_kernel.snapshots.shapes import MAX_NAME, ShapeError, check_name, is_name, require
+
+
+class Store:
+    """Its methods block, and threads and processes may call them at once. Making one touches no file."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or fabric_home() / "snapshots"
+        self._remembered: dict[bytes, str] = {}
+
+    def writer(self) -> ChunkWriter:
+        collection.drop_torn_writes(self._index)
+        return ChunkWriter(self._index, self._remembered)
+
+    def source(self) -> ChunkSource:
+        return ChunkSource(self._index)
+
+    def read(self, chunks: Iterable[str]) -> Iterator[bytes]:
+        """Each chunk's bytes, verified."""
+        source = self.source()
+        with source.open() as packs:
+            for chunk, place in source.locate(chunks):
+                yield source.read(packs, chunk, place)
+
+    def has(self, chunks: Iterable[str]) -> bool:
+        """If so, they stay until a manifest refers to them."""
+        wanted, index = set(chunks), self._index
+        with index.transaction():
+            if found := len(index.locate(wanted)) == len(wanted):
+                index.claims.claim(wanted)
+        return found
+
+    def sizes(self, chunks: Iterable[str]) -> dict[str, int]:
+        """The size of each of these that the store has."""
+        return {chunk: place.size for chunk, place in self._index.locate(chunks).items()}
+
+    def add(self, manifest: Manifest) -> None:
+        """Publish a snapshot whose chunks are in the store: wholly, or not at all."""
+        check_name(manifest.name)
+        index = self._index
+        try:
+            manifest.bytes_total = manifest.bytes_total or manifest.content_size()
+            data, chunks = manifest.encode(), manifest.chunks()
+            with index.transaction() as db:
+                if db.execute("SELECT 1 FROM snapshots WHERE id = ?", (manifest.id,)).fetchone():
+                    raise ConflictError(f"There is already a snapshot with the id {manifest.id}.")
+                self._check_sizes(manifest, chunks)
+                index.add_snapshot(manifest, address(data), chunks)
+                write_atomically(index.manifest_path(manifest.id), data)
+                if manifest.kind == "safety":
+                    retention.limit_safety(index, workspace_key(manifest.workspace))
+        except ShapeError as error:
+            raise SnapshotError(f"Snapshot '{manifest.label}' was not saved: {error}. Try again.") from error
+        index.claims.drop(chunks)
+        if manifest.kind == "safety":
+            with contextlib.suppress(SnapshotError):  # The snapshot is safe, whatever becomes of this.
+                collection.sweep(index)
+
+    def find(self, workspace: Path, name_or_id: str) -> Manifest:
+        with self._index.transaction():
+            snapshot, checksum = self._resolve(workspace, name_or_id)
+            try:
+                data = self._index.manifest_path(snapshot).read_bytes()
+            except FileNotFoundError:
+                raise refusal(f"Snapshot '{name_or_id}'", "its manifest is gone") from None
+        try:
+            manifest = Manifest.decode(data)
+            require(address(data) == checksum, "its manifest was changed")
+        except ShapeError as error:
+            raise refusal(f"Snapshot '{name_or_id}'", error) from error
+        return manifest
+
+    def check(self, manifest: Manifest) -> None:
+        """Read all of a snapshot, and refuse it by name unless every chunk is there and sound."""
+        source, chunks = self.source(), manifest.chunks()
+        try:
+            self._check_sizes(manifest, chunks)
+            with source.open() as packs:
+                in_parallel(lambda found: len(source.read(packs, *found)), source.locate(chunks))
+        except ShapeError as error:
+            raise refusal(f"Snapshot '{manifest.label}'", error) from error
+        except DamagedChunkError as error:
+            collection.drop_damaged(self._index, chunks)
+            raise refusal(f"Snapshot '{manifest.label}'", "some of its data has changed on disk") from error
+
+    def list(self, workspace: Path) -> builtins.list[Summary]:
+        """Oldest first, without autosaves."""
+        return self._summaries(workspace_key(workspace))
+
+    def autosaves(self, notebook: str) -> builtins.list[Summary]:
+        """Newest first."""
+        return self._summaries(notebook_key(notebook))[::-1]
+
+    def forget(self, workspace: Path, name_or_id: str) -> None:
+        """Delete a snapshot, even a damaged one. `collect` frees its space."""
+        with self._index.transaction():
+            snapshot, _ = self._resolve(workspace, name_or_id)
+            self._index.claims.drop(self._index.chunks_of(snapshot))
+            self._index.remove_snapshot(snapshot)
+
+    def prune_autosaves(self, notebook: str, kernel_id: str, disk_limit: int) -> None:
+        """Keep this kernel's latest autosaves, as told by `note["kernel_id"]`, and the previous one's last.
+
+        The newest stays whatever its size; earlier ones stay while all together fit in `disk_limit` bytes.
+        """
+        with self._index.transaction():
+            retention.limit_autosaves(self._index, self.autosaves(notebook), kernel_id, disk_limit)
+            retention.expire(self._index)
+        collection.sweep(self._index)
+
+    def collect(self) -> int:
+        """Delete what no snapshot needs, and return the bytes freed."""
+        index = self._index
+        index.claims.drop([])
+        retention.expire(index)
+        with storing(self.folder):
+            return collection.remove_strays(index) + collection.sweep(index, thorough=True)
+
+    @property
+    def _index(self) -> Index:
+        return index_of(self.folder, os.getpid())
+
+    def _summaries(self, owner: bytes) -> builtins.list[Summary]:
+        query = (
+            "SELECT name, id, created, kind, bytes, details FROM snapshots WHERE owner = ? ORDER BY number"
+        )
+        with self._index.transaction() as db:
+            return [Summary(*row[:5], *json.loads(row[5])) for row in db.execute(query, (owner,))]
+
+    def _resolve(self, workspace: Path, wanted: str) -> tuple[str, str]:
+        query = (
+            "SELECT id, checksum FROM snapshots WHERE (owner = ?1 AND name = ?2) OR id = ?2 ORDER BY id != ?2"
+        )
+        with self._index.transaction() as db:
+            if is_name(wanted) and (row := db.execute(query, (workspace_key(workspace), wanted)).fetchone()):
+                return row
+        hint = did_you_mean(wanted, [summary.name for summary in self.list(workspace)])
+        hint = hint or " `%fabric snapshots` lists those of this workspace."
+        raise NotFoundError(f"There is no snapshot '{wanted[:MAX_NAME]}'.{hint}")
+
+    def _check_sizes(self, manifest: Manifest, chunks: builtins.list[str]) -> None:
+        sizes = self.sizes(chunks)
+        require(len(sizes) == len(chunks), "some of its data is missing")
+        for entry in manifest.files or ():
+            if entry.kind == "file" and sum(sizes[chunk] for chunk in entry.chunks) != entry.size:
+                raise ShapeError(f"the size of {entry.path[:200]!r} is wrong")
