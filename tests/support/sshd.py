@@ -56,7 +56,7 @@ class Way:
     @property
     def words(self):
         """The target as the text of a magic."""
-        return f"ssh://{self.target.address} --ssh-config {shlex.quote(self.target.ssh_config)}"
+        return f"{self.target.label} --ssh-config {shlex.quote(self.target.ssh_config)}"
 
 
 class Sshd:

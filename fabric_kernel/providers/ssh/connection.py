@@ -16,7 +16,6 @@ from fabric_kernel.providers.contract import Process
 from fabric_kernel.providers.ssh.address import Address
 from fabric_kernel.providers.ssh.channel import FLOW_CONTROL, ChannelProcess
 from fabric_kernel.providers.ssh.config import HostConfig, read_config, unusable_config
-from fabric_kernel.providers.ssh.keys import Keyring
 from fabric_kernel.providers.ssh.login import Login
 from fabric_kernel.providers.ssh.proxies import ProxyCommand, Tunnel
 from fabric_kernel.providers.ssh.route import KEEPALIVE_SECONDS, Route
@@ -30,15 +29,15 @@ _FAST_CIPHERS_FIRST = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 class Connection:
     _ssh: asyncssh.SSHClientConnection
 
-    def __init__(self, address: Address, keyring: Keyring, reporter: Reporter) -> None:
+    def __init__(self, address: Address, reporter: Reporter) -> None:
         self.needed_typing = False
         """A password or code was typed for it, so it can't be replaced unattended."""
-        self._address, self._keyring, self._reporter = address, keyring, reporter
+        self._address, self._reporter = address, reporter
         self._parts = contextlib.AsyncExitStack()
 
     @classmethod
-    async def open(cls, route: Route, keyring: Keyring, reporter: Reporter) -> Connection:
-        connection = cls(route.address, keyring, reporter)
+    async def open(cls, route: Route, reporter: Reporter) -> Connection:
+        connection = cls(route.address, reporter)
         try:
             connection._ssh = await connection._reach(route)
         except BaseException:
@@ -94,7 +93,7 @@ class Connection:
             ) from error
 
     async def _log_in(self, route: Route, config: HostConfig, **way: Any) -> asyncssh.SSHClientConnection:
-        login = await asyncio.to_thread(Login, route, config, self._keyring, self._reporter)
+        login = await asyncio.to_thread(Login, route, config, self._reporter)
         options = {"tunnel": None, "proxy_command": None, **_options(route, config, login), **way}
         try:
             async with asyncio.timeout(None) as login.deadline:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import dataclasses
-import hmac
 import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from asyncssh import SSHKey, import_public_key
-from asyncssh.pattern import WildcardPatternList
 from asyncssh.public_key import get_default_certificate_algs, get_default_public_key_algs
 
 from fabric_kernel.errors import AuthError
+from fabric_kernel.providers.ssh import known_hosts
 from fabric_kernel.providers.ssh.config import HostConfig, read_config
 from fabric_kernel.providers.ssh.route import Route
 
-_USER_FILES = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
-_GLOBAL_FILES = ["/etc/ssh/ssh_known_hosts"]
 _ACCEPTS_NEW = ("accept-new", "no", "off", "false")
 
 
@@ -33,7 +29,7 @@ class HostKeys:
         has_port = address.port != 22 and not config.get("HostKeyAlias")
         self._name = f"[{plain}]:{address.port}" if has_port else plain
         self._accepts_new = str(config.get("StrictHostKeyChecking")).lower() in _ACCEPTS_NEW
-        user_files = config.paths("UserKnownHostsFile", _USER_FILES)
+        user_files = config.paths("UserKnownHostsFile", known_hosts.USER_FILES)
         self._file_for_new = user_files[0] if user_files else Path(os.devnull)
         self._file_with_old: Path | None = None
 
@@ -42,7 +38,7 @@ class HostKeys:
         self.revoked: list[SSHKey] = []
         by_marker = {"": self.trusted, "@cert-authority": self.authorities, "@revoked": self.revoked}
         trusted_without_port: list[SSHKey] = []
-        for path in [*user_files, *config.paths("GlobalKnownHostsFile", _GLOBAL_FILES)]:
+        for path in [*user_files, *config.paths("GlobalKnownHostsFile", known_hosts.GLOBAL_FILES)]:
             for marker, key in _entries(path, self._name):
                 by_marker.get(marker, []).append(key)
             if self.trusted and not self._file_with_old:
@@ -99,23 +95,6 @@ class HostKeys:
 
 
 def _entries(path: Path, name: str) -> Iterator[tuple[str, SSHKey]]:
-    """Each marker and key for `name`, as OpenSSH reads them.
-
-    asyncssh's reader stops at a damaged line, and can't tell a key for this port from one for port 22.
-    """
-    try:
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
-    except OSError:
-        return
-    for words in map(str.split, lines):
-        marker = words.pop(0) if words and words[0].startswith("@") else ""
+    for marker, text in known_hosts.entries(path, name):
         with contextlib.suppress(ValueError):
-            if len(words) > 2 and not words[0].startswith("#") and _matches(words[0], name):
-                yield marker, import_public_key(" ".join(words[1:3]))
-
-
-def _matches(pattern: str, name: str) -> bool:
-    if pattern.startswith("|1|"):
-        salt, digest = map(base64.b64decode, pattern[3:].split("|"))
-        return hmac.digest(salt, name.encode(), "sha1") == digest
-    return WildcardPatternList(pattern.lower()).matches(name.lower())
+            yield marker, import_public_key(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -16,38 +17,28 @@ Ask = Callable[[str], Awaitable[str | None]]
 
 _PASSPHRASE_TRIES = 3
 
+# By the content of their files. Reconnecting then needs nobody, and no passphrase is kept.
+_unlocked: dict[bytes, SSHKey] = {}
 
-class Keyring:
-    """Keeps decrypted keys in memory, so that reconnecting needs nobody. It keeps no passphrase."""
 
-    def __init__(self) -> None:
-        self._unlocked: dict[Path, SSHKey] = {}
-
-    async def unlock(self, path: Path, ask: Ask) -> SSHKey:
-        """The key in that file. Raises `AuthError` with the reason why it can't be had."""
-        if path in self._unlocked:
-            return self._unlocked[path]
-        try:
-            content = path.read_bytes()
-            return await asyncio.to_thread(asyncssh.import_private_key, content)
-        except OSError as error:
-            raise AuthError(f"Can't read the key {path}: {error.strerror}. Correct its path.") from error
-        except ValueError as error:
-            if "passphrase" not in str(error).lower():
-                raise AuthError(f"{path} is not a private key. Name one with --identity.") from error
-        for attempt in range(_PASSPHRASE_TRIES):
-            passphrase = await ask(f"{'Wrong passphrase. ' if attempt else ''}Passphrase for {path}: ")
-            if not passphrase:
-                raise AuthError(
-                    f"The key {path} needs its passphrase. Run a cell to type it, or use ssh-add."
-                )
-            try:
-                key = await asyncio.to_thread(asyncssh.import_private_key, content, passphrase)
-            except ValueError:
-                continue
-            self._unlocked[path] = key
-            return key
-        raise AuthError(f"Wrong passphrase for {path}. Try again, or load the key with ssh-add.")
+async def unlock(path: Path, ask: Ask) -> SSHKey:
+    """The key in that file. Raises `AuthError` with the reason why it can't be had."""
+    try:
+        content = path.read_bytes()
+        return _unlocked.get(content) or await asyncio.to_thread(asyncssh.import_private_key, content)
+    except OSError as error:
+        raise AuthError(f"Can't read the key {path}: {error.strerror}. Correct its path.") from error
+    except ValueError as error:
+        if "passphrase" not in str(error).lower():
+            raise AuthError(f"{path} is not a private key. Name one with --identity.") from error
+    for attempt in range(_PASSPHRASE_TRIES):
+        passphrase = await ask(f"{'Wrong passphrase. ' if attempt else ''}Passphrase for {path}: ")
+        if not passphrase:
+            raise AuthError(f"The key {path} needs its passphrase. Run a cell to type it, or use ssh-add.")
+        with contextlib.suppress(ValueError):
+            _unlocked[content] = await asyncio.to_thread(asyncssh.import_private_key, content, passphrase)
+            return _unlocked[content]
+    raise AuthError(f"Wrong passphrase for {path}. Try again, or load the key with ssh-add.")
 
 
 def public_half(path: Path) -> SSHKey | None:

@@ -16,7 +16,7 @@ from asyncssh import SSHKey, SSHKeyPair
 from fabric_kernel.errors import AuthError
 from fabric_kernel.providers.ssh.config import HostConfig
 from fabric_kernel.providers.ssh.hostkeys import HostKeys
-from fabric_kernel.providers.ssh.keys import DeferredKey, Keyring, certificates_for, public_half
+from fabric_kernel.providers.ssh.keys import DeferredKey, certificates_for, public_half, unlock
 from fabric_kernel.providers.ssh.route import Route
 from fabric_kernel.providers.ssh.shell import printable
 from fabric_kernel.reporting import Reporter
@@ -31,11 +31,11 @@ class Login(asyncssh.SSHClient):
     deadline: asyncio.Timeout
     """Set by the caller. It does not run while the user types."""
 
-    def __init__(self, route: Route, config: HostConfig, keyring: Keyring, reporter: Reporter) -> None:
+    def __init__(self, route: Route, config: HostConfig, reporter: Reporter) -> None:
         self.host_keys = HostKeys(route, config)
         self.needed_typing = False
         self.host_key_error: AuthError | None = None
-        self._route, self._config, self._keyring, self._reporter = route, config, keyring, reporter
+        self._route, self._config, self._reporter = route, config, reporter
         self._new_host_key: SSHKey | None = None
         self._agent: asyncssh.SSHAgentClient | None = None
         self._tried_methods: set[str] = set()
@@ -165,7 +165,7 @@ class Login(asyncssh.SSHClient):
 
     async def _public_half(self, path: Path) -> SSHKey | None:
         try:
-            return await asyncio.to_thread(public_half, path) or await self._keyring.unlock(path, self._ask)
+            return await asyncio.to_thread(public_half, path) or await unlock(path, self._ask)
         except AuthError as error:
             self._key_error = self._key_error or error
             return None
@@ -181,7 +181,7 @@ class Login(asyncssh.SSHClient):
 
     async def _private_half(self, path: Path) -> SSHKey | None:
         try:
-            return await self._keyring.unlock(path, self._ask)
+            return await unlock(path, self._ask)
         except AuthError as error:
             self._unlock_error = error
             return None

@@ -19,7 +19,6 @@ from fabric_kernel.reporting import Reporter
 
 if TYPE_CHECKING:
     from fabric_kernel.providers.ssh.connection import Connection
-    from fabric_kernel.providers.ssh.keys import Keyring
 
 START_SECONDS = 60
 """How long a login shell may take to start a command."""
@@ -40,7 +39,6 @@ class Remote:
         self.route = route
         self._reporter = reporter
         self._has_shell = has_shell
-        self._keyring: Keyring | None = None
         self._connection: Connection | None = None
         self._system: SystemSsh | None = None
         self._connecting = asyncio.Lock()
@@ -89,10 +87,8 @@ class Remote:
 
     async def _open_connection(self) -> Connection:
         from fabric_kernel.providers.ssh.connection import Connection
-        from fabric_kernel.providers.ssh.keys import Keyring
 
-        self._keyring = self._keyring or Keyring()
-        self._connection = await Connection.open(self.route, self._keyring, self._reporter)
+        self._connection = await Connection.open(self.route, self._reporter)
         return self._connection
 
     async def _try_system_ssh(self) -> SystemSsh | None:
