@@ -67,6 +67,7 @@ class SshServer:
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
         listener = await asyncssh.listen(
             "127.0.0.1",
+            port=0,
             server_factory=self.login,
             server_host_keys=[self.folder / "host_key"],
             process_factory=self._answer,
