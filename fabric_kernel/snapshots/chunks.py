@@ -36,6 +36,7 @@ class ChunkWriter:
         self._index, self._remembered = index, remembered
         self._packs = PackWriter(index.packs, index.add_pack)
         self._written: set[str] = set()
+        self._found: set[str] = set()
         self._lock = threading.Lock()
 
     def put(self, data: Data) -> list[str]:
@@ -62,12 +63,13 @@ class ChunkWriter:
         with storing(self._index.folder):
             self._index.claims.claim(chunks, self)
         present = self._index.locate(chunks)
+        self._found.update(present)
         return [c for c in dict.fromkeys(chunks) if c not in present and c not in self._written]
 
     def accept(self, chunk: str, data: Data) -> bool:
         """Write a reserved chunk that came from elsewhere, unless it isn't what its name says."""
         sound = 0 < len(data) <= CHUNK_SIZE and address(data) == chunk
-        if sound:
+        if sound and chunk not in self._found:
             self._write(chunk, fingerprint(data), data)
         return sound
 

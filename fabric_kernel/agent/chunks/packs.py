@@ -117,7 +117,7 @@ class PackWriter:
 
 
 class PackReader:
-    """Reads chunks, keeping each thread's last pack open."""
+    """Reads chunks, keeping each thread's last pack open until `close`."""
 
     def __init__(self, open_pack: Callable[[str], io.FileIO]) -> None:
         self._open_pack = open_pack

@@ -1,0 +1,134 @@
+"""Saves and loads variables inside the kernel, to and from the sandbox's own packs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fabric_kernel.agent import state
+from fabric_kernel.agent.chunks.hashing import (
+    Data,
+    address,
+    byte_view,
+    cut,
+    fingerprint,
+    in_parallel,
+    is_intact,
+)
+from fabric_kernel.agent.chunks.packs import PackReader, PackWriter
+from fabric_kernel.agent.chunks.progress import VARIABLE, Meter
+from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.kernel.operations import Context
+
+_STEP = 256
+
+
+class _DiskError(BaseException):
+    """Not an `Exception`, so that a fault of the disk is never taken for the fault of one variable."""
+
+
+class _Sink:
+    def __init__(self, shelf: Shelf, packs: PackWriter, meter: Meter) -> None:
+        self.failure: OSError | None = None
+        self._shelf, self._packs, self._meter = shelf, packs, meter
+        self._written: set[str] = set()
+
+    def put(self, data: Data) -> list[str]:
+        pieces, chunks = cut(data), []
+        try:
+            for start in range(0, len(pieces), _STEP):
+                step = pieces[start : start + _STEP]
+                chunks += in_parallel(self._put, step)
+                self._meter.add(sum(map(len, step)))
+        except OSError as error:
+            self.failure = error.with_traceback(None)
+            raise _DiskError from None
+        return chunks
+
+    def _put(self, piece: memoryview) -> str:
+        mark = fingerprint(piece)
+        if known := self._shelf.by_fingerprint.get(mark):
+            return known
+        # A thread of the user's may be changing the buffer, and a chunk must be what its address says.
+        data = bytes(piece)
+        chunk = address(data)
+        if chunk not in self._shelf.places and chunk not in self._written:
+            self._written.add(chunk)
+            self._packs.add(chunk, fingerprint(data), data)
+        return chunk
+
+
+class _Source:
+    def __init__(self, shelf: Shelf, meter: Meter) -> None:
+        self.failure: Exception | None = None
+        self._shelf, self._meter = shelf, meter
+
+    def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
+        view, start, jobs = byte_view(buffer), 0, []
+        for chunk in chunks:
+            size = self._shelf.places[chunk].size
+            jobs.append((chunk, view[start : start + size]))
+            start += size
+        if start != len(view):
+            raise ValueError("its saved data has the wrong size")
+        try:
+            for first in range(0, len(jobs), _STEP):
+                with PackReader.of(self._shelf.folder) as packs:
+                    sizes = in_parallel(functools.partial(self._fill, packs), jobs[first : first + _STEP])
+                self._meter.add(sum(sizes))
+        except (OSError, AgentError) as error:
+            self.failure = error.with_traceback(None)
+            raise _DiskError from None
+
+    def _fill(self, packs: PackReader, job: tuple[str, memoryview]) -> int:
+        chunk, piece = job
+        place = self._shelf.places[chunk]
+        packs.read_into(place, piece)
+        if not is_intact(piece, chunk, place.fingerprint):
+            self._shelf.remove(place.pack)
+            raise AgentError("The saved variables were damaged on the sandbox's disk. Try again.", "snapshot")
+        return place.size
+
+
+def save(context: Context, names: list[str] | None) -> dict[str, Any]:
+    """If it is cancelled, the next save finds what this one wrote."""
+    shelf = _refreshed_shelf(context)
+    with PackWriter(shelf.folder) as packs:
+        sink = _Sink(shelf, packs, Meter(context.progress))
+        return _failing_with(sink, lambda: state.save(context.shell, sink, names))
+
+
+def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
+    shelf = _refreshed_shelf(context)
+    if not all(chunk in shelf.places for chunk in saved["chunks"]):
+        raise AgentError("The sandbox no longer has these variables. Restore a snapshot.", "snapshot")
+    source = _Source(shelf, Meter(context.progress))
+
+    def announce(name: str) -> None:
+        context.progress(f"{VARIABLE}{name}")
+
+    return _failing_with(
+        source, lambda: state.load(context.shell, saved, source, replace=replace, on_variable=announce)
+    )
+
+
+def _failing_with(side: _Sink | _Source, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Raises the disk's fault, even if some object's own code swallowed it."""
+    try:
+        outcome = work()
+    except _DiskError:
+        outcome = {}
+    if side.failure:
+        raise side.failure
+    return outcome
+
+
+_shelf_in = functools.cache(Shelf)
+
+
+def _refreshed_shelf(context: Context) -> Shelf:
+    shelf = _shelf_in(context.layout.private)
+    shelf.refresh()
+    return shelf

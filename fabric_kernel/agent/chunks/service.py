@@ -1,0 +1,135 @@
+"""The `chunks` service: saved states in this sandbox, and their way to and from the host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.chunks.cache import Cache
+from fabric_kernel.agent.chunks.hashing import is_intact
+from fabric_kernel.agent.chunks.memory import available_memory
+from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Table
+from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.agent.chunks.transfer import decode, off_loop, send_chunks
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.server import Agent
+
+# So much of the work of interrupted saves and transfers is kept for the next attempt.
+_UNFINISHED_BYTES = 4 << 30
+
+
+class Service:
+    """A state's chunks stay while it is pinned. The rest are removed whenever no request is at work."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._shelf = Shelf(agent.layout.private)
+        self._cache = None if agent.layout.local else Cache(agent.layout.cache)
+        self._pins: dict[str, list[str]] = {}
+        self._bookkeeping = asyncio.Lock()
+        self._workers = 0
+        self._untidy = False
+        self._spare = 0
+        self._collection: asyncio.Task[None] | None = None
+
+    async def save(self, channel: Channel, pin: str, names: list[str] | None) -> Any:
+        async with self._working():
+            saved = await self._operate(channel, "save", names=names)
+            self._pins[pin] = saved["chunks"]
+            self._spare = 0
+        return saved
+
+    async def load(self, channel: Channel, saved: dict[str, Any], replace: bool) -> Any:
+        async with self._working():
+            return await self._operate(channel, "load", saved=saved, replace=replace)
+
+    async def release(self, channel: Channel, pin: str) -> None:
+        self._pins.pop(pin, None)
+        self._untidy = True
+        self._collect_if_idle()
+
+    async def room(self, channel: Channel) -> int | None:
+        return available_memory()
+
+    async def give(self, channel: Channel, pin: str, chunks: list[str]) -> None:
+        """Say where these chunks are, and keep them there until the host finishes. Send them if it asks."""
+        async with self._working():
+            places = await self._locate(chunks)
+            if len(places) < len(chunks):
+                raise AgentError("The sandbox no longer has the saved variables. Try again.", "snapshot")
+            await channel.send_json([place[:3] for place in places.values()])
+            if await channel.receive() is not None:
+                with PackReader.of(self._shelf.folder) as packs:
+                    await send_chunks(channel, list(places.items()), lambda _, place: packs.read(place))
+                await self._share(self._pins.get(pin, chunks))
+
+    async def take(self, channel: Channel, pin: str, chunks: list[str]) -> None:
+        """Say which of these are missing. The host sends them, or puts their packs in the folder."""
+        async with self._working():
+            places = await self._locate(chunks, borrow=True)
+            await channel.send_json([chunk for chunk in chunks if chunk not in places])
+            with PackWriter(self._shelf.folder) as packs:
+                async for message in channel:
+                    await off_loop(_unpack, message, packs)
+            if len(await self._locate(chunks)) < len(chunks):
+                raise AgentError("Some of the variables did not reach the sandbox. Try again.", "transfer")
+            self._pins[pin] = chunks
+            await self._share(chunks)
+
+    async def _operate(self, channel: Channel, name: str, **params: Any) -> Any:
+        return await self._agent.service("kernel").operate(channel, f"chunks.operations:{name}", params)
+
+    async def _locate(self, chunks: list[str], *, borrow: bool = False) -> Table:
+        def locate() -> Table:
+            shelf = self._shelf
+            shelf.refresh()
+            if borrow and self._cache:
+                self._cache.lend([chunk for chunk in chunks if chunk not in shelf.places], shelf)
+                shelf.refresh()
+            return {chunk: shelf.places[chunk] for chunk in chunks if chunk in shelf.places}
+
+        async with self._bookkeeping:
+            return await off_loop(locate)
+
+    async def _share(self, chunks: list[str]) -> None:
+        if self._cache:
+            async with self._bookkeeping:
+                await off_loop(self._cache.keep, chunks, self._shelf)
+
+    @contextlib.asynccontextmanager
+    async def _working(self) -> AsyncIterator[None]:
+        self._workers += 1
+        try:
+            if self._collection and not self._collection.done():
+                await asyncio.wait([self._collection])
+            yield
+        except BaseException as error:
+            self._untidy = True
+            self._spare = _UNFINISHED_BYTES if isinstance(error, asyncio.CancelledError) else 0
+            raise
+        finally:
+            self._workers -= 1
+            self._collect_if_idle()
+
+    def _collect_if_idle(self) -> None:
+        if self._untidy and not self._workers and (not self._collection or self._collection.done()):
+            self._collection = asyncio.ensure_future(self._collect())
+
+    async def _collect(self) -> None:
+        while self._untidy:
+            self._untidy = False
+            pins, spare = list(self._pins.values()), self._spare
+            with contextlib.suppress(OSError):  # On a full disk, whole packs have still been removed.
+                await off_loop(self._shelf.collect, set().union(*pins), spare)
+
+
+def _unpack(message: bytes, packs: PackWriter) -> None:
+    for chunk, fingerprint, data in decode(message):
+        if not is_intact(data, chunk, fingerprint):
+            raise AgentError("The variables were damaged on their way to the sandbox. Try again.", "transfer")
+        packs.add(chunk, fingerprint, data)

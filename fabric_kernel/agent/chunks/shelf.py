@@ -1,0 +1,90 @@
+"""The packs in one folder of a sandbox, and which chunks they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT
+from fabric_kernel.agent.chunks.packs import (
+    DRAFT_SUFFIX,
+    MAX_SMALL_PACKS,
+    SMALL_PACK,
+    SUFFIX,
+    PackReader,
+    PackWriter,
+    Table,
+    read_table,
+)
+
+FOLDER = "chunks"
+_ABANDONED_DRAFT = 60.0
+
+
+class Shelf:
+    """The agent and the kernel each have their own, and `refresh` it to see what the other wrote."""
+
+    def __init__(self, parent: str) -> None:
+        self.folder = os.path.join(parent, FOLDER)
+        self.places: Table = {}
+        self.by_fingerprint: dict[bytes, str] = {}
+        self.tables: dict[str, Table] = {}
+
+    def refresh(self) -> None:
+        # An interrupt may come anywhere, so a pack enters or leaves `tables` last.
+        os.makedirs(self.folder, exist_ok=True)
+        packs = {name for name in os.listdir(self.folder) if name.endswith(SUFFIX)}
+        kept = {pack: table for pack, table in self.tables.items() if pack in packs}
+        if len(kept) < len(self.tables):
+            self.places, self.by_fingerprint = {}, {}
+            for table in kept.values():
+                self._learn(table)
+            self.tables = kept
+        for pack in packs - kept.keys():
+            self._learn(table := read_table(self.folder, pack))
+            self.tables[pack] = table
+
+    def path(self, pack: str) -> str:
+        return os.path.join(self.folder, pack)
+
+    def remove(self, pack: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path(pack))
+
+    def collect(self, pinned: set[str], spare: int) -> None:
+        """Remove what is not pinned, but for the newest `spare` bytes. Nothing else may use the folder."""
+        self.refresh()
+        sparse, small = [], []
+        for entry in sorted(os.scandir(self.folder), key=lambda entry: -entry.stat().st_mtime):
+            status, table = entry.stat(), self.tables.get(entry.name)
+            if table is None:
+                if entry.name.endswith(DRAFT_SUFFIX) and time.time() - status.st_mtime > _ABANDONED_DRAFT:
+                    self.remove(entry.name)
+                continue
+            live = sum(place.size for place in self._live(entry.name, pinned).values())
+            if live * 2 < status.st_size <= spare and status.st_size >= SMALL_PACK:
+                spare -= status.st_size
+            elif not live:
+                self.remove(entry.name)
+            elif status.st_size < SMALL_PACK:
+                small.append(entry.name)
+            elif live * 2 < status.st_size:
+                sparse.append(entry.name)
+        self._repack(sparse + (small if len(small) > MAX_SMALL_PACKS else []), pinned)
+
+    def _learn(self, table: Table) -> None:
+        self.places.update(table)
+        self.by_fingerprint.update({place.fingerprint: chunk for chunk, place in table.items()})
+        self.by_fingerprint.pop(NO_FINGERPRINT, None)
+
+    def _live(self, pack: str, pinned: set[str]) -> Table:
+        return {c: place for c, place in self.tables[pack].items() if c in pinned and self.places[c] is place}
+
+    def _repack(self, packs: list[str], pinned: set[str]) -> None:
+        with PackReader.of(self.folder) as reader, PackWriter(self.folder) as writer:
+            for pack in packs:
+                for chunk, place in self._live(pack, pinned).items():
+                    writer.add(chunk, place.fingerprint, reader.read(place))
+        for pack in packs:
+            self.remove(pack)

@@ -1,0 +1,254 @@
+"""Carries saved variables between the store and one sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT, address, in_parallel
+from fabric_kernel.agent.chunks.packs import PackWriter, Place
+from fabric_kernel.agent.chunks.progress import BYTES, VARIABLE
+from fabric_kernel.agent.chunks.transfer import Located, batches, decode, off_loop, send_chunks, size_of
+from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
+from fabric_kernel.reporting import Reporter, format_bytes, format_duration
+from fabric_kernel.snapshots import shapes
+from fabric_kernel.snapshots.chunks import ChunkWriter
+from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.staging import open_staging, staged_packs
+from fabric_kernel.snapshots.store import Store
+
+if TYPE_CHECKING:
+    from fabric_kernel.link import Link
+
+Saved = dict[str, Any]
+Advance = Callable[[int], None]
+
+_COPY_BATCH = 32 << 20
+
+
+class StateCarrier:
+    """A state is pinned in the sandbox by `save` or `send`, until `release`. Any call may be cancelled."""
+
+    def __init__(self, link: Link, store: Store, private: Path | None, reporter: Reporter) -> None:
+        """`private` is the host's path of a local sandbox's private folder."""
+        self.reporter = reporter
+        self._link, self._store, self._private = link, store, private
+        self._shown: dict[str, set[str]] = {}
+        """By pin, the chunks that this sandbox was given or has shown that it has."""
+
+    async def save(self, names: list[str] | None = None) -> Saved:
+        """Save variables inside the sandbox only."""
+        pin = os.urandom(8).hex()
+        try:
+            with self._link.channel("chunks.save", pin=pin, names=names) as channel:
+                async for line in channel:
+                    if count := _byte_count(line):
+                        self.reporter.progress(f"Saving variables: {format_bytes(count)}")
+                saved = await channel.result()
+            _check(shapes.check_saved, saved)
+        except BaseException:
+            # The save may have ended just as it was cancelled. Nobody waits for this answer.
+            if not self._link.failure:
+                self._link.channel("chunks.release", pin=pin)
+            raise
+        return {**saved, "pin": pin}
+
+    async def missing_at_home(self, saved: Saved) -> int:
+        """The bytes that `fetch` would add to the store."""
+        present = await off_loop(self._store.sizes, saved["chunks"])
+        missing = [chunk for chunk in _chunks(saved) if chunk not in present]
+        if not missing:
+            return 0
+        with self._link.channel("chunks.give", pin=_pin(saved), chunks=missing) as channel:
+            size = size_of(_located(missing, await channel.receive_json()))
+            channel.finish()
+            await channel.result()
+        return size
+
+    async def fetch(self, saved: Saved) -> int:
+        """Bring home what the store lacks, each chunk verified, and return the new bytes."""
+        chunks = _chunks(saved)
+        with await off_loop(self._store.writer) as writer, open_staging(self._private) as staging:
+            wanted = await off_loop(writer.reserve, chunks)
+            if self._private:
+                # Or a sandbox could name a chunk of another snapshot, and be given it by a restore.
+                wanted = list({*wanted, *set(chunks).difference(*self._shown.values())})
+            if wanted or not self._private:
+                await self._fetch(_pin(saved), wanted, writer, staging)
+        self._shown[_pin(saved)] = set(chunks)
+        return writer.bytes_new
+
+    async def send(self, saved: Saved) -> int:
+        """Give the sandbox what it lacks, and return those bytes. It needs no kernel."""
+        chunks, source = _chunks(saved), self._store.source()
+        with self._link.channel("chunks.take", pin=_pin(saved), chunks=chunks) as channel:
+            answer = await channel.receive_json()
+            _expect(
+                isinstance(answer, list) and all(map(shapes.is_chunk, answer)), "a list that is not valid"
+            )
+            lacking = set(answer)
+            located = await off_loop(source.locate, [chunk for chunk in chunks if chunk in lacking])
+            advance = self._meter("Sending variables", size_of(located))
+            with source.open() as packs, open_staging(self._private) as staging:
+                read = functools.partial(source.read, packs)
+                if staging is None:
+                    await send_chunks(channel, located, read, advance)
+                else:
+                    with storing(self._private or Path()):
+                        await _copy_out(located, read, staging, advance)
+            channel.finish()
+            await channel.result()
+        self._shown.setdefault(_pin(saved), set()).update(chunk for chunk, _ in located)
+        return size_of(located)
+
+    async def load(self, saved: Saved, *, replace: bool = True, timeout: float | None) -> dict[str, Any]:
+        """Load a pinned state. `timeout` is how long it may go on without progress while the link is up."""
+        what, done = "the variables", 0
+        try:
+            with self._link.channel("chunks.load", saved=saved, replace=replace) as channel:
+                while (line := await self._next_line(channel, timeout)) is not None:
+                    if line.startswith(VARIABLE.encode()):
+                        what = repr(line[1:200].decode(errors="replace"))
+                    done = _byte_count(line) or done
+                    self.reporter.progress(f"Loading {what}", min(done, saved["bytes"]), saved["bytes"])
+                report = await channel.result()
+        except KernelDiedError as error:
+            raise KernelDiedError(f"Loading {what} failed. {error}") from error
+        except TimeoutError as error:
+            waited = format_duration(timeout or 0)
+            raise SandboxTimeoutError(f"Loading {what} made no progress for {waited}.") from error
+        _check(shapes.check_report, report)
+        return report
+
+    async def release(self, saved: Saved) -> None:
+        """Let the sandbox drop this state. Releasing twice is harmless."""
+        self._shown.pop(_pin(saved), None)
+        await self._link.call("chunks.release", pin=_pin(saved))
+
+    async def room(self) -> int | None:
+        """The bytes of memory that the sandbox can still use, if it can tell."""
+        room = await self._link.call("chunks.room")
+        return room if shapes.is_count(room) else None
+
+    async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: int | None) -> None:
+        with self._link.channel("chunks.give", pin=pin, chunks=wanted) as channel:
+            if staging is None:
+                channel.send_nowait(b"send")
+            located = _located(wanted, await channel.receive_json())
+            advance = self._meter("Fetching variables", size_of(located))
+            if staging is None:
+                awaited = set(wanted)
+                async for message in channel:
+                    advance(await off_loop(_accept_batch, message, awaited, writer))
+                _expect(not awaited, "only some of the data")
+            else:
+                await _copy_in(located, staging, writer, advance)
+                channel.finish()
+            await channel.result()
+
+    async def _next_line(self, channel: Channel, timeout: float | None) -> bytes | None:
+        while True:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await channel.receive()
+            except TimeoutError:
+                if not self._link.trouble:
+                    raise
+
+    def _meter(self, text: str, total: int) -> Advance:
+        done = 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            self.reporter.progress(text, min(done, total), total)
+
+        return advance
+
+
+async def _copy_in(located: list[Located], staging: int, writer: ChunkWriter, advance: Advance) -> None:
+    def copy(item: Located) -> None:
+        try:
+            data = packs.read(item[1])
+        except OSError:
+            data = b""
+        _expect(writer.accept(item[0], data), "data that does not match its hash")
+
+    with staged_packs(staging) as packs:
+        for batch in batches(sorted(located, key=lambda item: item[1]), _COPY_BATCH):
+            await off_loop(in_parallel, copy, batch)
+            packs.close()
+            advance(size_of(batch))
+
+
+async def _copy_out(
+    located: list[Located], read: Callable[[str, Place], bytes], staging: int, advance: Advance
+) -> None:
+    with PackWriter(staging) as packs:
+        for batch in batches(located, _COPY_BATCH):
+            await off_loop(
+                in_parallel, lambda item: packs.add(item[0], item[1].fingerprint, read(*item)), batch
+            )
+            advance(size_of(batch))
+
+
+def _accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
+    size = 0
+    try:
+        for chunk, _, data in decode(message):
+            _expect(chunk in awaited, "data that was not asked for")
+            _expect(writer.accept(chunk, data), "data that does not match its hash")
+            awaited.remove(chunk)
+            size += len(data)
+    except ProtocolError as error:
+        raise _refusal(str(error)) from error
+    return size
+
+
+def _located(chunks: list[str], answer: Any) -> list[Located]:
+    _expect(isinstance(answer, list) and len(answer) == len(chunks), "a list that is not valid")
+    for row in answer:
+        valid = isinstance(row, list) and len(row) == 3 and shapes.is_text(row[0])
+        _expect(
+            valid and all(map(shapes.is_count, row[1:])) and row[2] <= CHUNK_SIZE, "a list that is not valid"
+        )
+    return [
+        (chunk, Place(row[0], row[1], row[2], NO_FINGERPRINT))
+        for chunk, row in zip(chunks, answer, strict=True)
+    ]
+
+
+def _chunks(saved: Saved) -> list[str]:
+    return list(dict.fromkeys(saved["chunks"]))
+
+
+def _pin(saved: Saved) -> str:
+    pin = saved.get("pin")
+    return pin if isinstance(pin, str) else address(json.dumps(saved["chunks"]).encode())
+
+
+def _byte_count(line: bytes) -> int:
+    return int(line[1:20]) if line.startswith(BYTES.encode()) and line[1:20].isdigit() else 0
+
+
+def _check(check: Callable[[Any], None], answer: Any) -> None:
+    try:
+        check(answer)
+    except shapes.ShapeError as error:
+        raise _refusal(f"an answer that is not valid ({error})") from error
+
+
+def _expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise _refusal(otherwise)
+
+
+def _refusal(what: str) -> SnapshotError:
+    return SnapshotError(f"The sandbox gave {what}. Try again, or go on in a new sandbox.")
