@@ -73,6 +73,11 @@ class ChunkWriter:
             self._write(chunk, fingerprint(data), data)
         return sound
 
+    def flush(self) -> None:
+        """Make what was written so far readable."""
+        with storing(self._index.folder):
+            self._packs.seal()
+
     def __enter__(self) -> ChunkWriter:
         with self._index.transaction():
             return self
@@ -80,8 +85,7 @@ class ChunkWriter:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         keep = False
         try:
-            with storing(self._index.folder):
-                self._packs.seal()
+            self.flush()
             keep = failure is None
         finally:
             self._index.claims.finish(self, keep=keep)

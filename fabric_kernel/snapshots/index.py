@@ -144,7 +144,8 @@ class Index:
             )
             db.execute("INSERT INTO uses VALUES (?, ?)", (manifest.id, " ".join(chunks)))
             db.executemany(
-                "INSERT INTO chunks (id, users) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET users = users + 1",
+                "INSERT INTO chunks (id, users) VALUES (?, 1)"
+                " ON CONFLICT (id) DO UPDATE SET users = users + 1",
                 zip(chunks),
             )
 

@@ -89,6 +89,13 @@ class Manifest:
     def content_size(self) -> int:
         return (self.variables or {}).get("bytes", 0) + sum(entry.size for entry in self.files or ())
 
+    def check_sizes(self, sizes: dict[str, int]) -> None:
+        """Raises `ShapeError` unless `sizes` has each of its chunks, and they add up to its files."""
+        shapes.require(all(chunk in sizes for chunk in self.chunks()), "some of its data is missing")
+        for entry in self.files or ():
+            if entry.kind == "file" and sum(sizes[chunk] for chunk in entry.chunks) != entry.size:
+                raise shapes.ShapeError(f"the size of {entry.path[:200]!r} is wrong")
+
     def encode(self) -> bytes:
         """Raises `ShapeError` rather than write what `decode` would refuse."""
         document = {"format": FORMAT, **vars(self), "workspace": os.fspath(self.workspace)}

@@ -63,7 +63,7 @@ class Store:
             with index.transaction() as db:
                 if db.execute("SELECT 1 FROM snapshots WHERE id = ?", (manifest.id,)).fetchone():
                     raise ConflictError(f"There is already a snapshot with the id {manifest.id}.")
-                self._check_sizes(manifest, chunks)
+                manifest.check_sizes(self.sizes(chunks))
                 index.add_snapshot(manifest, address(data), chunks)
                 write_atomically(index.manifest_path(manifest.id), data)
                 if manifest.kind == "safety":
@@ -93,7 +93,7 @@ class Store:
         """Read all of a snapshot, and refuse it by name unless every chunk is there and sound."""
         source, chunks = self.source(), manifest.chunks()
         try:
-            self._check_sizes(manifest, chunks)
+            manifest.check_sizes(self.sizes(chunks))
             with source.open() as packs:
                 in_parallel(lambda found: len(source.read(packs, *found)), source.locate(chunks))
         except ShapeError as error:
@@ -156,10 +156,3 @@ class Store:
         hint = did_you_mean(wanted, [summary.name for summary in self.list(workspace)])
         hint = hint or " `%fabric snapshots` lists those of this workspace."
         raise NotFoundError(f"There is no snapshot '{wanted[:MAX_NAME]}'.{hint}")
-
-    def _check_sizes(self, manifest: Manifest, chunks: builtins.list[str]) -> None:
-        sizes = self.sizes(chunks)
-        require(len(sizes) == len(chunks), "some of its data is missing")
-        for entry in manifest.files or ():
-            if entry.kind == "file" and sum(sizes[chunk] for chunk in entry.chunks) != entry.size:
-                raise ShapeError(f"the size of {entry.path[:200]!r} is wrong")
