@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fabric_kernel.config.target import Mount
 from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError, UsageError
 from fabric_kernel.providers.cli_base import mebibytes
 from fabric_kernel.providers.containers import ContainerProvider
-from fabric_kernel.providers.containers.base import INSTALLER_CAPABILITIES, ROOT
+from fabric_kernel.providers.containers.base import HOME, INSTALLER_CAPABILITIES, ROOT
 from fabric_kernel.providers.containers.recipe import Recipe
 from fabric_kernel.providers.contract import OWNER_TAG, Listing, Machine, Request
 
@@ -39,19 +42,40 @@ class AppleContainerProvider(ContainerProvider):
         return f"--volume={mount.source}:{mount.destination}{':ro' if mount.read_only else ''}"
 
     async def find_image(self, name: str) -> str | None:
+        return name if await self._describe_image(name) else None
+
+    async def _describe_image(self, name: str) -> Any:
         try:
-            return name if await self.call_json("image", "inspect", name) else None
+            return await self.call_json("image", "inspect", name)
         except UnavailableError:
             raise
         except ProviderError:
             return None
 
-    async def start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:
-        """This engine can't commit a container, so the recipe runs in each sandbox."""
+    async def prepared_name(self, image: str, recipe: Recipe) -> str:
+        return recipe.image_name(json.dumps(await self._describe_image(image), sort_keys=True))
+
+    async def prepare(self, name: str, image: str, recipe: Recipe) -> str | None:
+        """This engine can't commit a container. Its builder has no mounts, and always has a network."""
+        if recipe.workspace or recipe.forwarded_names or self.target.network is False:
+            return None
+        prepared = await self.prepared_name(image, recipe)
+        lines = [f"FROM {image}", f"USER {ROOT}", f"ENV HOME={HOME}", "RUN mkdir -p $HOME"]
+        for _, script, _ in self.steps(recipe):
+            lines.append("RUN " + json.dumps(["sh", "-c", recipe.exports({}) + script]))
+        with tempfile.TemporaryDirectory(prefix="fabric-") as folder:
+            Path(folder, "Dockerfile").write_text("\n".join(lines))
+            arguments = ("build", "--progress=plain", f"--tag={prepared}", folder)
+            try:
+                await self.follow(f"Preparing {self.image}", *arguments, failure=self.failure)
+            except ProviderError:
+                return None  # Installing in the sandbox then either works, or says which step fails and why.
+        return prepared
+
+    async def start_sandbox(self, request: Request, image: str) -> None:
         flags = [f"--user={ROOT}", f"--memory={mebibytes(self.target.memory or _DEFAULT_MEMORY)}M"]
         flags += [f"--cpus={self.target.cpus:g}"] if self.target.cpus else []
         await self.start(request.id, image, request.mounts, flags, INSTALLER_CAPABILITIES)
-        await self.install(request.id, recipe)
 
     async def attach(self, machine: Machine) -> None:
         found = await self.find(machine)

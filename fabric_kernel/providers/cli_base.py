@@ -10,7 +10,7 @@ import re
 import shutil
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, ClassVar
 
 from fabric_kernel.config.images import default_image, resolve_image
@@ -25,6 +25,7 @@ DOWNLOAD_SECONDS = 3600.0
 
 _CREATE_SECONDS = 300.0
 _KEPT_OUTPUT = 4096
+_LONGEST_LINE = 1 << 16
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 Symptom = tuple[str, type[FabricError], str]
@@ -112,11 +113,7 @@ class CliProvider(Provider):
         """The program's stdout. A complaint that `symptoms` calls transient is retried."""
 
         async def attempt() -> str:
-            process = await LocalProcess.start(self.command(*arguments))
-            async with self._bounded(process, seconds):
-                with contextlib.suppress(TransientError):  # It left early, and its complaint says why.
-                    await process.write(stdin)
-                process.close_stdin()
+            async with self._running(arguments, stdin, seconds) as process:
                 finished = await run_to_end(process)
             if finished.code:
                 raise self.failure((finished.stderr or finished.stdout).decode(errors="replace"))
@@ -134,24 +131,41 @@ class CliProvider(Provider):
                 f"`{self.program}` answered with something other than JSON: {last_lines(reply)}. Upgrade it."
             ) from None
 
-    async def follow(self, activity: str, *arguments: str, failure: Callable[[str], FabricError]) -> None:
+    async def follow(
+        self,
+        activity: str,
+        *arguments: str,
+        failure: Callable[[str], FabricError],
+        stdin: bytes = b"",
+        secrets: Sequence[str] = (),
+    ) -> None:
         """Run a long call, showing its newest line as progress. `failure` words the end of its output."""
         self.host.reporter.progress(activity)
-        process = await LocalProcess.start(self.command(*arguments))
-        process.close_stdin()
-        output = b""
+        hidden = sorted((line for secret in secrets for line in secret.splitlines() if line), key=len)
+        output = ""
 
-        async def show(stderr: bool) -> None:
+        def show(lines: bytes) -> None:
             nonlocal output
-            while piece := await (process.read_stderr() if stderr else process.read()):
-                output = (output + piece)[-_KEPT_OUTPUT:]
-                self.host.reporter.progress(f"{activity}: {last_lines(output.decode(errors='replace'), 1)}")
+            text = lines.decode(errors="replace")
+            for secret in reversed(hidden):
+                text = text.replace(secret, "***")
+            if text.strip():
+                output = f"{output}\n{text}"[-_KEPT_OUTPUT:]
+                self.host.reporter.progress(f"{activity}: {last_lines(output, 1)}")
 
-        async with self._bounded(process, DOWNLOAD_SECONDS):
-            await asyncio.gather(show(False), show(True))
+        async def watch(read: Callable[[], Awaitable[bytes]]) -> None:
+            unfinished = b""  # Held back, since it may end in half a secret.
+            while piece := await read():
+                lines, _, unfinished = (unfinished + piece).replace(b"\r", b"\n").rpartition(b"\n")
+                unfinished = unfinished[-_LONGEST_LINE:]
+                show(lines)
+            show(unfinished)
+
+        async with self._running(arguments, stdin, DOWNLOAD_SECONDS) as process:
+            await asyncio.gather(watch(process.read), watch(process.read_stderr))
             code = await process.wait()
         if code:
-            raise failure(output.decode(errors="replace").strip() or f"exit code {code}")
+            raise failure(output.strip() or f"exit code {code}")
 
     def failure(self, complaint: str) -> FabricError:
         """The error for a failed call, in the program's own words and with the fix where one is known."""
@@ -162,10 +176,16 @@ class CliProvider(Provider):
         return ProviderError(said)
 
     @contextlib.asynccontextmanager
-    async def _bounded(self, process: Process, seconds: float) -> AsyncIterator[None]:
+    async def _running(
+        self, arguments: Sequence[str], stdin: bytes, seconds: float
+    ) -> AsyncIterator[Process]:
+        process = await LocalProcess.start(self.command(*arguments))
         try:
             async with asyncio.timeout(seconds):
-                yield
+                with contextlib.suppress(TransientError):  # It left early, and its complaint says why.
+                    await process.write(stdin)
+                process.close_stdin()
+                yield process
         except TimeoutError:
             raise UnavailableError(
                 f"`{self.program}` gave no answer in {seconds:g} s. See that it works in a terminal."

@@ -1,13 +1,259 @@
+"""Docker and Podman for real, and a fake of Apple's `container`."""
+
+import asyncio
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from fabric_kernel.config.target import Target
+from fabric_kernel.config.target import EnvVar, Mount, Target
+from fabric_kernel.errors import (
+    NoPythonError,
+    ProviderError,
+    SandboxError,
+    SandboxGoneError,
+    UnavailableError,
+    UsageError,
+)
+from fabric_kernel.providers import Machine
 from fabric_kernel.testing import ProviderContract
-from tests.support.engines import KERNEL_IMAGE, use_engine
+from fabric_kernel.testing.machines import new_request, open_provider
+from tests.support.cli_providers import Starter, destroy_after_a_killed_host
+from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, run, use_engine
+from tests.support.standins import registry as registry_program
+from tests.support.standins.programs import Program
+
+MEGABYTE = 1 << 20
 
 
-@pytest.mark.parametrize("engine", ["docker", "podman"])
-class TestContract(ProviderContract):
+def workspace(folder, *inner):
+    return {"mounts": (Mount(str(folder), "/workspace"), *inner)}
+
+
+class Engine:
+    name: str
+    real: str
+    """The program that does the work."""
+
     @pytest.fixture
-    def target(self, engine, monkeypatch):
-        use_engine(engine, monkeypatch)
-        return Target(engine, image=KERNEL_IMAGE)
+    def target(self, monkeypatch):
+        use_engine(self.real, monkeypatch)
+        return Target(self.name, image=KERNEL_IMAGE)
+
+    def engine(self, *arguments):
+        return run({}, self.real, *arguments).stdout.strip()
+
+    @pytest.fixture
+    def registry(self, target):
+        argv = [*os.environ["ENTER_ENGINE_NETWORK"].split(), sys.executable, "-I", registry_program.__file__]
+        with subprocess.Popen([*argv, REGISTRY], stdout=subprocess.PIPE) as server:
+            assert server.stdout.readline()
+            yield
+            server.kill()
+
+
+class ContainerTests(Engine, Starter, ProviderContract):
+    async def test_mounts_limits_and_the_link_hold_in_an_image_with_only_python(self, start, tmp_path):
+        root, data, nothing = tmp_path / 'a, "b" é', tmp_path / "data", tmp_path / "nothing"
+        for folder in (root / "private", data, nothing):
+            folder.mkdir(parents=True)
+        for file in (root / ".fabric", root / "private" / "key", data / "rows"):
+            file.write_text("kept")
+        inner = (
+            Mount(str(data), "/workspace/in/data", read_only=True),
+            Mount(str(root / ".fabric"), "/workspace/.fabric", read_only=True),
+            Mount(str(data), "/workspace/private/data"),
+            Mount(str(nothing), "/workspace/private", read_only=True),
+        )
+        options = {"image": PYTHON_IMAGE, "cpus": 1.0, "memory": 300 * MEGABYTE, "network": False}
+        box = await start(workspace(root, *inner), **options)
+
+        assert await box.sh("pwd; cat in/data/rows; ls private; echo made > new") == "/workspace\nkept"
+        assert (root / "new").read_text() == "made\n"
+        assert (await box.sh("touch in/data/rows .fabric")).count("Read-only file system") == 2
+        limits = "cd /sys/fs/cgroup; cat memory.max cpu.max || cat memory/memory.limit_in_bytes cpu/*quota_us"
+        assert (await box.sh(limits)).split()[:2] == [str(300 * MEGABYTE), "100000"]
+        assert await box.through_link("ls /sys/class/net") == "lo"
+
+    async def test_setup_runs_once_until_its_input_changes(self, start, shown, tmp_path):
+        (tmp_path / "wanted.txt").write_text("one")
+        setup = ("cp wanted.txt /usr/installed", "echo ran >> /tmp/runs; echo $MODE | tee /usr/mode")
+        options = {"image": PYTHON_IMAGE, "setup": setup, "env": (EnvVar("MODE", "it's on"),)}
+        state = "cat /usr/installed /usr/mode /tmp/runs"
+        assert await (await start(workspace(tmp_path), **options)).sh(state) == "oneit's on\nran"
+        assert f"Running `{setup[1]}`: it's on" in shown
+
+        shown.lines.clear()
+        assert await (await start(workspace(tmp_path), **options)).sh(state) == "oneit's on\nran"
+        assert ("Running" in shown) == (self.name == "container")
+        (tmp_path / "wanted.txt").write_text("two")
+        assert await (await start(workspace(tmp_path), **options)).sh("cat /usr/installed") == "two"
+
+    async def test_a_failed_setup_is_named_without_its_secrets(self, start, shown, provider, monkeypatch):
+        monkeypatch.setenv("TOKEN", "s3cr'et")
+        with pytest.raises(SandboxError, match=r"`echo denied: \$TOKEN; exit 3` failed: denied: \*\*\*\."):
+            await start(setup=("echo denied: $TOKEN; exit 3",), env=(EnvVar("TOKEN"),))
+        assert "s3cr" not in shown
+        assert not await provider.list()
+
+    async def test_python_comes_from_the_package_manager_once(self, start, shown, tmp_path):
+        # No mirror is in reach, so this image's `apt-get` only puts back a Python that was moved away.
+        installer = "case $* in *install*python3*) mv /opt/python3.11 /usr/bin; echo Unpacking;; esac"
+        script = 'cd /usr/bin; mkdir -p /opt; mv python3.11 /opt; echo "$1" > apt-get; chmod +x apt-get'
+        name, image = f"maker-{self.name}", f"localhost/fabric-test:apt-{self.name}"
+        self.engine(
+            "run", f"--name={name}", PYTHON_IMAGE, "sh", "-c", script, "sh", f"#!/bin/sh\n{installer}"
+        )
+        self.engine("commit", name, image)
+        self.engine("rm", name)
+
+        assert "not found" in await (await start({"needs_python": False}, image=image)).sh("python3 -V")
+        for first in (True, False):
+            shown.lines.clear()
+            assert await (await start(workspace(tmp_path), image=image)).sh("python3 -c 'print(6*7)'") == "42"
+            assert ("Preparing" in shown) == first
+
+    async def test_an_image_without_python_is_refused_or_gives_a_terminal(self, start, provider):
+        with pytest.raises(NoPythonError, match=r"no package manager.*python:3\.12"):
+            await start(image=BARE_IMAGE)
+        assert not await provider.list()
+
+        box = await start({"needs_python": False}, image=BARE_IMAGE)
+        argv = box.provider.terminal_command(box.machine, ["sh", "-c", "test -t 0 && exit 5"])
+        outer, inner = pty.openpty()
+        with open(outer), open(inner):
+            assert subprocess.run(argv, stdin=inner, stdout=inner).returncode == 5
+
+        self.engine("stop", "--time=0", box.machine.id)
+        assert [entry.status for entry in await provider.list()] == ["stopped"]
+        with pytest.raises(SandboxGoneError, match=r"stopped|killed"):
+            await box.sh("true")
+
+    async def test_a_pull_shows_progress_and_a_bad_image_is_named(self, registry, start, shown, provider):
+        with pytest.raises(ProviderError, match=rf"Can't pull {REGISTRY}/tiny:2.*manifest unknown.*Check"):
+            await start(image=f"{REGISTRY}/tiny:2")
+        with pytest.raises(ProviderError, match="can't run `sh`"):
+            await start(image=f"{REGISTRY}/tiny:1")
+        assert f"Pulling {REGISTRY}/tiny:1: " in shown
+        assert not await provider.list()
+        self.engine("rmi", f"{REGISTRY}/tiny:1")
+
+    async def test_a_host_killed_in_mid_create_leaves_nothing(self, provider, tmp_path):
+        assert not await destroy_after_a_killed_host(provider, "run", tmp_path)
+
+
+class DockerLikeTests(ContainerTests):
+    async def test_the_network_is_there_by_default(self, start):
+        box = await start()
+        inspected = self.engine("inspect", "--format={{.HostConfig.NetworkMode}}", box.machine.id)
+        assert inspected in ("default", "bridge", "host")
+        self.engine("pause", box.machine.id)
+        assert [entry.status for entry in await box.provider.list()] == ["paused"]
+        await box.provider.attach(box.machine)
+        assert await box.sh("python3 -c 'import ipykernel; print(1)'") == "1"
+
+    async def test_files_belong_to_a_user_who_is_not_root(self, start, tmp_path, monkeypatch):
+        root = tmp_path / "workspace"
+        root.mkdir()
+        os.chown(root, 1234, 567)
+        monkeypatch.setattr(os, "getuid", lambda: 1234)
+        monkeypatch.setattr(os, "getgid", lambda: 567)
+        box = await start(workspace(root), image=PYTHON_IMAGE, setup=('touch /usr/mine "$HOME/rc"',))
+        assert (
+            await box.sh('touch new "$HOME/rc"; ls /usr/mine; id -u; whoami >/dev/null') == "/usr/mine\n1234"
+        )
+        assert ((root / "new").stat().st_uid, (root / "new").stat().st_gid) == (1234, 567)
+        with pytest.raises(SandboxError, match="do that part in a cell"):
+            await start(workspace(root), image=PYTHON_IMAGE, setup=("touch by-root",))
+
+    async def test_a_forwarded_value_reaches_setup_but_not_the_saved_image(self, start, monkeypatch):
+        monkeypatch.setenv("TOKEN", "s3cret")
+        box = await start(setup=("echo ${#TOKEN} > /usr/length",), env=(EnvVar("TOKEN"),))
+        assert await box.sh("cat /usr/length; echo $TOKEN") == "6"
+        image = self.engine("inspect", "--format={{.Image}}", box.machine.id)
+        assert "s3cret" not in self.engine("inspect", image, box.machine.id)
+
+    async def test_a_gpu_that_is_not_there_is_named(self, start, provider):
+        if Path("/dev/nvidia0").exists():
+            pytest.skip("this computer has a GPU")
+        with pytest.raises(UnavailableError, match="NVIDIA Container Toolkit"):
+            await start(gpu="all")
+        assert not await provider.list()
+
+    async def test_an_interrupted_create_leaves_nothing(self, provider, monkeypatch):
+        request, command = new_request(), provider.command
+
+        def interrupt(*arguments):
+            if arguments[0] == "run":
+                asyncio.get_running_loop().call_later(0.05, creating.cancel)
+            return command(*arguments)
+
+        monkeypatch.setattr(provider, "command", interrupt)
+        creating = asyncio.ensure_future(provider.create(request))
+        await asyncio.wait([creating])
+        await provider.destroy(Machine(request.id))
+        assert not await provider.list()
+
+
+class TestDocker(DockerLikeTests):
+    name = real = "docker"
+
+    async def test_a_stopped_engine_is_named(self, provider, tmp_path, monkeypatch):
+        assert await provider.engine_problem() is None
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/socket")
+        assert "systemctl start docker" in await provider.engine_problem()
+        with pytest.raises(UnavailableError, match="Start Docker Desktop"):
+            await provider.create(new_request())
+
+
+class TestPodman(DockerLikeTests):
+    name = real = "podman"
+
+
+class TestApple(ContainerTests):
+    name, real = "container", "docker"
+
+    @pytest.fixture(autouse=True)
+    def program(self, target, tmp_path_factory, monkeypatch):
+        return Program.install("container", tmp_path_factory.mktemp("apple"), monkeypatch)
+
+    async def test_both_listing_formats_and_a_stopped_service(self, program, provider, machine):
+        for old_format in (True, False):
+            program.set("old_format", old_format)
+            assert [(row.machine.id, row.status) for row in await provider.list()] == [
+                (machine.id, "running")
+            ]
+        program.set("stopped", True)
+        assert "Run `container system start`" in await provider.engine_problem()
+        with pytest.raises(UnavailableError):
+            await provider.create(new_request())
+        program.set("stopped", False)
+        assert await provider.engine_problem() is None
+
+
+@pytest.mark.parametrize(
+    ("target", "complaint"),
+    [
+        (Target("docker", network=("pypi.org",)), "true or false"),
+        (Target("podman", gpu="A100"), "--gpu all"),
+        (Target("docker", image="--privileged"), "not the name of an image"),
+        (Target("container", gpu="1"), "can't honour --gpu"),
+        (Target("container", cpus=1.5), "--cpus 2"),
+    ],
+)
+def test_options_that_an_engine_cannot_honour_are_refused(target, complaint, tmp_path):
+    with pytest.raises(UsageError, match=complaint):
+        open_provider(target, tmp_path).check_options()
+
+
+@pytest.mark.parametrize("name", ["docker", "podman", "container", "kubernetes", "sbx", "smolvm"])
+async def test_a_missing_program_is_named(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    provider = open_provider(Target(name), tmp_path)
+    assert "Install" in provider.why_unusable()
+    assert await provider.engine_problem() == provider.why_unusable()
+    with pytest.raises(UnavailableError, match="is not on PATH"):
+        await provider.create(new_request())

@@ -123,7 +123,9 @@ def private_docker():
                 dockerd,
                 f"--config-file={folder}/daemon.json",
             ]
-            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            daemon = subprocess.Popen(
+                ["setpriv", "--pdeathsig=TERM", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
         def answers():
             assert daemon.poll() is None, (folder / "log").read_text()

@@ -5,16 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from fabric_kernel.config.images import resolve_image
 from fabric_kernel.config.target import Mount
 from fabric_kernel.config.values import WORKSPACE
-from fabric_kernel.errors import FabricError, ProviderError, SandboxError, UnavailableError, UsageError
+from fabric_kernel.errors import (
+    FabricError,
+    NoPythonError,
+    ProviderError,
+    SandboxError,
+    UnavailableError,
+    UsageError,
+)
 from fabric_kernel.providers.cli_base import CliProvider, last_lines
 from fabric_kernel.providers.containers.mounts import make_mount_points, visible_mounts
-from fabric_kernel.providers.containers.recipe import INSTALL_PYTHON, Recipe
+from fabric_kernel.providers.containers.recipe import HAS_PYTHON, INSTALL_PYTHON, Recipe
 from fabric_kernel.providers.contract import Machine, Request
 
 HOME = "/var/tmp/home"
@@ -71,18 +78,52 @@ class ContainerProvider(CliProvider):
         if image is None:
             await self.pull(self.image)
             image = await self.find_image(self.image) or self.image
-        brings_python = "/" in (self.target.python or "")
-        recipe = Recipe.of(self.target.setup, request.needs_python and not brings_python, request.mounts)
-        await self.start_prepared(request, image, recipe)
+        await self._start_prepared(
+            request, image, Recipe.of(self.target, request.needs_python, request.mounts)
+        )
         return Machine(request.id)
+
+    async def _start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:
+        prepared = await self.find_image(await self.prepared_name(image, recipe))
+        if prepared is None and not recipe.commands:
+            # Most images have Python, so try this one as it is.
+            await self.start_sandbox(request, image)
+            if await self._settle_in(request.id, check_python=recipe.python):
+                return
+            await self.remove_container(request.id)
+        prepared = prepared or await self.prepare(request.id, image, recipe)
+        await self.start_sandbox(request, prepared or image)
+        if prepared:
+            await self._settle_in(request.id, check_python=False)
+        else:
+            await self.install(request.id, recipe)
+
+    async def _settle_in(self, name: str, *, check_python: bool) -> bool:
+        """Makes `HOME`. Returns False if it was to check for Python and found none."""
+        check = "has_python || echo missing" if check_python else ""
+        script = f'{HAS_PYTHON}mkdir -p "$HOME" || exit; {check}'
+        try:
+            return "missing" not in await self.call("exec", name, "sh", "-c", script)
+        except UnavailableError:
+            raise
+        except ProviderError as error:
+            raise ProviderError(f"{self.image} can't run `sh`, which Fabric needs. {error}") from None
 
     @abstractmethod
     async def find_image(self, name: str) -> str | None:
         """What to call an image that the engine already has, else None."""
 
     @abstractmethod
-    async def start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:
-        """Start the sandbox's container, with the recipe installed and `HOME` made."""
+    async def prepared_name(self, image: str, recipe: Recipe) -> str:
+        """Where `prepare` keeps its result. It changes with the image's content."""
+
+    @abstractmethod
+    async def prepare(self, name: str, image: str, recipe: Recipe) -> str | None:
+        """An image with the recipe installed, or None if it must be installed in the sandbox `name`."""
+
+    @abstractmethod
+    async def start_sandbox(self, request: Request, image: str) -> None:
+        """Call `start` with the target's options."""
 
     @abstractmethod
     def mount_flag(self, mount: Mount) -> str:
@@ -121,18 +162,27 @@ class ContainerProvider(CliProvider):
 
     async def install(self, name: str, recipe: Recipe) -> None:
         """Run a recipe in a container whose user is root."""
-        shell = ["exec", "--env=DEBIAN_FRONTEND=noninteractive", "--env=PIP_BREAK_SYSTEM_PACKAGES=1", name]
-        shell += ["sh", "-c"]
-        await self.call(*shell, 'mkdir -p "$HOME"')
+        await self._settle_in(name, check_python=False)
+        forwarded = {variable: self.host.secrets.require(variable) for variable in recipe.forwarded_names}
+        for activity, script, failure in self.steps(recipe):
+            # The values go through stdin, so they are on no command line and in no image.
+            await self.follow(
+                activity,
+                *("exec", "--interactive", name, "sh", "-c", f'eval "$(cat)"\n{script}'),
+                failure=failure,
+                stdin=recipe.exports(forwarded).encode(),
+                secrets=[*forwarded.values()],
+            )
+
+    def steps(self, recipe: Recipe) -> Iterator[tuple[str, str, Callable[[str], FabricError]]]:
+        """For each script of a recipe: what to call it, the script, and how to word its failure."""
         if recipe.python:
-            activity = f"Preparing Python in {self.image}"
-            await self.follow(activity, *shell, INSTALL_PYTHON, failure=self._python_failure)
+            yield f"Preparing Python in {self.image}", INSTALL_PYTHON, self._python_failure
         for command in recipe.commands:
-            failure = functools.partial(self._setup_failure, command)
-            await self.follow(f"Running `{command}`", *shell, command, failure=failure)
+            yield f"Running `{command}`", command, functools.partial(self._setup_failure, command)
 
     def _python_failure(self, output: str) -> FabricError:
-        return SandboxError(
+        return NoPythonError(
             f"{self.image} has no Python 3.10 or newer, and installing one failed: {last_lines(output)}. "
             f"Choose an image that has one, such as python:3.12.{self._offline_hint}"
         )

@@ -15,11 +15,9 @@ from fabric_kernel.config.target import Mount
 from fabric_kernel.errors import ProviderError, SandboxGoneError, UsageError
 from fabric_kernel.providers.cli_base import DOWNLOAD_SECONDS
 from fabric_kernel.providers.containers.base import HOME, INSTALLER_CAPABILITIES, ROOT, ContainerProvider
-from fabric_kernel.providers.containers.recipe import HAS_PYTHON, Recipe
+from fabric_kernel.providers.containers.recipe import Recipe
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Request
 from fabric_kernel.reporting import format_bytes
-
-PREPARED_IMAGES = "localhost/fabric-prepared"
 
 _MISSING = re.compile("no such (image|container|object)|image not known|no container with", re.IGNORECASE)
 _ROOT_IS_THE_USER = re.compile(r'name=rootless|"rootless": ?true|Docker Desktop')
@@ -40,6 +38,7 @@ class DockerLikeProvider(ContainerProvider):
     options = frozenset({"image", "cpus", "memory", "gpu", "network", "mount"})
     status_arguments = ("ps", "--quiet", "--last=1")
     run_flags: Sequence[str] = ()
+    _known_user: str | None = None
 
     def check_options(self) -> None:
         super().check_options()
@@ -59,26 +58,20 @@ class DockerLikeProvider(ContainerProvider):
     async def find_image(self, name: str) -> str | None:
         return (await self._call_if_there("image", "inspect", "--format={{.Id}}", name)).strip() or None
 
-    async def start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:
-        user = await self._user()
-        prepared = await self.find_image(_prepared_name(image, recipe, user))
-        if prepared is None and not recipe.commands:
-            # Most images have Python, so try this one as it is.
-            if await self._start_sandbox(request, image, user, check_python=recipe.python):
-                return
-            await self.remove_container(request.id)
-        prepared = prepared or await self._prepare(request.id, image, recipe, user)
-        await self._start_sandbox(request, prepared, user, check_python=False)
+    async def prepared_name(self, image: str, recipe: Recipe) -> str:
+        return recipe.image_name(image, await self._user())
 
     async def _user(self) -> str:
         """The ids in a container whose files belong to this computer's user."""
         if sys.platform != "linux" or os.getuid() == 0:
             return ROOT
-        engine = await self.call("info", "--format={{json .}}")
-        return ROOT if _ROOT_IS_THE_USER.search(engine) else f"{os.getuid()}:{os.getgid()}"
+        if self._known_user is None:
+            engine = await self.call("info", "--format={{json .}}")
+            self._known_user = ROOT if _ROOT_IS_THE_USER.search(engine) else f"{os.getuid()}:{os.getgid()}"
+        return self._known_user
 
-    async def _start_sandbox(self, request: Request, image: str, user: str, *, check_python: bool) -> bool:
-        """Returns False if it was to check for Python and found none."""
+    async def start_sandbox(self, request: Request, image: str) -> None:
+        user = await self._user()
         # The default /dev/shm is too small for data loaders, and root's tar would try to give files away.
         flags = [*_CONFINEMENT, *self.run_flags, f"--user={user}", "--shm-size=1g"]
         flags += ["--env=TAR_OPTIONS=--no-same-owner", *self._resource_flags()]
@@ -89,9 +82,6 @@ class DockerLikeProvider(ContainerProvider):
             entry = f"fabric:x:{user}::{HOME}:/bin/sh"
             script = f"id -un {user.partition(':')[0]} || echo {entry} >> /etc/passwd || true"
             await self.call("exec", f"--user={ROOT}", request.id, "sh", "-c", script)
-        check = "has_python || echo missing" if check_python else ""
-        script = f'{HAS_PYTHON}mkdir -p "$HOME" || exit; {check}'
-        return "missing" not in await self.call("exec", request.id, "sh", "-c", script)
 
     def _resource_flags(self) -> Sequence[str]:
         target = self.target
@@ -101,21 +91,21 @@ class DockerLikeProvider(ContainerProvider):
             *(self.gpu_flags(target.gpu) if target.gpu else []),
         ]
 
-    async def _prepare(self, name: str, image: str, recipe: Recipe, user: str) -> str:
+    async def prepare(self, name: str, image: str, recipe: Recipe) -> str:
         """Run the recipe in a throwaway container, and keep the result as an image.
 
         The container takes the sandbox's name, so `destroy` removes it after a failure or a crash.
         """
-        mounts = recipe.workspace
+        mounts, user = recipe.workspace, await self._user()
         if user != ROOT:
             # Root in there is more than the user is out here.
             mounts = tuple(dataclasses.replace(mount, read_only=True) for mount in mounts)
         flags = [*_CONFINEMENT, *self.run_flags, f"--user={ROOT}", *self._resource_flags()]
         await self.start(name, image, mounts, flags, INSTALLER_CAPABILITIES)
         await self.install(name, recipe)
-        await self.call("exec", name, "sh", "-c", f'mkdir -p "$HOME" && chown -R {user} "$HOME"')
+        await self.call("exec", name, "sh", "-c", f'chown -R {user} "$HOME"')
         # Named only now, since the commands may have written files that the name depends on.
-        prepared = _prepared_name(image, recipe, user)
+        prepared = await self.prepared_name(image, recipe)
         self.host.reporter.progress("Saving the image for next time")
         unlabelled = [f"--change=LABEL {tag}=none" for tag in self.tags(name)]
         await self.call("commit", "--pause=false", *unlabelled, name, prepared, seconds=DOWNLOAD_SECONDS)
@@ -157,7 +147,3 @@ class DockerLikeProvider(ContainerProvider):
             if _MISSING.search(str(error)):
                 return ""
             raise
-
-
-def _prepared_name(image: str, recipe: Recipe, user: str) -> str:
-    return f"{PREPARED_IMAGES}:{recipe.key(image, user)}"

@@ -7,13 +7,15 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from fabric_kernel.config.target import Mount
+from fabric_kernel.config.target import EnvVar, Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.providers.containers.mounts import is_within
+
+PREPARED_IMAGES = "localhost/fabric-prepared"
 
 HAS_PYTHON = """\
 has_python() {
@@ -41,7 +43,8 @@ has_python || {{ echo 'its package manager has only an older one'; exit 1; }}
 
 _INSTALLER = re.compile(
     r"\s*(\w+=\S*\s+)*"
-    r"(apt|apt-get|apk|dnf|microdnf|yum|pacman|zypper|pip3?|python3? -m pip|uv pip|conda|mamba|micromamba)\s[^<>]*"
+    r"(apt|apt-get|apk|dnf|microdnf|yum|pacman|zypper|pip3?|python3? -m pip|uv pip|conda|(micro)?mamba)"
+    r"\s[^<>]*"
 )
 _PROJECT_FILES = (
     "pyproject.toml",
@@ -61,30 +64,45 @@ _HASHED_BYTES = 8 << 20
 @dataclass(frozen=True)
 class Recipe:
     commands: tuple[str, ...]
+    env: tuple[EnvVar, ...]
     python: bool
     """Whether to install Python if the image has none."""
     workspace: tuple[Mount, ...]
     """The mounts under /workspace if the commands may use them, else none."""
 
     @classmethod
-    def of(cls, commands: Sequence[str], python: bool, mounts: Sequence[Mount]) -> Recipe:
+    def of(cls, target: Target, needs_python: bool, mounts: Sequence[Mount]) -> Recipe:
         """Plain installs by a package manager see nothing of the host, so all workspaces share them."""
+        commands, brings_python = target.setup, "/" in (target.python or "")
         workspace = tuple(mount for mount in mounts if is_within(mount.destination, WORKSPACE))
         steps = [step for command in commands for step in re.split(r"&&|[;|\n]+|\$\(|`", command)]
         plain = all(_INSTALLER.fullmatch(step) for step in steps if step.strip())
         if plain and not any(_named_paths(commands, workspace)):
             workspace = ()
-        return cls(tuple(commands), python, workspace)
+        return cls(commands, target.env, needs_python and not brings_python, workspace)
 
-    def key(self, *circumstances: str) -> str:
+    def image_name(self, *circumstances: str) -> str:
         """Changes with the commands, the files that they name, and the project files beside those."""
         named = set(_named_paths(self.commands, self.workspace))
         folders = {path if path.is_dir() else path.parent for path in named}
         folders |= {Path(mount.source) for mount in self.workspace if mount.destination == WORKSPACE}
         files = named.union(*(folder.glob(pattern) for folder in folders for pattern in _PROJECT_FILES))
         inputs = [(str(path), _fingerprint(path)) for path in sorted(files) if path.is_file()]
-        parts = [*circumstances, self.commands, self.python, sorted(map(str, folders)), inputs]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+        env = [(variable.name, variable.value) for variable in self.env if self.commands]
+        parts = [*circumstances, self.commands, env, self.python, sorted(map(str, folders)), inputs]
+        return f"{PREPARED_IMAGES}:{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]}"
+
+    def exports(self, forwarded: Mapping[str, str]) -> str:
+        """A script that sets the variables for the installers."""
+        values = {"DEBIAN_FRONTEND": "noninteractive", "PIP_BREAK_SYSTEM_PACKAGES": "1"}
+        values |= {variable.name: variable.value or "" for variable in self.env} | dict(forwarded)
+        # A shell can't hold other names.
+        names = [name for name in values if name.isascii() and name.isidentifier()]
+        return "".join(f"export {name}={shlex.quote(values[name])}\n" for name in names)
+
+    @property
+    def forwarded_names(self) -> list[str]:
+        return [variable.name for variable in self.env if variable.value is None]
 
 
 def _named_paths(commands: Sequence[str], workspace: Sequence[Mount]) -> Iterator[Path]:

@@ -1,0 +1,242 @@
+"""The calls to `kubectl`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from fabric_kernel.errors import (
+    AuthError,
+    ConflictError,
+    NotFoundError,
+    ProviderError,
+    QuotaError,
+    SandboxGoneError,
+    TransientError,
+    UnavailableError,
+    UsageError,
+)
+from fabric_kernel.providers.cli_base import CliProvider
+from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Request
+from fabric_kernel.providers.kubernetes import pods
+from fabric_kernel.providers.kubernetes.pods import Pod
+
+START_SECONDS = 1800.0
+"""A new node and a large image can take this long."""
+AUTOSCALER_SECONDS = 30.0
+"""How long an autoscaler gets to claim a pod that fits on no node."""
+
+_POD_OPTIONS = frozenset({"image", "cpus", "memory", "gpu", "pod_template"})
+_NODE_IS_COMING = {"TriggeredScaleUp", "Nominated"}
+_HOME = f"{pods.FOLDER}/home"
+
+
+class KubernetesProvider(CliProvider):
+    """A machine's handle holds `context`, `namespace`, `pod`, `container` and `uid`."""
+
+    name = "kubernetes"
+    summary = "a pod in your cluster, through kubectl"
+    options = _POD_OPTIONS | {"context", "namespace", "pod"}
+    leased = True
+    program = "kubectl"
+    install_hint = "Install it, and log in to your cluster."
+    symptoms = (
+        ("AlreadyExists", ConflictError, "Delete that pod."),
+        ("exceeded quota", QuotaError, "Ask for less, or stop another sandbox."),
+        (
+            "failed quota|violates PodSecurity",
+            ProviderError,
+            "Meet that rule with options or --pod-template.",
+        ),
+        ("Unauthorized|must be logged in|getting credentials", AuthError, "Log in to the cluster again."),
+        ("cannot [a-z]+ resource", AuthError, "Fabric needs to create, get, list, delete and exec pods."),
+        ("namespaces .* not found", UsageError, "Give another --namespace."),
+        (
+            "current-context|context .* (does not exist|not found)"
+            "|cannot locate context|context was not found",
+            UnavailableError,
+            "Give --context; `kubectl config get-contexts` lists them.",
+        ),
+        (
+            "refused|unable to connect|timeout|timed out|TooManyRequests|ServiceUnavailable|InternalError"
+            "|unable to handle the request|connection reset|unexpected EOF|error dialing backend",
+            TransientError,
+            "See that the cluster can be reached: `kubectl cluster-info`.",
+        ),
+    )
+
+    def check_options(self) -> None:
+        if self.target.network not in (None, True):
+            raise UsageError(
+                "kubernetes can't honour --network: only your cluster knows whether it enforces a "
+                "NetworkPolicy. Leave it out, and give the pod your own policy's labels in --pod-template."
+            )
+        super().check_options()
+        if self.target.gpu:
+            pods.gpu_limit(self.target.gpu)
+        if self.target.pod is None:
+            return
+        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.target.pod):
+            raise UsageError(f"'{self.target.pod}' is not a pod's name. `kubectl get pods` lists them.")
+        if clashes := sorted(_POD_OPTIONS.intersection(self.target.given_options())):
+            flag = "--" + clashes[0].replace("_", "-")
+            raise UsageError(f"--pod attaches to a pod as it is, so it can't take {flag}. Leave one out.")
+
+    async def create(self, request: Request) -> Machine:
+        machine = Machine(request.id, await self._current_place(), persistent=self.target.pod is not None)
+        machine.handle["pod"] = self.target.pod or request.id
+        if not machine.persistent:
+            machine.home = _HOME
+            template, tags = await self._read_template(), self.tags(request.id)
+            try:
+                pod = pods.manifest(template, self.target, self.image, request.id, tags, request.lease)
+            except (AttributeError, LookupError, TypeError):
+                raise self._bad_template("its spec needs lists of containers and volumes") from None
+            if template.get("metadata", {}).get("namespace") not in (None, machine.handle.get("namespace")):
+                raise UsageError("The pod template names another namespace. Give that one as --namespace.")
+            # The name is ours alone, so a conflict means that an earlier try's reply was lost.
+            with contextlib.suppress(ConflictError):
+                arguments = (*self._scope(machine), *_creation(machine), "--filename=-")
+                await self.call_to_create(*arguments, stdin=json.dumps(pod).encode())
+        pod = await self._wait_until_running(machine)
+        machine.handle.update(container=pods.sandbox_container(pod), uid=pod["metadata"]["uid"])
+        return machine
+
+    async def _current_place(self) -> dict[str, str]:
+        """Recorded, so that `kubectl config use-context` can't send later calls to another cluster."""
+        try:
+            config = await self.call_json(*self._scope(), "config", "view", "--minify", "--output=json")
+        except UnavailableError:
+            # Inside a pod, kubectl works without a configuration.
+            if self.target.context or self.why_unusable() or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                raise
+            return {}
+        context = config["contexts"][0]
+        namespace = self.target.namespace or context["context"].get("namespace") or "default"
+        return {"context": context["name"], "namespace": namespace}
+
+    async def _read_template(self) -> Pod:
+        path = self.target.pod_template
+        if path is None:
+            return {}
+        if not os.path.isfile(path):
+            raise self._bad_template("there is no such file")
+        # kubectl reads the YAML, without asking the cluster. It would split a plain path at commas.
+        to_json = ("label", "--local", "--overwrite", "--filename=-", "--output=json", f"{ID_TAG}=new")
+        try:
+            template = await self.call_json(*to_json, stdin=Path(path).read_bytes())
+        except (OSError, ProviderError) as error:
+            raise self._bad_template(str(error).rstrip(".")) from None
+        if not template or template.get("kind") != "Pod":
+            raise self._bad_template("it is not a Pod")
+        return template
+
+    def _bad_template(self, cause: str) -> UsageError:
+        return UsageError(
+            f"Can't use the pod template {self.target.pod_template}: {cause}. "
+            "Give a file with one manifest of `apiVersion: v1` and `kind: Pod`."
+        )
+
+    async def _wait_until_running(self, machine: Machine) -> Pod:
+        name, started = machine.handle["pod"], time.monotonic()
+        while True:
+            pod = await self._get(machine)
+            if pod is None:
+                raise NotFoundError(
+                    f"There is no pod {self._describe(machine)}. Check --pod and --namespace."
+                )
+            if cause := pods.why_ended(pod):
+                raise ProviderError(f"The pod {self._describe(machine)} has ended: {cause}.")
+            if pods.is_running(pod):
+                return pod
+            reason, waited = pods.why_waiting(pod), time.monotonic() - started
+            self.host.reporter.progress(f"Waiting for the pod {name}: {reason}")
+            if pods.is_hopeless(reason) or waited > START_SECONDS:
+                raise ProviderError(f"The pod can't start. {reason}. Check --image and --pod-template.")
+            stuck = reason.startswith("Unschedulable") and waited > AUTOSCALER_SECONDS
+            if stuck and not await self._node_is_coming(machine):
+                raise QuotaError(f"The pod fits on no node. {reason}. Ask for less, or check --pod-template.")
+            await asyncio.sleep(min(0.2 + waited / 10, 3.0))
+
+    async def _node_is_coming(self, machine: Machine) -> bool:
+        about = f"--field-selector=involvedObject.name={machine.handle['pod']}"
+        try:
+            events = await self.call_json(*self._scope(machine), "get", "events", about, "--output=json")
+        except AuthError:
+            return True  # Not allowed to know, so wait.
+        return any(event.get("reason") in _NODE_IS_COMING for event in events["items"])
+
+    def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
+        flags = ["--stdin", *(["--tty"] if terminal else [])]
+        if container := machine.handle.get("container"):
+            flags.append(f"--container={container}")
+        return [*self._scope(machine), "exec", *flags, _pod_name(machine), "--"]
+
+    async def attach(self, machine: Machine) -> None:
+        pod = await self._get(machine)
+        if pod is None or machine.handle.get("uid") not in (None, pod["metadata"]["uid"]):
+            cause: str | None = "it was deleted"
+        else:
+            cause = pods.why_ended(pod)
+        if cause:
+            raise SandboxGoneError(f"The pod {self._describe(machine)} has ended: {cause}.")
+
+    async def renew(self, machine: Machine, seconds: float) -> None:
+        if machine.persistent:
+            return
+        script = ("sh", "-c", pods.RENEW, "sh", str(math.ceil(seconds)))
+        try:
+            await self.call(*self.exec_arguments(machine, terminal=False), *script)
+        except ProviderError:
+            await self.attach(machine)
+            raise
+
+    async def destroy(self, machine: Machine) -> None:
+        if machine.persistent or self.target.pod:
+            return
+        if not machine.handle:
+            await self.wait_for_creation(*_creation(machine))
+            machine = Machine(machine.id, await self._current_place())
+        # By label, never by name: a pod that Fabric did not make for this sandbox can't match.
+        selector = "--selector=" + ",".join(f"{tag}={value}" for tag, value in self.tags(machine.id).items())
+        await self.call(*self._scope(machine), "delete", "pods", selector, "--wait=false", "--now")
+
+    async def list(self) -> Sequence[Listing]:
+        place = Machine("", await self._current_place())
+        selector = f"--selector={OWNER_TAG}={self.host.owner},{ID_TAG}"
+        found = await self.call_json(*self._scope(place), "get", "pods", selector, "--output=json")
+        return [_listing(pod, place) for pod in found["items"] if not pods.is_being_deleted(pod)]
+
+    async def _get(self, machine: Machine) -> Pod | None:
+        arguments = ("get", "pod", _pod_name(machine), "--ignore-not-found", "--output=json")
+        return await self.call_json(*self._scope(machine), *arguments)
+
+    def _scope(self, machine: Machine | None = None) -> Sequence[str]:
+        handle = machine.handle if machine else {}
+        place = {key: handle.get(key) or getattr(self.target, key) for key in ("context", "namespace")}
+        return [f"--{key}={value}" for key, value in place.items() if value]
+
+    def _describe(self, machine: Machine) -> str:
+        return "/".join(filter(None, [machine.handle.get("namespace"), _pod_name(machine)]))
+
+
+def _listing(pod: Pod, place: Machine) -> Listing:
+    handle = {**place.handle, "pod": pod["metadata"]["name"], "container": pods.sandbox_container(pod)}
+    status = "stopped" if pods.why_ended(pod) else "running" if pods.is_running(pod) else "starting"
+    return Listing(Machine(pod["metadata"]["labels"][ID_TAG], handle, home=_HOME), status)
+
+
+def _creation(machine: Machine) -> Sequence[str]:
+    """Shows the id on the command line, where `destroy` can see that the call still runs."""
+    return ("create", f"--field-manager={machine.id}")
+
+
+def _pod_name(machine: Machine) -> str:
+    return machine.handle.get("pod", machine.id)

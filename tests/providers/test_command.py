@@ -1,0 +1,40 @@
+import shlex
+
+import pytest
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import TransientError, UnavailableError, UsageError
+from fabric_kernel.testing import ProviderContract
+from tests.support.cli_providers import Starter
+from tests.support.standins.machines import FakeMachine
+
+
+class TestCommand(Starter, ProviderContract):
+    @pytest.fixture
+    def place(self, tmp_path_factory):
+        machine = FakeMachine(tmp_path_factory.mktemp("place"))
+        yield machine
+        machine.destroy()
+
+    @pytest.fixture
+    def target(self, place):
+        variables = [f"{name}={value}" for name, value in place.env.items()]
+        return Target("command", exec=shlex.join(["env", "-i", "-C", str(place.home), *variables]))
+
+    async def test_braces_stand_for_one_line_of_shell(self, start, target, place):
+        # As with ssh: a greeting, then a shell that reads the command.
+        box = await start(exec=f"""{target.exec} sh -c 'echo Welcome; eval "$0"' {{}}""")
+        assert await box.through_link('echo "it\'s" $HOME') == f"it's {place.home}"
+
+    async def test_a_launcher_that_fails_is_quoted(self, start):
+        box = await start(exec="sh -c 'echo srun: error: Invalid partition >&2; exit 1'")
+        with pytest.raises(TransientError, match="srun: error: Invalid partition"):
+            await box.through_link("true")
+
+    async def test_a_bad_exec_is_named(self, start):
+        with pytest.raises(UsageError, match="needs --exec"):
+            await start(exec=None)
+        with pytest.raises(UsageError, match="no closing quotation"):
+            await start(exec="srun 'a")
+        with pytest.raises(UnavailableError, match="Can't find `no-such-launcher`"):
+            await start(exec="no-such-launcher --flag")
