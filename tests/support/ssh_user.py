@@ -2,6 +2,10 @@
 
 import contextlib
 import dataclasses
+import os
+from pathlib import Path
+
+import pytest
 
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.link import Destination, Link
@@ -48,6 +52,22 @@ async def log_in(target, user=None, **options):
     """Fails unless a command runs there."""
     async with opened(target, user, **options) as provider:
         assert await say(provider, await provider.create(new_request()), "echo", "in") == "in\n"
+
+
+async def failure(kind, target, user=None, **options):
+    """The message with which logging in fails. It must be one short line: a cause, then a fix."""
+    with pytest.raises(kind) as failed:
+        await log_in(target, user, **options)
+    message = str(failed.value)
+    assert "\n" not in message and ". " in message and len(message) < 450
+    return message
+
+
+def configured(host, folder, *lines, **options):
+    """The host's target, with these lines ahead of its SSH config."""
+    config = folder / f"config-{os.urandom(4).hex()}"
+    config.write_text("\n".join([*lines, "Host *", Path(host.target.ssh_config).read_text()]))
+    return dataclasses.replace(host.target, ssh_config=str(config), **options)
 
 
 @contextlib.asynccontextmanager

@@ -29,21 +29,28 @@ _FAST_CIPHERS_FIRST = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 class Connection:
     _ssh: asyncssh.SSHClientConnection
 
-    def __init__(self, address: Address, reporter: Reporter) -> None:
-        self.needed_typing = False
-        """A password or code was typed for it, so it can't be replaced unattended."""
-        self._address, self._reporter = address, reporter
+    def __init__(self, route: Route, reporter: Reporter) -> None:
+        self._route, self._reporter = route, reporter
+        self._address = route.address
+        self._logins: list[Login] = []
         self._parts = contextlib.AsyncExitStack()
 
-    @classmethod
-    async def open(cls, route: Route, reporter: Reporter) -> Connection:
-        connection = cls(route.address, reporter)
+    async def open(self) -> None:
         try:
-            connection._ssh = await connection._reach(route)
+            self._ssh = await self._reach(self._route)
         except BaseException:
-            await connection.close()
+            await self.close()
             raise
-        return connection
+
+    @property
+    def needed_typing(self) -> bool:
+        """A password or code was typed for it, so it can't be replaced unattended."""
+        return any(login.needed_typing for login in self._logins)
+
+    @property
+    def unanswered(self) -> bool:
+        """The attempt to open it ended at a prompt."""
+        return any(login.unanswered for login in self._logins)
 
     @property
     def is_open(self) -> bool:
@@ -94,19 +101,19 @@ class Connection:
 
     async def _log_in(self, route: Route, config: HostConfig, **way: Any) -> asyncssh.SSHClientConnection:
         login = await asyncio.to_thread(Login, route, config, self._reporter)
+        self._logins.append(login)
         options = {"tunnel": None, "proxy_command": None, **_options(route, config, login), **way}
         try:
             async with asyncio.timeout(None) as login.deadline:
                 login.allow(config.connect_seconds)
                 ssh = await asyncssh.connect(route.address.host, route.address.port or (), **options)
-        except (OSError, asyncssh.Error) as error:
+        except (OSError, UnicodeError, asyncssh.Error) as error:
             raise _explain(error, config.address, login) from error
         except ValueError as error:
             raise unusable_config(route, error) from error
         finally:
             login.finish()
         self._parts.push_async_callback(_drop, ssh)
-        self.needed_typing |= login.needed_typing
         return ssh
 
 
@@ -139,9 +146,11 @@ def _options(route: Route, config: HostConfig, login: Login) -> dict[str, Any]:
     }
 
 
-def _explain(error: OSError | asyncssh.Error, address: Address, login: Login) -> FabricError:
+def _explain(error: Exception, address: Address, login: Login) -> FabricError:
     host = dataclasses.replace(address, user=None)
     reason = _reason(error)
+    if login.unanswered:
+        return AuthError(f"{host} stopped waiting for your answer. Run a cell to be asked again.")
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
         return login.host_key_error or AuthError(
             f"Can't trust the host key of {host}: {reason}. Ask its owner for the current one."
@@ -157,11 +166,12 @@ def _explain(error: OSError | asyncssh.Error, address: Address, login: Login) ->
     )
 
 
-def _reason(error: OSError | asyncssh.Error) -> str:
+def _reason(error: Exception) -> str:
     if isinstance(error, asyncssh.Error):
         return printable(error.reason)
     if isinstance(error, TimeoutError):
         return "no answer in time"
-    if isinstance(error, socket.gaierror):
+    if isinstance(error, socket.gaierror | UnicodeError):
         return "no host has that name"
-    return os.strerror(error.errno) if error.errno else printable(str(error))
+    number = error.errno if isinstance(error, OSError) else None
+    return os.strerror(number) if number else printable(str(error))

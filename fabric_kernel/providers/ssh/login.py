@@ -34,6 +34,8 @@ class Login(asyncssh.SSHClient):
     def __init__(self, route: Route, config: HostConfig, reporter: Reporter) -> None:
         self.host_keys = HostKeys(route, config)
         self.needed_typing = False
+        self.unanswered = False
+        """A prompt was shown, and no answer has come."""
         self.host_key_error: AuthError | None = None
         self._route, self._config, self._reporter = route, config, reporter
         self._new_host_key: SSHKey | None = None
@@ -140,10 +142,11 @@ class Login(asyncssh.SSHClient):
         if not self._can_ask:
             return None
         self.allow(None)
-        try:
-            return await self._reporter.ask(prompt, secret=True)
-        finally:
-            self.allow(_LOGIN_SECONDS)
+        self.unanswered = True
+        answer = await self._reporter.ask(prompt, secret=True)
+        self.unanswered = False
+        self.allow(_LOGIN_SECONDS)
+        return answer
 
     async def _ask_for_host(self, prompt: str) -> str | None:
         # The name in front keeps a host's prompt from passing for one of ours.

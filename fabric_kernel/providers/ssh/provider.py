@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from fabric_kernel.providers.contract import Machine, Process, Provider, Request
 from fabric_kernel.providers.ssh.remote import Remote
 from fabric_kernel.providers.ssh.route import Route
+from fabric_kernel.providers.ssh.system import in_terminal
 
 
 class SshProvider(Provider):
@@ -42,6 +43,9 @@ class SshProvider(Provider):
 
     async def destroy(self, machine: Machine) -> None:
         """The host is not Fabric's to end."""
+
+    def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str]:
+        return in_terminal(self._route(), argv)
 
     async def close(self) -> None:
         if "_remote" in vars(self):

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fabric_kernel.errors import ProviderError, TransientError
+from fabric_kernel.errors import AuthError, ProviderError, TransientError
 from fabric_kernel.providers.contract import Process
 from fabric_kernel.providers.ssh.route import Route
 from fabric_kernel.providers.ssh.shell import start_in_shell
@@ -42,6 +42,7 @@ class Remote:
         self._connection: Connection | None = None
         self._system: SystemSsh | None = None
         self._connecting = asyncio.Lock()
+        self._prompt_lapsed = False
 
     async def connect(self) -> Connection | SystemSsh:
         """Log in, unless that is done. Makes one attempt, and asks only if somebody is there."""
@@ -57,6 +58,10 @@ class Remote:
 
     async def reconnect(self) -> None:
         """Replace a connection that may be stalled. One that cost a password is kept if it still answers."""
+        if self._prompt_lapsed:
+            # The link gave up waiting. This stops it from prompting an empty chair over and over.
+            self._prompt_lapsed = False
+            raise AuthError(f"Nobody answered the prompt of {self.route.address}. Run a cell to be asked.")
         connection = self._connection
         if not (connection and connection.needed_typing and await self._answers(connection)):
             await self.close()
@@ -88,8 +93,15 @@ class Remote:
     async def _open_connection(self) -> Connection:
         from fabric_kernel.providers.ssh.connection import Connection
 
-        self._connection = await Connection.open(self.route, self._reporter)
-        return self._connection
+        connection = Connection(self.route, self._reporter)
+        self._prompt_lapsed = False
+        try:
+            await connection.open()
+        except asyncio.CancelledError:
+            self._prompt_lapsed = connection.unanswered
+            raise
+        self._connection = connection
+        return connection
 
     async def _try_system_ssh(self) -> SystemSsh | None:
         from fabric_kernel.providers.ssh.config import read_config

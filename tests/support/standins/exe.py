@@ -7,12 +7,10 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-import asyncssh
-
 from fabric_kernel.config.target import Target
 from tests.support.sshd import Way, make_key
 from tests.support.standins.machines import FakeMachine
-from tests.support.standins.ssh_server import SshServer, run_on
+from tests.support.standins.ssh_server import Login, SshServer, run_on
 
 UNKNOWN_IMAGE = "no-such-thing:1"
 QUOTA = (
@@ -45,17 +43,11 @@ class Vm:
         } | ({"tags": self.tags} if self.tags else {})
 
 
-class _AnyKey(asyncssh.SSHServer):
+class _AnyKey(Login):
     """exe.dev lets in every key, and offers to register one that it doesn't know."""
 
-    def connection_made(self, connection):
-        self._connection = connection
-
-    def public_key_auth_supported(self):
-        return True
-
     def validate_public_key(self, username, key):
-        self._connection.set_extra_info(key=key.export_public_key().decode().strip())
+        self.connection.set_extra_info(key=key.export_public_key().decode().strip())
         return True
 
 

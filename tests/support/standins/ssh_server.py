@@ -40,8 +40,22 @@ async def run_on(machine, channel):
         child._transport.close()
 
 
+class Login(asyncssh.SSHServer):
+    """Decides who gets in, for one connection."""
+
+    def __init__(self, host):
+        self.host = host
+
+    def connection_made(self, connection):
+        self.connection = connection
+        self.host.connections.append(connection)
+
+    def public_key_auth_supported(self):
+        return True
+
+
 class SshServer:
-    """A context manager. Subclasses give `login()`, an `asyncssh.SSHServer`, and `serve(channel)`."""
+    """A context manager. Subclasses give `login`, a subclass of `Login`, and `serve(channel)`."""
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="ssh-server-")).resolve()
@@ -68,10 +82,9 @@ class SshServer:
         listener = await asyncssh.listen(
             "127.0.0.1",
             port=0,
-            server_factory=self.login,
+            server_factory=lambda: self.login(self),
             server_host_keys=[self.folder / "host_key"],
             process_factory=self._answer,
-            acceptor=self.connections.append,
             encoding=None,
             gss_host=None,
         )

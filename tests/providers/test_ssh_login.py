@@ -1,0 +1,263 @@
+"""Host keys, the user's keys and agent, passwords and one-time codes."""
+
+import asyncio
+import dataclasses
+import subprocess
+
+import asyncssh
+import pytest
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import AuthError, UsageError
+from fabric_kernel.providers import Machine
+from fabric_kernel.testing.machines import new_request
+from tests.support.ssh_user import User, configured, echoed, failure, linked, log_in, opened, say
+from tests.support.sshd import Sshd, make_key
+from tests.support.standins.machines import FakeMachine
+from tests.support.standins.ssh_server import Login, SshServer, run_on
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    authority = tmp_path_factory.mktemp("authority") / "key"
+    make_key(authority)
+    with Sshd(settings=[f"TrustedUserCAKeys {authority}.pub"]) as host:
+        host.authority = authority
+        yield host
+
+
+def authorize(host, path, passphrase="", kind="ed25519"):
+    with host.authorized_keys.open("a") as file:
+        file.write(make_key(path, passphrase, kind) + "\n")
+    return str(path)
+
+
+def run_the_fix(message):
+    subprocess.run(message.partition("run: ")[2], shell=True, check=True, capture_output=True)
+
+
+async def test_an_unknown_or_changed_host_key_is_refused_until_the_fix_is_run(host, tmp_path):
+    known = tmp_path / "known hosts"
+    target = configured(host, tmp_path, f'UserKnownHostsFile "{known}"')
+    fingerprint = asyncssh.import_public_key(host.host_key).get_fingerprint()
+    message = await failure(AuthError, target)
+    assert f"is unknown: {fingerprint}" in message
+    run_the_fix(message)
+    await log_in(target)
+
+    user = User()
+    lax = configured(host, tmp_path, f'UserKnownHostsFile "{known}"', "StrictHostKeyChecking no")
+    for kind in ("ed25519", "ecdsa"):
+        known.write_text(f"[127.0.0.1]:{host.port} {make_key(tmp_path / kind, kind=kind)}\n")
+        message = await failure(AuthError, lax)
+        assert f"has changed to {fingerprint}" in message
+    run_the_fix(message)
+    for _ in range(2):
+        await log_in(lax, user)
+    assert len(user.notices) == 1 and fingerprint in user.notices[0]
+    assert known.read_text().count(host.host_key) == 1
+
+
+async def test_known_hosts_is_read_as_openssh_reads_it(host, tmp_path):
+    known, name = tmp_path / "known", f"[127.0.0.1]:{host.port}"
+    target = configured(host, tmp_path, f"UserKnownHostsFile {known}")
+    known.write_text(f"{name} {host.host_key}\n")
+    subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
+    hashed = known.read_text()
+    for text in (f"|1|damaged a b\n{name} ssh-rsa AAAA\n{hashed}", f"lab,[127.0.*]:* {host.host_key} note"):
+        known.write_text(text)
+        await log_in(target)
+    for text in (f"{hashed}@revoked * {host.host_key}", f"*,!{name},!127.0.0.1 {host.host_key}"):
+        known.write_text(text)
+        assert "host key" in await failure(AuthError, target)
+
+
+async def test_a_key_that_is_refused_or_is_no_key_is_named(host, tmp_path):
+    stranger, notes = tmp_path / "it's 名前", tmp_path / "notes"
+    make_key(stranger)
+    notes.write_text("no key")
+    message = await failure(AuthError, host.target, identity=str(stranger))
+    assert f"refused the key {stranger}" in message and "--identity" in message
+    assert "is not a private key" in await failure(AuthError, host.target, identity=str(notes))
+    assert "does not exist" in await failure(UsageError, host.target, identity=str(tmp_path / "absent"))
+    assert "user name" in await failure(AuthError, host.target, address=f"nobody@127.0.0.1:{host.port}")
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa"])
+async def test_a_passphrase_is_asked_once_and_only_for_a_key_that_the_host_takes(host, tmp_path, kind):
+    make_key(tmp_path / "other", "other words")
+    key = authorize(host, tmp_path / "key", "open sesame", kind)
+    (tmp_path / "key.pub").unlink()
+    assert "ssh-add" in await failure(AuthError, host.target, identity=key)
+    assert "Wrong passphrase" in await failure(AuthError, host.target, User(*"abc"), identity=key)
+
+    user = User("typo", "open sesame", "never needed")
+    target = configured(host, tmp_path, f"IdentityFile {tmp_path}/other", f"IdentityFile {key}")
+    async with opened(target, user) as provider:
+        machine = await provider.create(new_request())
+        await provider.attach(machine)
+        assert await say(provider, machine, "echo", "in") == "in\n"
+    assert user.prompts == [f"Passphrase for {key}: ", f"Wrong passphrase. Passphrase for {key}: "]
+
+
+async def test_a_certificate_beside_the_key_is_offered(host, tmp_path):
+    key = tmp_path / "key"
+    make_key(key)
+    sign = ["ssh-keygen", "-q", "-s", host.authority, "-I", "test", "-n", host.user, f"{key}.pub"]
+    subprocess.run(sign, check=True)
+    await log_in(host.target, identity=str(key))
+
+
+async def test_the_agent_signs_and_is_never_forwarded(host, tmp_path, monkeypatch):
+    key = authorize(host, tmp_path / "key")
+    socket = host.folder / "agent"
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = tmp_path / "config"
+    config.write_text(f"UserKnownHostsFile {host.known_hosts}\nForwardAgent yes\n")
+    target = dataclasses.replace(host.target, ssh_config=str(config))
+    assert "was offered no key" in await failure(AuthError, target)
+
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.PIPE) as agent:
+        try:
+            agent.stdout.readline()
+            subprocess.run(["ssh-add", "-q", key], check=True)
+            (tmp_path / "key").unlink()
+            await log_in(target, identity=f"{key}.pub")
+            async with opened(target) as provider:
+                machine = await provider.create(new_request())
+                assert await say(provider, machine, "sh", "-c", "echo ${SSH_AUTH_SOCK-none}") == "none\n"
+        finally:
+            agent.kill()
+
+
+class _Prompts(Login):
+    def password_auth_supported(self):
+        return True
+
+    def kbdint_auth_supported(self):
+        return self.host.with_code
+
+    def get_kbdint_challenge(self, username, lang, submethods):
+        return "", "", "", [("Password:", False), ("Verification code:", True)]
+
+    def validate_kbdint_response(self, username, responses):
+        self.host.guesses.append(list(responses))
+        return list(responses) == self.host.answers
+
+    def validate_password(self, username, password):
+        return self.validate_kbdint_response(username, [password])
+
+
+class PromptingHost(SshServer):
+    """Takes a password, or else a password and a code. sshd could do so only for a real account."""
+
+    login = _Prompts
+
+    def __init__(self, with_code):
+        self.with_code, self.guesses = with_code, []
+
+    def __enter__(self):
+        super().__enter__()
+        self.machine = FakeMachine(self.folder / "home")
+        make_key(self.folder / "id")
+        (self.folder / "known").write_text(f"[127.0.0.1]:{self.port} {self.host_key}\n")
+        config = self.folder / "config"
+        config.write_text(
+            f"UserKnownHostsFile {self.folder}/known\nIdentityFile {self.folder}/id\nIdentityAgent none\n"
+        )
+        self.target = Target("ssh", address=f"me@127.0.0.1:{self.port}", ssh_config=str(config))
+        self.answers = ["hunter2", "123456"] if self.with_code else ["hunter2"]
+        return self
+
+    def __exit__(self, *details):
+        self.machine.destroy()
+        super().__exit__(*details)
+
+    async def serve(self, channel):
+        return await run_on(self.machine, channel)
+
+
+@pytest.fixture(params=[False, True], ids=["password", "code"])
+def prompting(request):
+    with PromptingHost(request.param) as host:
+        yield host
+
+
+async def test_a_password_is_sent_once_and_only_when_somebody_typed_it(prompting):
+    target, answers = prompting.target, prompting.answers
+    assert "nobody is there to type" in await failure(AuthError, target)
+    batch = configured(prompting, prompting.folder, "BatchMode yes")
+    assert "nobody is there to type" in await failure(AuthError, batch, User(*answers))
+    assert not prompting.guesses
+
+    message = await failure(AuthError, target, User(*["mistyped"] * 9))
+    assert "refused the password" in message and "mistyped" not in message
+    # Like ssh, it goes on from the one kind of prompt to the other.
+    assert len(prompting.guesses) == (2 if prompting.with_code else 1)
+
+    user = User(*answers)
+    await log_in(target, user)
+    asked = ["Password:", "Verification code:"][: len(answers)]
+    assert user.prompts == [f"({target.address}) {prompt} " for prompt in asked]
+
+
+class Away(User):
+    """Could answer, but never does."""
+
+    def __init__(self):
+        super().__init__("never given")
+        self.events = asyncio.Queue()
+
+    async def ask(self, prompt, *, secret=False):
+        self.events.put_nowait("asked")
+        try:
+            await asyncio.Future()
+        finally:
+            self.events.put_nowait("withdrawn")
+
+
+async def test_a_prompt_that_nobody_answers_is_withdrawn_and_not_repeated(prompting):
+    user, machine = Away(), Machine("fab-00000000")
+    async with opened(prompting.target, user) as provider:
+        attaching = asyncio.create_task(provider.attach(machine))
+        assert await user.events.get() == "asked"
+        attaching.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await attaching
+        assert await user.events.get() == "withdrawn"
+        # The link takes this error as the sign to wait for the user.
+        with pytest.raises(AuthError, match="Nobody answered"):
+            await provider.attach(machine)
+
+        attaching = asyncio.create_task(provider.attach(machine))
+        assert await user.events.get() == "asked"
+        prompting.cut()
+        with pytest.raises(AuthError, match="stopped waiting"):
+            await attaching
+        assert await user.events.get() == "withdrawn"
+    assert not prompting.guesses
+
+
+async def test_a_frontend_that_takes_no_input_has_its_say(prompting):
+    class Mute(User):
+        async def ask(self, prompt, *, secret=False):
+            raise AuthError("The frontend takes no input. Use a key.")
+
+    assert "takes no input" in await failure(AuthError, prompting.target, Mute("never given"))
+
+
+async def test_a_dropped_link_waits_for_the_user_to_type_again(prompting):
+    user = User(*prompting.answers)
+    async with linked(prompting.target, user) as link:
+        needs_user = asyncio.Event()
+        link.on_change = lambda: isinstance(link.trouble, AuthError) and needs_user.set()
+        with link.channel("exec.run", argv=["cat"]) as channel:
+            assert await echoed(channel, b"before") == b"before"
+            prompting.cut()
+            await needs_user.wait()
+            assert len(prompting.guesses) == 1
+            user.answers += prompting.answers
+            link.retry_now()
+            assert await echoed(channel, b"after") == b"after"
+    assert prompting.guesses == [prompting.answers] * 2
