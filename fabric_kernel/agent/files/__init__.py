@@ -1,0 +1,1 @@
+"""Scanning, watching and moving files. The host runs this same code on its side."""

@@ -1,0 +1,159 @@
+"""Puts the host's files into the snapshot store."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import IO, TYPE_CHECKING, TypeVar, cast
+
+from fabric_kernel.agent.files.sending import OUTWARD, PRIVATE_KEY, reason_of
+from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.agent.files.threads import in_thread
+from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.snapshots import ChunkWriter, FileEntry, Manifest, Store
+from fabric_kernel.workspace import limits, memory
+from fabric_kernel.workspace.reports import CapturedFiles, skipped
+
+if TYPE_CHECKING:
+    from fabric_kernel.workspace.workspace import Workspace
+
+T = TypeVar("T")
+_MAX_NAMED = 200
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes], check: Callable[[int], None]) -> None:
+        self.size = 0
+        self._file, self._check = file, check
+
+    def read(self, count: int) -> bytes:
+        data = self._file.read(count)
+        self.size += len(data)
+        self._check(len(data))
+        return data
+
+
+class Archivist:
+    """One piece of work on the store and the workspace, done in a thread that can be interrupted."""
+
+    def __init__(self, workspace: Workspace, store: Store) -> None:
+        self.workspace, self.store = workspace, store
+        self._stopped = threading.Event()
+        self._bytes = 0
+
+    async def run(self, work: Callable[[Tree], T], label: str = "") -> T:
+        def job() -> T:
+            with Tree(str(self.workspace.root)) as tree:
+                return work(tree)
+
+        async def show_progress() -> None:
+            while label:
+                await asyncio.sleep(0.25)
+                self.workspace.reporter.progress(label, self._bytes)
+
+        showing = asyncio.create_task(show_progress())
+        try:
+            return await in_thread(job, stop=self._stopped.set)
+        finally:
+            showing.cancel()
+
+    def advance(self, size: int) -> None:
+        self._bytes += size
+        if self._stopped.is_set():
+            raise RuntimeError("interrupted")  # Only unwinds the thread: the caller sees its cancellation.
+
+    def entry(self, tree: Tree, writer: ChunkWriter, path: str, stamp: Stamp) -> tuple[FileEntry, Stamp]:
+        """The path as it is now, and the stamp of that version."""
+        if stamp.is_folder:
+            return FileEntry(path, "folder", stamp.mode & 0o777), stamp
+        if stamp.is_link:
+            return FileEntry(path, "link", 0o777, target=tree.read_link(path)), stamp
+        file, stamp = tree.open(path)
+        with file:
+            reader = _Reader(file, self.advance)
+            chunks = writer.put_file(cast("IO[bytes]", reader))
+        return FileEntry(path, "file", stamp.mode & 0o777, reader.size, stamp.modified, chunks), stamp
+
+    def keep_safe(self, tree: Tree, paths: Iterable[str], why: str) -> tuple[str | None, dict[str, Stamp]]:
+        """Put these files in a safety snapshot. Returns its id, and the versions that it holds."""
+        entries, stamps = [], {}
+        with self.store.writer() as writer:
+            for path in paths:
+                with contextlib.suppress(OSError):
+                    if (stamp := tree.stamp(path)) and not stamp.is_folder:
+                        entry, stamps[path] = self.entry(tree, writer, path, stamp)
+                        entries.append(entry)
+        if not entries:
+            return None, {}
+        note = {"reason": why, "partial": True}
+        manifest = Manifest(kind="safety", workspace=str(self.workspace.root), files=entries, note=note)
+        self.store.add(manifest)
+        return manifest.id, stamps
+
+
+async def capture(workspace: Workspace, store: Store) -> CapturedFiles:
+    job = _Capture(workspace, store)
+    return await job.run(job.capture, "Saving files")
+
+
+class _Capture(Archivist):
+    def capture(self, tree: Tree) -> CapturedFiles:
+        workspace, rules = self.workspace, self.workspace.rules()
+        stamps, problems = self._choose()
+        remembered = memory.recall(workspace.root, "chunks")
+        unchanged = {
+            path: known[1]
+            for path, known in remembered.items()
+            if path in stamps and tuple(known[0]) == stamps[path]
+        }
+        if not self.store.has(chunk for chunks in unchanged.values() for chunk in chunks):
+            present = self.store.sizes({chunk for chunks in unchanged.values() for chunk in chunks})
+            unchanged = {path: chunks for path, chunks in unchanged.items() if present.keys() >= set(chunks)}
+            if not self.store.has(present):
+                unchanged = {}
+        entries, facts = [], {}
+        with self.store.writer() as writer:
+            for path, stamp in sorted(stamps.items()):
+                try:
+                    if path in unchanged:
+                        entry = FileEntry(
+                            path, "file", stamp.mode & 0o777, stamp.size, stamp.modified, unchanged[path]
+                        )
+                    elif stamp.is_file and rules.withholds(path, tree.start_of(path)):
+                        problems[path] = PRIVATE_KEY
+                        continue
+                    else:
+                        entry, stamp = self.entry(tree, writer, path, stamp)
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    problems[path] = reason_of(error)
+                    continue
+                if entry.target is not None:
+                    entry.target = tree.inner_target(path, entry.target)
+                    if entry.target is None:
+                        problems[path] = OUTWARD
+                        continue
+                entries.append(entry)
+                if stamp.is_file and stamp.size == entry.size:
+                    facts[path] = stamp, entry.chunks
+        if not len(facts) == len(unchanged) == len(remembered):
+            memory.remember(workspace.root, "chunks", facts)
+        workspace.authorship.save()
+        return CapturedFiles(entries, skipped(problems), writer.bytes_new)
+
+    def _choose(self) -> tuple[dict[str, Stamp], dict[str, str]]:
+        workspace, rules = self.workspace, self.workspace.rules()
+        stamps, complete = workspace.scan(rules)
+        stamps |= workspace.carried_stamps(rules)
+        left_out = limits.overflow(stamps, workspace.settings)
+        for path in left_out:
+            del stamps[path]
+        if len(left_out) > _MAX_NAMED:
+            left_out = list({path.rpartition("/")[0] + "/*" if "/" in path else "*" for path in left_out})
+        problems = dict.fromkeys(left_out[:_MAX_NAMED], limits.OVER_THE_LIMIT)
+        if len(left_out) > _MAX_NAMED or not complete:
+            problems["(more files)"] = limits.OVER_THE_LIMIT
+        return stamps, problems

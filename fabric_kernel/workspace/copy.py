@@ -1,0 +1,126 @@
+"""One sandbox's view of the workspace."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from fabric_kernel.agent.files.stamps import malformed
+from fabric_kernel.config.target import DataLink
+from fabric_kernel.errors import UsageError
+from fabric_kernel.link import Link
+from fabric_kernel.reporting import Reporter
+from fabric_kernel.workspace.failures import explained
+from fabric_kernel.workspace.reports import Copied, SyncReport, TransferReport
+from fabric_kernel.workspace.workspace import Workspace
+
+PathLike = str | os.PathLike[str]
+_PIECE = 1 << 20
+
+
+def open_copy(
+    workspace: Workspace,
+    link: Link,
+    *,
+    shared: bool,
+    state_folder: Path,
+    links: tuple[DataLink, ...] = (),
+    reporter: Reporter,
+) -> Copy:
+    """`shared` means that the sandbox sees the host's folder itself.
+
+    Another process that opens the same `state_folder` goes on where this one was, and sends nothing again.
+    """
+    if shared:
+        from fabric_kernel.workspace.shared import SharedCopy
+
+        return SharedCopy(workspace, link, reporter)
+    from fabric_kernel.workspace.remote import RemoteCopy
+
+    return RemoteCopy(workspace, link, reporter, state_folder, links)
+
+
+class Copy(ABC):
+    def __init__(self, workspace: Workspace, link: Link, reporter: Reporter) -> None:
+        self.workspace, self.link, self.reporter = workspace, link, reporter
+
+    @abstractmethod
+    async def start(self) -> int:
+        """Give the sandbox the workspace, and return the bytes sent."""
+
+    @abstractmethod
+    async def before_cell(self) -> None:
+        """Every edit saved before this call is in the sandbox after it. With none, it does not suspend."""
+
+    @abstractmethod
+    def after_cell(self) -> None:
+        """Never blocks. What the cell wrote comes home in the background."""
+
+    @abstractmethod
+    async def level(self) -> SyncReport:
+        """Move everything that differs, both ways. Files come home even if sending then fails."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Stop watching. Nothing more is moved. Closing twice is harmless."""
+
+    async def upload(
+        self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
+    ) -> TransferReport:
+        """Copy a file, a folder or a glob's matches to the sandbox, as the table in docs/workspace.md says."""
+        from fabric_kernel.workspace.transfers import upload
+
+        with explained():
+            async with self._by_hand(writes=True) as copied:
+                return await upload(self, _text(source), _text(destination or "."), cwd, copied)
+
+    async def download(
+        self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
+    ) -> TransferReport:
+        """The reverse of `upload`. Whatever the sandbox answers, only what `source` names is written."""
+        from fabric_kernel.workspace.transfers import download
+
+        with explained():
+            async with self._by_hand(writes=False) as copied:
+                return await download(self, _text(source), _text(destination or "."), cwd, copied)
+
+    async def read_file(self, path: PathLike) -> bytes:
+        await self._catch_up()
+        with self.link.channel("files.read", path=_text(path)) as channel:
+            return b"".join([piece async for piece in channel])
+
+    async def write_file(self, path: PathLike, data: bytes | str) -> None:
+        """Atomically, making its folders. In the workspace it counts as a cell's write."""
+        content = data.encode() if isinstance(data, str) else data
+        async with self._by_hand(writes=True):
+            with self.link.channel("files.write", path=_text(path)) as channel:
+                for at in range(0, len(content), _PIECE):
+                    await channel.send(bytes(content[at : at + _PIECE]))
+                channel.finish()
+                await channel.result()
+
+    async def list_files(self, path: PathLike = ".") -> list[str]:
+        """The names in one folder, sorted."""
+        await self._catch_up()
+        names = await self.link.call("files.names", path=_text(path))
+        with explained():
+            if type(names) is not list or any(type(name) is not str for name in names):
+                raise malformed("a list of names")
+        return names
+
+    @abstractmethod
+    async def _catch_up(self) -> None:
+        """Like `before_cell`, but no cell begins."""
+
+    @abstractmethod
+    def _by_hand(self, writes: bool) -> contextlib.AbstractAsyncContextManager[Copied]:
+        """Surrounds a transfer that the user asked for. `writes` says that it changes the sandbox."""
+
+
+def _text(path: PathLike) -> str:
+    text = os.fspath(path)
+    if not text or "\0" in text or len(text) > 4096:
+        raise UsageError(f"{text[:60]!r} is not a path. Name a file or a folder.")
+    return text

@@ -1,0 +1,81 @@
+"""Writes what cells changed into the host's folder, and never over a version that could be lost."""
+
+from __future__ import annotations
+
+from fabric_kernel.agent.files.receiving import Item, Outcome, Receiver
+from fabric_kernel.agent.files.rules import IGNORED, Rules
+from fabric_kernel.agent.files.sending import UNSTEADY
+from fabric_kernel.agent.files.stamps import Stamp, malformed
+from fabric_kernel.agent.files.tree import Draft, Tree
+from fabric_kernel.workspace.ledger import Ledger
+
+
+def why_it_stays(rules: Rules, path: str, is_folder: bool) -> str | None:
+    if rules.returns(path, is_folder):
+        return None
+    return f"it is {rules.why_not_sent(path, is_folder) or 'protected on this computer'}"
+
+
+def is_replaceable(rules: Rules, ledger: Ledger, path: str, present: Stamp) -> bool:
+    """Whether the host's version is as it was when the sandbox last had it, or was made without it."""
+    if path in ledger.levels:
+        return present == ledger.host(path)
+    return present.is_file and present.changed < ledger.began and rules.why_not_sent(path) == IGNORED
+
+
+class Homecoming(Receiver):
+    def __init__(
+        self,
+        tree: Tree,
+        rules: Rules,
+        ledger: Ledger,
+        wanted: set[str],
+        saved: dict[str, Stamp],
+        asides: dict[str, tuple[str, Stamp | None]],
+        max_size: int | None,
+    ) -> None:
+        """Only the versions in `saved` may be replaced. `asides` holds the conflict copies made so far."""
+        super().__init__(tree)
+        self.arrivals: dict[str, tuple[Stamp | None, Stamp | None]] = {}
+        """By path, the host's stamp before, and the sandbox's."""
+        self._rules, self._ledger, self._wanted, self._saved = rules, ledger, wanted, saved
+        self._asides, self._max_size = asides, max_size
+
+    def refusal(self, item: Item) -> str | None:
+        if item.path not in self._wanted or item.path in self.arrivals:
+            raise malformed("a file that was not asked for")
+        if item.stamp and self._max_size is not None and item.stamp.size > self._max_size:
+            return UNSTEADY
+        level = item.stamp or self._ledger.sandbox(item.path)
+        return why_it_stays(self._rules, item.path, bool(level and level.is_folder))
+
+    def place(self, item: Item, draft: Draft | None) -> Outcome:
+        path, present = item.path, self.tree.stamp(item.path)
+        self.arrivals[path] = present, item.stamp
+        if item.stamp == self._ledger.sandbox(path):
+            return Outcome(path, self._ledger.host(path))
+        if present is None:
+            return self.overwrite(item, draft, None)
+        known = path in self._ledger.levels
+        if present.is_folder:
+            if item.stamp and item.stamp.is_folder:
+                return super().place(item, None) if known else Outcome(path, present)
+            if (known and self.tree.remove(path)) or item.stamp is None:
+                return self.overwrite(item, draft, None)
+        elif self._saved.get(path) == present and (known or item.stamp):
+            return self.overwrite(item, draft, present)
+        if self.is_same(item, draft, present):
+            return Outcome(path, present)
+        if item.stamp is None:
+            return Outcome(path, conflict=path)
+        if draft is None:
+            raise OSError(0, "a file or a link on this computer has that name")
+        return Outcome(path, conflict=self._set_aside(path, draft))
+
+    def _set_aside(self, path: str, draft: Draft) -> str:
+        """A cell that keeps writing the file keeps updating one copy, for as long as nobody touches that."""
+        name, stamp = self._asides.get(path, ("", None))
+        if not name or self.tree.stamp(name) != stamp:
+            name = self.conflict_name(path)
+        self._asides[path] = name, draft.commit(name)
+        return name

@@ -1,0 +1,168 @@
+"""Brings home what has changed in a remote sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+
+from fabric_kernel.agent.files.receiving import Outcome
+from fabric_kernel.agent.files.rules import Rules
+from fabric_kernel.agent.files.sending import UNSTEADY
+from fabric_kernel.agent.files.stamps import Stamp, malformed
+from fabric_kernel.agent.files.threads import in_thread
+from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.errors import NotFoundError
+from fabric_kernel.link import Link
+from fabric_kernel.reporting import format_bytes
+from fabric_kernel.workspace.authorship import look
+from fabric_kernel.workspace.homecoming import Homecoming, is_replaceable, why_it_stays
+from fabric_kernel.workspace.ledger import Ledger, Level
+from fabric_kernel.workspace.reports import SyncReport, printable, skipped
+from fabric_kernel.workspace.workspace import Workspace
+
+Pending = dict[str, Stamp | None]
+_BATCH = 20_000
+# The store keeps a limited number of safety snapshots. Cells' own earlier output must not crowd out the user's.
+_MAX_SAVED_OUTPUTS = 20
+
+
+def deletions_first(stamps: Pending) -> list[str]:
+    """An order in which a folder is empty when it is removed, and there before it is filled."""
+    paths = sorted(stamps)
+    return [path for path in reversed(paths) if not stamps[path]] + [path for path in paths if stamps[path]]
+
+
+def tell_of_conflict(workspace: Workspace, report: SyncReport, path: str, aside: str) -> None:
+    report.conflicts.append(path)
+    if aside == path:
+        workspace.notices.about(
+            [path], "", " was deleted on one side and changed on the other, so it is kept."
+        )
+    else:
+        kept = f" changed both here and in the sandbox. The sandbox's version is kept as {printable(aside)}."
+        workspace.notices.about([path], "", kept)
+
+
+class Inbound:
+    def __init__(self, workspace: Workspace, link: Link, ledger: Ledger) -> None:
+        self.postponed: Pending = {}
+        """Versions that are left until everything must be level: uploads, and those that failed to come."""
+        self._workspace, self._link, self._ledger = workspace, link, ledger
+        self._asides: dict[str, tuple[str, Stamp | None]] = {}
+        self._saved_outputs: deque[str] = deque()
+
+    async def pull(self, rules: Rules, pending: Pending, report: SyncReport, everything: bool) -> None:
+        """Paths leave `pending` as they are dealt with. Without `everything`, large files stay in it."""
+        problems: dict[str, str] = {}
+        rules.forget_folders()
+        due = self._choose(rules, pending, problems, everything)
+        paths = deletions_first(due)
+        try:
+            for at in range(0, len(paths), _BATCH):
+                batch = {path: due[path] for path in paths[at : at + _BATCH]}
+                await self._fetch(rules, batch, pending, report, problems, everything)
+        finally:
+            self._workspace.notices.problems(
+                "Still only in the sandbox", problems, " `%fabric download` can fetch a file."
+            )
+            report.skipped += skipped(problems)
+
+    def _choose(self, rules: Rules, pending: Pending, problems: dict[str, str], everything: bool) -> Pending:
+        due, large, limit = {}, [], self._workspace.settings.large_file
+        for path, stamp in list(pending.items()):
+            if stamp == self._ledger.sandbox(path):
+                del pending[path]
+            elif stamp and (reason := why_it_stays(rules, path, stamp.is_folder)):
+                del pending[path]
+                if stamp != self.postponed.get(path):
+                    problems[path] = reason
+            elif everything or not stamp:
+                due[path] = stamp
+            elif stamp != self.postponed.get(path):
+                if stamp.size > limit:
+                    large.append(path)
+                else:
+                    due[path] = stamp
+        advice = ". Such files come home with `%fabric sync`, `%fabric download`, a handoff or shutdown."
+        self._workspace.notices.about(
+            large, f"Over {format_bytes(limit)}, and so still in the sandbox: ", advice
+        )
+        return due
+
+    async def _fetch(
+        self,
+        rules: Rules,
+        due: Pending,
+        pending: Pending,
+        report: SyncReport,
+        problems: dict[str, str],
+        everything: bool,
+    ) -> None:
+        workspace, total = self._workspace, sum(stamp.size for stamp in due.values() if stamp)
+        saved = await self._keep_safe(rules, due)
+        max_size = None if everything else workspace.settings.large_file
+        with Tree(str(workspace.root)) as tree:
+            receiver = Homecoming(tree, rules, self._ledger, set(due), saved, self._asides, max_size)
+
+            def note(outcomes: list[Outcome]) -> None:
+                levels: dict[str, Level | None] = {}
+                for outcome in outcomes:
+                    if (path := outcome.path) not in due:
+                        raise malformed("a file that was not asked for")
+                    if outcome.problem:
+                        self.postponed[path] = due[path]
+                        if everything or outcome.problem != UNSTEADY:
+                            problems[path] = outcome.problem
+                        continue
+                    levels[path] = self._arrived(rules, outcome, *receiver.arrivals[path], report)
+                    if path in pending and pending[path] == due[path]:
+                        del pending[path]
+                self._ledger.update(levels)
+                if everything:
+                    workspace.reporter.progress("Bringing files home", receiver.bytes, total)
+
+            with self._link.channel("files.pull", paths=list(due), steady_only=not everything) as channel:
+                await receiver.receive(channel, note)
+        report.bytes += receiver.bytes
+
+    def _arrived(
+        self, rules: Rules, outcome: Outcome, before: Stamp | None, theirs: Stamp | None, report: SyncReport
+    ) -> Level | None:
+        path, after, _, conflict = outcome
+        if conflict:
+            tell_of_conflict(self._workspace, report, path, conflict)
+            # The host's version stays unlevel, and is the next to be sent.
+            return Level(self._ledger.host(path) or Stamp(0), theirs) if theirs else None
+        if before != after and theirs != self._ledger.sandbox(path):
+            self._workspace.record(rules, path, before, after)
+            if (stamp := after or before) and not stamp.is_folder:
+                (report.received if after else report.deleted).append(path)
+        return Level(after, theirs) if after and theirs else None
+
+    async def _keep_safe(self, rules: Rules, due: Pending) -> dict[str, Stamp]:
+        workspace = self._workspace
+        found = await in_thread(lambda: {path: look(workspace.root, path) for path in due})
+        at_risk = {
+            path: stamp
+            for path, stamp in found.items()
+            if stamp and not stamp.is_folder and is_replaceable(rules, self._ledger, path, stamp)
+        }
+        if not at_risk:
+            return {}
+        from fabric_kernel.snapshots import Store
+        from fabric_kernel.workspace.capture import Archivist
+
+        archivist = Archivist(workspace, store := Store())
+        snapshot, saved = await archivist.run(
+            lambda tree: archivist.keep_safe(tree, at_risk, "before a sync")
+        )
+        users = [path for path, stamp in saved.items() if not workspace.authorship.wrote(path, stamp)]
+        if snapshot and not users:
+            self._saved_outputs.append(snapshot)
+            if len(self._saved_outputs) > _MAX_SAVED_OUTPUTS:
+                with contextlib.suppress(NotFoundError):
+                    await in_thread(store.forget, workspace.root, self._saved_outputs.popleft())
+        if unseen := [path for path in users if due[path] is None or path not in self._ledger.levels]:
+            way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
+            workspace.notices.about(unseen, "A cell deleted or replaced ", way_back)
+        return {path: stamp for path, stamp in saved.items() if stamp == at_risk[path]}

@@ -1,0 +1,83 @@
+"""The limits on a workspace's size."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.config.settings import Settings
+from fabric_kernel.errors import TransferError
+from fabric_kernel.reporting import format_bytes
+from fabric_kernel.workspace.reports import printable
+
+OVER_THE_LIMIT = "it would put the workspace over its limit"
+# Past a limit the count goes on this long, so that the message can name the true culprits.
+_OVERTIME = 0.3
+
+
+def gather(found: Iterable[tuple[str, Stamp]], settings: Settings) -> tuple[dict[str, Stamp], bool]:
+    """The entries, and whether those are all: a vast folder is not walked to its end."""
+    stamps: dict[str, Stamp] = {}
+    files, deadline = 0, None
+    for path, stamp in found:
+        stamps[path] = stamp
+        files += not stamp.is_folder
+        if files > settings.max_workspace_files:
+            deadline = deadline or time.monotonic() + _OVERTIME
+            if time.monotonic() > deadline:
+                return stamps, False
+    return stamps, True
+
+
+def totals(stamps: dict[str, Stamp]) -> tuple[int, int]:
+    sizes = [stamp.size for stamp in stamps.values() if not stamp.is_folder]
+    return len(sizes), sum(sizes)
+
+
+def fit(stamps: dict[str, Stamp], settings: Settings) -> bool:
+    files, size = totals(stamps)
+    return files <= settings.max_workspace_files and size <= settings.max_workspace_size
+
+
+def check(stamps: dict[str, Stamp], settings: Settings, complete: bool = True) -> None:
+    files, size = totals(stamps)
+    at_least = "" if complete else "at least "
+    if size > settings.max_workspace_size:
+        key, weights = "max_workspace_size", {path: stamp.size for path, stamp in stamps.items()}
+        amount = f"{format_bytes(size)}, over the limit of {format_bytes(settings.max_workspace_size)}"
+        largest = [f"{name} ({format_bytes(weight)})" for name, weight in _largest(weights)]
+    elif files > settings.max_workspace_files:
+        key, weights = "max_workspace_files", {path: 1 - stamp.is_folder for path, stamp in stamps.items()}
+        amount = f"{files:,} files, over the limit of {settings.max_workspace_files:,}"
+        largest = [f"{name} ({weight:,} file{'s' * (weight > 1)})" for name, weight in _largest(weights)]
+    else:
+        return
+    raise TransferError(
+        f"The workspace holds {at_least}{amount} for sending. The largest entries: {', '.join(largest)}. "
+        "List them in .fabricignore, use `--link PATH:DST` for data that is already on the target, "
+        f"or raise `{key}` in .fabric."
+    )
+
+
+def overflow(stamps: dict[str, Stamp], settings: Settings) -> list[str]:
+    """The files to leave out so that the rest fit: the deepest if there are too many, then the largest."""
+    if fit(stamps, settings):
+        return []
+    files = sorted((path for path in stamps if not stamps[path].is_folder), key=lambda p: (p.count("/"), p))
+    kept, left = files[: settings.max_workspace_files], files[settings.max_workspace_files :]
+    kept.sort(key=lambda path: stamps[path].size)
+    size = sum(stamps[path].size for path in kept)
+    while size > settings.max_workspace_size:
+        left.append(kept.pop())
+        size -= stamps[left[-1]].size
+    return left
+
+
+def _largest(weights: dict[str, int]) -> list[tuple[str, int]]:
+    tops: Counter[str] = Counter()
+    for path, weight in weights.items():
+        top, slash, _ = path.partition("/")
+        tops[top + slash] += weight
+    return [(printable(name), weight) for name, weight in tops.most_common(5) if weight]

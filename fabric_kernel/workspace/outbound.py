@@ -1,0 +1,136 @@
+"""Sends the host's edits to a remote sandbox."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from fabric_kernel.agent.files.rules import IGNORED, SECRET, Rules
+from fabric_kernel.agent.files.sending import UNSTEADY, Sender, Source
+from fabric_kernel.agent.files.stamps import Stamp, malformed
+from fabric_kernel.agent.files.tracker import Tracker
+from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.link import Link
+from fabric_kernel.workspace import limits
+from fabric_kernel.workspace.feed import Feed
+from fabric_kernel.workspace.inbound import Pending, deletions_first, tell_of_conflict
+from fabric_kernel.workspace.ledger import Ledger, Level
+from fabric_kernel.workspace.outgoing import outcomes, send_all
+from fabric_kernel.workspace.reports import SyncReport, skipped
+from fabric_kernel.workspace.workspace import Workspace
+
+
+class Outbound:
+    """Holds for one version of the rules."""
+
+    def __init__(self, workspace: Workspace, link: Link, ledger: Ledger, rules: Rules) -> None:
+        self._workspace, self._link, self._ledger, self._rules = workspace, link, ledger, rules
+        self._tracker = Tracker(str(workspace.root), self._include)
+        self._suspects = set(ledger.levels)
+        self._doubted: deque[str] = deque()
+        self._carried: set[str] = set()
+
+    def quiet(self) -> bool:
+        if self._suspects or self._doubted:
+            return False
+        return len(self._carried) == len(self._workspace.carried) and self._tracker.quiet()
+
+    def suspect_everything(self) -> None:
+        self._doubted.append("")
+
+    def suspect(self, paths: list[str]) -> None:
+        self._doubted += paths
+
+    def edits(self) -> Pending:
+        """What the sandbox lacks. Blocks."""
+        for path in self._workspace.carried - self._carried:
+            self._carried.add(path)
+            self._tracker.touch(path)
+        while self._doubted:
+            if path := self._doubted.pop():
+                self._suspects.add(path)
+            else:
+                self._tracker.touch()
+                self._suspects.update(self._ledger.levels, self._tracker.known)
+        self._rules.forget_folders()
+        self._suspects.update(self._tracker.changes())
+        edits = {}
+        for path in list(self._suspects):
+            stamp, level = self._tracker.known.get(path), self._ledger.host(path)
+            if stamp != level and (stamp or (level and self._include(path, level.is_folder))):
+                edits[path] = stamp
+        self._suspects = set(edits)
+        return edits
+
+    def check_limits(self, edits: Pending) -> None:
+        """What cells wrote is already there, and does not count."""
+        if any(
+            stamp and stamp.size >= (self._ledger.host(path) or Stamp(0)).size
+            for path, stamp in edits.items()
+        ):
+            wrote, known = self._workspace.authorship.wrote, self._tracker.known
+            if not limits.fit(known, self._workspace.settings):
+                counted = {
+                    path: stamp
+                    for path, stamp in known.items()
+                    if (path in edits or not wrote(path, stamp)) and self._rules.sends(path, stamp.is_folder)
+                }
+                limits.check(counted, self._workspace.settings)
+
+    async def push(self, edits: Pending, feed: Feed, report: SyncReport) -> None:
+        workspace, ledger = self._workspace, self._ledger
+        problems = self._leave_out_excess(edits)
+        total = sum(stamp.size for stamp in edits.values() if stamp)
+        sender = Sender(
+            withholds=self._rules.withholds,
+            on_progress=lambda done: workspace.reporter.progress("Sending the workspace", done, total),
+        )
+        self._tell_of_secrets(edits)
+        with Tree(str(workspace.root)) as tree, self._link.channel("files.push", watch=feed.name) as channel:
+            sources = (Source(tree, path, path, ledger.sandbox(path)) for path in deletions_first(edits))
+            await send_all(channel, sender, sources)
+            async for batch in outcomes(channel):
+                levels: dict[str, Level | None] = {}
+                for path, theirs, problem, conflict in batch:
+                    if path not in edits:
+                        raise malformed("an answer")
+                    if problem != UNSTEADY:
+                        self._suspects.discard(path)
+                    if problem:
+                        problems[path] = problem
+                        continue
+                    ours = sender.stamps.get(path)
+                    levels[path] = Level(ours, theirs) if ours and theirs else None
+                    if conflict:
+                        tell_of_conflict(workspace, report, path, conflict)
+                    elif (stamp := ours or ledger.host(path)) and not stamp.is_folder:
+                        (report.sent if ours else report.deleted).append(path)
+                ledger.update(levels)
+        report.bytes += sender.bytes
+        report.skipped += skipped(problems)
+        workspace.notices.problems("Not sent", problems)
+
+    def close(self) -> None:
+        self._tracker.close()
+
+    def _include(self, path: str, is_folder: bool) -> bool:
+        reason = self._rules.why_not_sent(path, is_folder)
+        return reason is None or (reason == IGNORED and path in self._carried)
+
+    def _leave_out_excess(self, edits: Pending) -> dict[str, str]:
+        """The user has already ignored these, so too many of them is no reason to refuse the rest."""
+        ignored = {path: stamp for path, stamp in edits.items() if stamp and path in self._carried}
+        excess = [
+            path for path in limits.overflow(ignored, self._workspace.settings) if not self._rules.sends(path)
+        ]
+        for path in excess:
+            del edits[path]
+            self._suspects.discard(path)
+        return dict.fromkeys(excess, limits.OVER_THE_LIMIT)
+
+    def _tell_of_secrets(self, edits: Pending) -> None:
+        if self._rules.negates:
+            defaults = Rules(str(self._workspace.root))
+            secrets = [
+                path for path, stamp in edits.items() if stamp and defaults.why_not_sent(path) == SECRET
+            ]
+            self._workspace.notices.about(secrets, "Sending what may be secret, as .fabricignore asks: ")

@@ -1,0 +1,50 @@
+"""What inside a workspace the host itself runs or obeys, and so a sandbox must not change."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import fabric_kernel
+from fabric_kernel.agent.files.rules import CONTROL_NAMES
+from fabric_kernel.config.home import fabric_home
+
+# Nested repositories are looked for while the sandbox starts, so the search must be brief.
+_MAX_FOLDERS, _MAX_ENTRIES = 40, 300
+_PARTS_OF_AN_ENVIRONMENT = ("bin", "Scripts", "lib", "lib64", "Lib", "include", "etc", "share", "pyvenv.cfg")
+
+
+def hidden(root: Path) -> list[Path]:
+    home = fabric_home().resolve()
+    return [home] if root in home.parents else []
+
+
+def host_code(root: Path) -> list[Path]:
+    """The host's Python, and Fabric itself where it is installed from a checkout."""
+    paths = [Path(fabric_kernel.__file__).resolve().parent]
+    for prefix in {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}:
+        paths += [prefix / name for name in _PARTS_OF_AN_ENVIRONMENT] if prefix == root else [prefix]
+    return [path for path in paths if root in path.parents]
+
+
+def protected(root: Path, folder: Path) -> list[Path]:
+    """Real paths only: binding a link would show the sandbox whatever it leads to."""
+    folders = [folder, *(parent for parent in folder.parents if parent.is_relative_to(root))]
+    with contextlib.suppress(OSError), os.scandir(root) as entries:
+        children = [
+            e.path for e in itertools.islice(entries, _MAX_ENTRIES) if e.is_dir(follow_symlinks=False)
+        ]
+        folders += map(Path, children[:_MAX_FOLDERS])
+    candidates = [f"{parent}/{name}" for parent in folders for name in CONTROL_NAMES]
+    real = {Path(path).resolve() for path in (*candidates, *host_code(root)) if os.path.exists(path)}
+    unseen = hidden(root)
+    return sorted(
+        path
+        for path in real
+        if root in path.parents
+        and real.isdisjoint(path.parents)
+        and not any(map(path.is_relative_to, unseen))
+    )

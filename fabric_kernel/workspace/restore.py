@@ -1,0 +1,199 @@
+"""Brings the host's files back to those of a snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import stat
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.files.receiving import DISK_FULL
+from fabric_kernel.agent.files.rules import SECRET, is_notebook
+from fabric_kernel.agent.files.sending import OUTWARD, reason_of
+from fabric_kernel.agent.files.stamps import Stamp, parents
+from fabric_kernel.agent.files.tree import Draft, Tree, check_path
+from fabric_kernel.errors import NotFoundError, SnapshotError, did_you_mean
+from fabric_kernel.snapshots import FileEntry, Store
+from fabric_kernel.workspace import limits, memory
+from fabric_kernel.workspace.authorship import Write
+from fabric_kernel.workspace.capture import Archivist
+from fabric_kernel.workspace.reports import RestoredFiles, printable, skipped
+
+if TYPE_CHECKING:
+    from fabric_kernel.workspace.workspace import Workspace
+
+
+async def restore(
+    workspace: Workspace,
+    store: Store,
+    entries: Sequence[FileEntry],
+    written: set[str],
+    choice: str | Sequence[str],
+) -> RestoredFiles:
+    job = _Restore(workspace, store, entries, choice)
+    report = await job.run(lambda tree: job.restore(tree, written), "Restoring files")
+    workspace.notices.problems("Not restored", job.problems)
+    return report
+
+
+class _Restore(Archivist):
+    def __init__(
+        self, workspace: Workspace, store: Store, entries: Sequence[FileEntry], choice: str | Sequence[str]
+    ) -> None:
+        super().__init__(workspace, store)
+        try:
+            self._entries = {check_path(entry.path): entry for entry in entries}
+        except AgentError:
+            raise SnapshotError("The snapshot names a path outside the workspace. Use another.") from None
+        self.problems: dict[str, str] = {}
+        self._rules = workspace.rules()
+        self._forced = choice != "cells"
+        named = [] if choice in ("cells", "all") else [choice] if isinstance(choice, str) else choice
+        self._named = {posixpath.normpath(path) for path in named}
+        self._everything = choice in ("cells", "all") or "." in self._named
+        self._report = RestoredFiles()
+        self._writes: dict[str, Write] = {}
+        self._remembered: dict[str, Any] = {}
+
+    def restore(self, tree: Tree, written: set[str]) -> RestoredFiles:
+        authorship = self.workspace.authorship
+        inherited = authorship.inherited()
+        self._writes = {p: w for p, w in inherited.items() if self.workspace.notebook or p in written}
+        self._writes |= authorship.current()
+        self._remembered = memory.recall(self.workspace.root, "chunks")
+        present = self._present()
+        self._check_names(present)
+        changes = {}
+        for path in sorted(self._entries.keys() | present.keys()):
+            if self._everything or path in self._named or not self._named.isdisjoint(parents(path)):
+                with self._trying(path):
+                    if self._is_due(tree, path, stamp := tree.stamp(path)):
+                        changes[path] = stamp
+        with contextlib.ExitStack() as drafts:
+            self._apply(tree, changes, drafts)
+        authorship.save()
+        self._report.skipped = skipped(self.problems)
+        return self._report
+
+    def _present(self) -> dict[str, Stamp]:
+        """What a snapshot taken now would hold. One that is over the limits was never in any."""
+        stamps = self.workspace.scan(self._rules)[0] | self.workspace.carried_stamps(self._rules)
+        stamps |= {path: write.stamp for path, write in self._writes.items() if write.stamp}
+        for path in limits.overflow(stamps, self.workspace.settings):
+            del stamps[path]
+        return stamps
+
+    def _check_names(self, present: dict[str, Stamp]) -> None:
+        known = {".", *self._entries, *present}
+        if self._named - known:
+            known.update(parent for path in self._entries for parent in parents(path))
+        for path in sorted(self._named - known):
+            hint = did_you_mean(path, self._entries) or " Give its path from the workspace's top folder."
+            raise NotFoundError(f"The snapshot has no file '{printable(path)}'.{hint}")
+
+    def _is_due(self, tree: Tree, path: str, stamp: Stamp | None) -> bool:
+        entry = self._entries.get(path)
+        is_folder = entry.kind == "folder" if entry else bool(stamp and stamp.is_folder)
+        if (
+            is_notebook(path)
+            or (not entry and not stamp)
+            or (entry and stamp and self._is_same(tree, entry, stamp))
+        ):
+            return False
+        reason = self._rules.why_not_sent(path, is_folder)
+        # Only a download's safety snapshot holds a secret, and only its name brings that back.
+        if self._rules.guards(path) or not (
+            self._rules.returns(path, is_folder) or (reason == SECRET and path in self._named)
+        ):
+            if entry:
+                self.problems[path] = f"it is {reason or 'protected'}"
+            return False
+        if not entry and stamp and not self._could_be_saved(tree, path, stamp):
+            return False
+        write = self._writes.get(path)
+        if stamp is None or self._forced or (write and (entry or write.created)):
+            return True
+        if stamp and not stamp.is_folder:
+            self._report.kept.append(path)
+        return False
+
+    def _could_be_saved(self, tree: Tree, path: str, stamp: Stamp) -> bool:
+        """A snapshot holds no outward link and no key, so their absence from it says nothing."""
+        if stamp.is_link:
+            return tree.inner_target(path, tree.read_link(path)) is not None
+        return not stamp.is_file or not self._rules.withholds(path, tree.start_of(path))
+
+    def _is_same(self, tree: Tree, entry: FileEntry, stamp: Stamp) -> bool:
+        if entry.kind == "folder":
+            return stamp.is_folder
+        if entry.kind == "link":
+            return stamp.is_link and tree.inner_target(entry.path, tree.read_link(entry.path)) == entry.target
+        if not stamp.is_file or stamp.size != entry.size or (stamp.mode ^ entry.mode) & 0o377:
+            return False
+        if self._remembered.get(entry.path) == [list(stamp), entry.chunks]:
+            return True
+        with tree.open(entry.path)[0] as file:
+            return all(file.read(len(data)) == data for data in self.store.read(entry.chunks))
+
+    def _apply(self, tree: Tree, changes: dict[str, Stamp | None], cleanup: contextlib.ExitStack) -> None:
+        """Every new version is written out first, so a full disk or a damaged snapshot changes nothing."""
+        drafts: dict[str, Draft] = {}
+        for path in changes:
+            if (entry := self._entries.get(path)) and entry.kind != "folder":
+                with self._trying(path):
+                    drafts[path] = self._draft(tree, entry, cleanup)
+        replaced = [path for path, stamp in changes.items() if stamp and not stamp.is_folder]
+        saved = self.keep_safe(tree, replaced, "before a restore")[1] if replaced else {}
+        for path in replaced:
+            if saved.get(path) != tree.stamp(path):
+                self.problems[path] = "its present version could not be saved first"
+        due = [path for path in changes if path not in self.problems]
+        for path in reversed(due):
+            entry, before = self._entries.get(path), changes[path]
+            if before and (not entry or before.is_folder != (entry.kind == "folder")):
+                with self._trying(path):
+                    if tree.remove(path) and not entry:
+                        self._done(path, before, None)
+        for path in due:
+            with self._trying(path):
+                if path in drafts:
+                    self._done(path, changes[path], drafts[path].commit(path))
+                elif path in self._entries:
+                    tree.make_folder(path, self._entries[path].mode)
+                    self._done(path, changes[path], tree.stamp(path))
+
+    def _draft(self, tree: Tree, entry: FileEntry, cleanup: contextlib.ExitStack) -> Draft:
+        if entry.kind == "link" and (
+            not entry.target or tree.inner_target(entry.path, entry.target) != entry.target
+        ):
+            raise OSError(0, OUTWARD)
+        # It waits in the nearest folder that exists, and its time is now: to other tools this is an edit.
+        nearest = next((p + "/" for p in parents(entry.path) if (s := tree.stamp(p)) and s.is_folder), "")
+        stamp = Stamp(stat.S_IFREG | entry.mode, entry.size)
+        draft = tree.draft(nearest, stamp, entry.target if entry.kind == "link" else None)
+        cleanup.callback(draft.discard)
+        for data in self.store.read(entry.chunks) if entry.kind == "file" else ():
+            draft.write(data)
+            self.advance(len(data))
+        draft.seal()
+        return draft
+
+    def _done(self, path: str, before: Stamp | None, after: Stamp | None) -> None:
+        if path in self._writes:
+            self.workspace.authorship.record(path, before, after)
+        if after:
+            self.workspace.carry(self._rules, path, after.is_folder)
+        if (stamp := after or before) and not stamp.is_folder:
+            report = self._report
+            (report.added if not before else report.restored if after else report.removed).append(path)
+
+    @contextlib.contextmanager
+    def _trying(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            self.problems[path] = reason_of(error)

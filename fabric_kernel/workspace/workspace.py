@@ -1,0 +1,163 @@
+"""One notebook's workspace on the host. It lives across that notebook's sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
+from fabric_kernel.agent.files.stamps import Stamp, parents, walk
+from fabric_kernel.config.settings import Settings
+from fabric_kernel.config.target import DataLink
+from fabric_kernel.config.text import read_text
+from fabric_kernel.errors import ConfigError
+from fabric_kernel.reporting import Reporter
+from fabric_kernel.workspace import memory, protection
+from fabric_kernel.workspace.authorship import Authorship, look
+from fabric_kernel.workspace.failures import explained
+from fabric_kernel.workspace.reports import CapturedFiles, Notices, RestoredFiles
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import FileEntry, Store
+
+_DOUBTS = "an ignore file that a cell wrote"
+
+
+class Workspace:
+    def __init__(
+        self, root: Path, folder: Path, settings: Settings, reporter: Reporter, notebook: str = ""
+    ) -> None:
+        """`notebook` names the notebook across its kernels, so that a restore knows their writes too."""
+        self.root, self.folder, self.settings, self.reporter = root, folder, settings, reporter
+        self.relative_folder = folder.relative_to(root).as_posix()
+        self.notebook = notebook
+        self.notices = Notices(reporter)
+        self.authorship = Authorship(root, notebook)
+        self.carried: set[str] = set()
+        """Ignored paths that travel all the same, because a cell or an upload put them in a sandbox."""
+        self._ignore_file = os.path.join(root, IGNORE_FILE)
+
+    @property
+    def written(self) -> set[str]:
+        """The files that this notebook's cells wrote or deleted, and that nobody has changed since."""
+        writes = self.authorship.current()
+        return {path for path, write in writes.items() if not (write.stamp and write.stamp.is_folder)}
+
+    def protected_paths(self) -> list[Path]:
+        """What exists in the workspace that a local sandbox may only read."""
+        return protection.protected(self.root, self.folder)
+
+    def hidden_paths(self) -> list[Path]:
+        """What in the workspace a local sandbox must not see."""
+        return protection.hidden(self.root)
+
+    def rules(self, links: Iterable[DataLink] = ()) -> Rules:
+        """As `.fabricignore` stands now. Raises `ConfigError` if it can't be read."""
+        version = self.rules_version()
+        lines = read_text(Path(self._ignore_file)).split("\n") if version else []
+        return Rules(
+            str(self.root),
+            lines,
+            apart=[*self._relative(self.hidden_paths()), *(link.destination for link in links)],
+            protected=self._relative(protection.host_code(self.root)),
+            trusted=not lines or memory.recall(self.root, _DOUBTS).get("version") != list(version),
+        )
+
+    def rules_version(self) -> tuple[int, ...]:
+        try:
+            status = os.stat(self._ignore_file)
+        except OSError:
+            return ()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def doubt_rules(self) -> None:
+        """A cell wrote `.fabricignore`. Until the user saves it, it can't bring back a secret."""
+        memory.remember(self.root, _DOUBTS, {"version": self.rules_version()})
+        with contextlib.suppress(ConfigError):
+            if self.rules().negates:
+                self.reporter.notice(
+                    f"A cell wrote {IGNORE_FILE}, so its `!` lines bring back no secrets. "
+                    "Read it, then save it from an editor to confirm it."
+                )
+
+    def record(self, rules: Rules, path: str, before: Stamp | None, after: Stamp | None) -> None:
+        """Note that a cell changed `path`."""
+        self.authorship.record(path, before, after)
+        if after:
+            self.carry(rules, path, after.is_folder)
+
+    def carry(self, rules: Rules, path: str, is_folder: bool = False) -> None:
+        if rules.why_not_sent(path, is_folder) == IGNORED:
+            self.carried.update((path, *parents(path)))
+
+    def carried_stamps(self, rules: Rules) -> dict[str, Stamp]:
+        found = {path: stamp for path in self.carried.copy() if (stamp := look(self.root, path))}
+        return {path: s for path, s in found.items() if rules.why_not_sent(path, s.is_folder) == IGNORED}
+
+    def scan(self, rules: Rules) -> tuple[dict[str, Stamp], bool]:
+        """What is sent, and whether that is all: far past the limit the scan gives up. Blocks."""
+        from fabric_kernel.workspace.limits import gather
+
+        return gather(walk(str(self.root), rules.sends), self.settings)
+
+    async def check_sendable(self, links: Iterable[DataLink] = ()) -> None:
+        """Raise `TransferError` if the workspace, less what `links` stand in for, is over a limit."""
+        from fabric_kernel.workspace.limits import check
+
+        stamps, complete = await asyncio.to_thread(self.scan, self.rules(links))
+        check(stamps, self.settings, complete)
+
+    async def measure(self, links: Iterable[DataLink] = ()) -> tuple[int, int]:
+        """The number of files and bytes that a new copy would be sent."""
+        from fabric_kernel.workspace.limits import totals
+
+        rules = self.rules(links)
+        return await asyncio.to_thread(lambda: totals(self.scan(rules)[0] | self.carried_stamps(rules)))
+
+    async def capture(self, store: Store) -> CapturedFiles:
+        """Put the host's files in `store`. Files that have not changed since the last time are not read."""
+        from fabric_kernel.workspace.capture import capture
+
+        with explained():
+            return await capture(self, store)
+
+    async def restore(
+        self,
+        store: Store,
+        entries: Sequence[FileEntry],
+        written: Iterable[str] = (),
+        choice: str | Sequence[str] = "cells",
+    ) -> RestoredFiles:
+        """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
+
+        `choice` is `cells`, `all`, `none`, or paths within the workspace. `written` is the snapshot's own
+        list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
+        """
+        from fabric_kernel.workspace.restore import restore
+
+        if choice == "none":
+            return RestoredFiles()
+        with explained():
+            return await restore(self, store, entries, set(written), choice)
+
+    def host_only_hint(self, error_text: str, sandbox_workspace: str = "") -> str | None:
+        """How to bring in a missing path that exists on the host. Show it to the user, never to a sandbox."""
+        from fabric_kernel.workspace.hints import host_only_hint
+
+        return host_only_hint(self, error_text, sandbox_workspace)
+
+    def inside(self, path: str) -> str | None:
+        """The absolute `path` relative to the root, going by its text alone. None if it is elsewhere."""
+        if not Path(path).is_relative_to(self.root):
+            return None
+        return "/".join(Path(path).relative_to(self.root).parts)
+
+    def close(self) -> None:
+        self.authorship.save()
+
+    def _relative(self, paths: list[Path]) -> list[str]:
+        return [path.relative_to(self.root).as_posix() for path in paths]
