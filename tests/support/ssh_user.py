@@ -77,6 +77,8 @@ async def linked(target, user=None, timeout=15):
         try:
             await link.open()
             yield link
+            if not link.failure:
+                await link.stop_agent()
         finally:
             await link.close()
 
