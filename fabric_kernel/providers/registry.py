@@ -40,6 +40,8 @@ def load_provider(name: str) -> type[Provider]:
         found = getattr(importlib.import_module(module), attribute)
         if not issubclass(found, Provider):
             raise TypeError(f"{attribute} is not a Provider")
+        if found.__abstractmethods__:
+            raise TypeError(f"{attribute} lacks {', '.join(sorted(found.__abstractmethods__))}")
     except (Exception, SystemExit) as error:
         raise UnavailableError(
             f"The provider plugin '{name}' ({reference}) is broken: {type(error).__name__}: {error}. "

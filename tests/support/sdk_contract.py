@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
+import random
 import sys
 import time
 
 import pytest
 
+from fabric_kernel.agent.commands import STDIN
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -16,6 +18,7 @@ from fabric_kernel.errors import (
     TransientError,
     UnavailableError,
 )
+from fabric_kernel.link import Destination, Link
 from fabric_kernel.providers import Machine, run_to_end
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import echo, new_request, open_provider
@@ -78,8 +81,12 @@ class SdkContract(ProviderContract):
     @pytest.mark.parametrize("key", ["wrong-secret", "two\nlines-secret", "ключ-secret"])
     async def test_a_wrong_key_is_named_but_never_shown(self, service, provider, monkeypatch, key):
         monkeypatch.setenv(self.key_name, key)
+        request = new_request()
         with pytest.raises(AuthError, match=self.key_name) as refusal:
-            await provider.create(new_request())
+            await provider.create(request)
+        await provider.destroy(Machine(request.id))
+        with pytest.raises(AuthError):
+            await provider.destroy(Machine("fab-made-earlier"))
         assert "-secret" not in str(refusal.value)
         assert not service.live
 
@@ -152,9 +159,28 @@ class SdkContract(ProviderContract):
         with pytest.raises(TransientError):
             await process.write(b"late\n")
 
+    async def test_the_link_loses_no_byte_to_a_cut_or_a_pause(self, service, provider, machine):
+        link = Link(provider, machine, Destination())
+        await link.open()
+        try:
+            with link.channel("exec.run", argv=["cat"]) as cat:
+                for fault in (
+                    service.cut_streams,
+                    service.expire if provider.pausable else service.cut_streams,
+                ):
+                    sent, received = random.Random(0).randbytes(500_000), b""
+                    await cat.send(STDIN + sent)
+                    while len(received) < len(sent):
+                        piece = (await cat.receive())[1:]
+                        if not received:
+                            fault()
+                        received += piece
+                    assert received == sent
+            assert await link.call("exec.run", argv=["sh", "-c", "exit 3"]) == 3
+        finally:
+            await link.close()
+
     async def test_a_lease_is_short_and_renewed(self, service, provider, machine):
-        if not provider.leased:
-            pytest.skip("has a fixed lifetime")
         (box,) = service.live
         assert box.expires == pytest.approx(time.time() + 300, abs=60)
         for _ in range(2):

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import ipaddress
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from importlib.machinery import PathFinder
@@ -69,6 +70,7 @@ class SdkProvider(Provider):
         super().__init__(target, host)
         self.sdk: Any = None
         self._unanswered: set[str] = set()
+        self._never_let_in: set[str] = set()
 
     @abstractmethod
     async def _create(self, request: Request) -> Machine: ...
@@ -122,6 +124,9 @@ class SdkProvider(Provider):
             if self.sdk is not None:
                 self._unanswered.add(request.id)
             raise
+        except (AuthError, UnavailableError):
+            self._never_let_in.add(request.id)
+            raise
 
     async def attach(self, machine: Machine) -> None:
         await self._call_on(machine, self._attach)
@@ -140,7 +145,9 @@ class SdkProvider(Provider):
         return await self._call(lambda: self._find({OWNER_TAG: self.host.owner}))
 
     async def destroy(self, machine: Machine) -> None:
-        with contextlib.suppress(SandboxGoneError):
+        # The clean-up after a create that was not let in meets the same refusal, with nothing to remove.
+        refusals = (AuthError, UnavailableError) if machine.id in self._never_let_in else ()
+        with contextlib.suppress(SandboxGoneError, *refusals):
             await self._call_on(machine, self._destroy)
 
     async def _call_on(
@@ -216,6 +223,11 @@ class SdkProvider(Provider):
             if key := self.key(name):
                 text = text.replace(key, f"<{name}>")
         return " ".join(text.split())[:_DETAIL_LENGTH].rstrip(".")
+
+    @staticmethod
+    def rate_limit_or_quota(error: Exception) -> int:
+        """The status for a service that gives both one code. Only a rate limit passes."""
+        return 429 if re.search(r"\brate.?limit\b|too many requests", str(error), re.IGNORECASE) else 402
 
     def gone(self, cause: str = "it expired or was deleted") -> SandboxGoneError:
         return SandboxGoneError(f"The sandbox is no longer on {self.title}: {cause}.")

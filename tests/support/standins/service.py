@@ -218,7 +218,8 @@ class StandIn:
         if key != KEY:
             raise Refusal(401, f"Invalid API key {key}")
         if self.faults:
-            raise Refusal(self.faults.pop(0), "Something went wrong")
+            status = self.faults.pop(0)
+            raise Refusal(status, "Rate limit exceeded" if status == 429 else "Something went wrong")
 
     def new_box(self, request, tags, sandbox_id=None):
         if len(self.live) >= self.quota:

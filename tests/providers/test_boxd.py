@@ -1,0 +1,48 @@
+import time
+
+import pytest
+
+from fabric_kernel.errors import ProviderError, UsageError
+from tests.support.sdk_contract import SdkContract, say
+from tests.support.standins.boxd import BoxdStandIn
+
+
+class TestBoxd(SdkContract):
+    name, stand_in, key_name = "boxd", BoxdStandIn, "BOXD_API_KEY"
+
+    async def test_a_vm_is_private_and_not_kept_for_ever(self, create_with):
+        box = await create_with()
+        assert box.request.isolated and box.request.config.idle_ignore_outbound
+        assert box.request.config.network.HasField("ssh") and not box.request.config.network.ssh
+        assert (box.public_port, box.bot_protection, box.egress) == ("9", "on", [])
+        assert box.request.delete_after_secs == 300
+        assert box.delete_at == pytest.approx(time.time() + 300 + 24 * 3600, abs=60)
+
+    async def test_options_reach_the_service(self, create_with):
+        box = await create_with(image="mine", cpus=1, memory=9 << 30, network=False)
+        assert (box.request.image_ref, box.request.config.vcpu, box.egress) == ("mine", 4, ["none"])
+        box = await create_with(network=("*.example.org", "192.0.2.1"))
+        assert box.egress == ["*.example.org", "192.0.2.1/32"]
+
+    async def test_what_boxd_lacks_is_refused_before_any_call(self, service, create_with):
+        with pytest.raises(UsageError, match="8 CPUs and 32G"):
+            await create_with(memory=33 << 30)
+        with pytest.raises(UsageError, match="IPv6"):
+            await create_with(network=("2001:db8::/32",))
+        assert not service.calls
+
+    async def test_a_vm_that_fails_to_boot_is_not_retried(self, service, create_with):
+        with pytest.raises(ProviderError, match=r"could not start.*failed"):
+            await create_with(image="unbootable")
+        assert service.calls["CreateVm"] == 1
+
+    async def test_renewing_restarts_the_idle_clock(self, service, provider, machine):
+        service.live[0].reached -= 200
+        await provider.renew(machine, 300)
+        assert service.live[0].expires == pytest.approx(time.time() + 300, abs=60)
+
+    @pytest.mark.parametrize("sleep", ["hibernated", "suspended"])
+    async def test_a_start_on_a_sleeping_vm_wakes_it(self, service, provider, machine, sleep):
+        service.live[0].sleep = sleep
+        service.expire()
+        assert await say(provider, machine, "echo awake") == "awake"
