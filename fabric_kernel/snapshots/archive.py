@@ -6,10 +6,10 @@ import re
 from typing import IO
 
 from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address
-from fabric_kernel.snapshots.chunks import ChunkWriter
 from fabric_kernel.snapshots.manifest import MAX_MANIFEST_BYTES, Manifest, NewerFormatError
 from fabric_kernel.snapshots.shapes import ShapeError, require
 from fabric_kernel.snapshots.store import Store
+from fabric_kernel.snapshots.writer import ChunkWriter
 
 MAGIC = b"fabric-snapshot "
 _VERSION = 1

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT, address, in_parallel
-from fabric_kernel.agent.chunks.packs import PackWriter, Place
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT, address
+from fabric_kernel.agent.chunks.packs import Place
 from fabric_kernel.agent.chunks.progress import BYTES, VARIABLE
-from fabric_kernel.agent.chunks.transfer import Located, batches, decode, off_loop, send_chunks, size_of
+from fabric_kernel.agent.chunks.transfer import Located, decode, off_loop, send_chunks, size_of
 from fabric_kernel.agent.wire.channel import Channel
 from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
+from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError
 from fabric_kernel.reporting import Reporter, format_bytes, format_duration
 from fabric_kernel.snapshots import shapes
-from fabric_kernel.snapshots.chunks import ChunkWriter
-from fabric_kernel.snapshots.failures import storing
-from fabric_kernel.snapshots.staging import open_staging, staged_packs
+from fabric_kernel.snapshots.failures import bad_answer, expect, storing
+from fabric_kernel.snapshots.staging import copy_in, copy_out, open_staging
 from fabric_kernel.snapshots.store import Store
+from fabric_kernel.snapshots.writer import ChunkWriter
 
 if TYPE_CHECKING:
     from fabric_kernel.link import Link
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 Saved = dict[str, Any]
 Advance = Callable[[int], None]
 
-_COPY_BATCH = 32 << 20
+_MAX_SHOWN = 100_000
 
 
 class StateCarrier:
@@ -40,8 +39,9 @@ class StateCarrier:
         """`private` is the host's path of a local sandbox's private folder."""
         self.reporter = reporter
         self._link, self._store, self._private = link, store, private
-        self._shown: dict[str, set[str]] = {}
-        """By pin, the chunks that this sandbox was given or has shown that it has."""
+        self._own_packs: set[str] = set()
+        self._shown: set[str] = set()
+        """Chunks that this sandbox was given, or has shown that it has."""
 
     async def save(self, names: list[str] | None = None) -> Saved:
         """Save variables inside the sandbox only."""
@@ -73,16 +73,18 @@ class StateCarrier:
         return size
 
     async def fetch(self, saved: Saved) -> int:
-        """Bring home what the store lacks, each chunk verified, and return the new bytes."""
+        """Bring home what the store lacks, and return the new bytes."""
         chunks = _chunks(saved)
         with await off_loop(self._store.writer) as writer, open_staging(self._private) as staging:
+            writer.own_packs = self._own_packs
             wanted = await off_loop(writer.reserve, chunks)
             if self._private:
                 # Or a sandbox could name a chunk of another snapshot, and be given it by a restore.
-                wanted = list({*wanted, *set(chunks).difference(*self._shown.values())})
+                wanted = list({*wanted, *set(chunks).difference(self._shown)})
             if wanted or not self._private:
                 await self._fetch(_pin(saved), wanted, writer, staging)
-        self._shown[_pin(saved)] = set(chunks)
+            await off_loop(writer.flush)
+        self._remember(chunks)
         return writer.bytes_new
 
     async def send(self, saved: Saved) -> int:
@@ -90,22 +92,19 @@ class StateCarrier:
         chunks, source = _chunks(saved), self._store.source()
         with self._link.channel("chunks.take", pin=_pin(saved), chunks=chunks) as channel:
             answer = await channel.receive_json()
-            _expect(
-                isinstance(answer, list) and all(map(shapes.is_chunk, answer)), "a list that is not valid"
-            )
+            expect(isinstance(answer, list) and all(map(shapes.is_chunk, answer)), "a list that is not valid")
             lacking = set(answer)
             located = await off_loop(source.locate, [chunk for chunk in chunks if chunk in lacking])
             advance = self._meter("Sending variables", size_of(located))
-            with source.open() as packs, open_staging(self._private) as staging:
-                read = functools.partial(source.read, packs)
+            with source, open_staging(self._private) as staging:
                 if staging is None:
-                    await send_chunks(channel, located, read, advance)
+                    await send_chunks(channel, located, source.read, advance)
                 else:
                     with storing(self._private or Path()):
-                        await _copy_out(located, read, staging, advance)
+                        await copy_out(located, source, staging, advance)
             channel.finish()
             await channel.result()
-        self._shown.setdefault(_pin(saved), set()).update(chunk for chunk, _ in located)
+        self._remember([chunk for chunk, _ in located])
         return size_of(located)
 
     async def load(self, saved: Saved, *, replace: bool = True, timeout: float | None) -> dict[str, Any]:
@@ -129,7 +128,6 @@ class StateCarrier:
 
     async def release(self, saved: Saved) -> None:
         """Let the sandbox drop this state. Releasing twice is harmless."""
-        self._shown.pop(_pin(saved), None)
         await self._link.call("chunks.release", pin=_pin(saved))
 
     async def room(self) -> int | None:
@@ -147,9 +145,9 @@ class StateCarrier:
                 awaited = set(wanted)
                 async for message in channel:
                     advance(await off_loop(_accept_batch, message, awaited, writer))
-                _expect(not awaited, "only some of the data")
+                expect(not awaited, "only some of the data")
             else:
-                await _copy_in(located, staging, writer, advance)
+                await copy_in(located, staging, writer, advance)
                 channel.finish()
             await channel.result()
 
@@ -162,6 +160,12 @@ class StateCarrier:
                 if not self._link.trouble:
                     raise
 
+    def _remember(self, chunks: list[str]) -> None:
+        if len(self._shown) > _MAX_SHOWN:
+            self._shown.clear()
+            self._own_packs.clear()
+        self._shown.update(chunks)
+
     def _meter(self, text: str, total: int) -> Advance:
         done = 0
 
@@ -173,50 +177,24 @@ class StateCarrier:
         return advance
 
 
-async def _copy_in(located: list[Located], staging: int, writer: ChunkWriter, advance: Advance) -> None:
-    def copy(item: Located) -> None:
-        try:
-            data = packs.read(item[1])
-        except OSError:
-            data = b""
-        _expect(writer.accept(item[0], data), "data that does not match its hash")
-
-    with staged_packs(staging) as packs:
-        for batch in batches(sorted(located, key=lambda item: item[1]), _COPY_BATCH):
-            await off_loop(in_parallel, copy, batch)
-            packs.close()
-            advance(size_of(batch))
-
-
-async def _copy_out(
-    located: list[Located], read: Callable[[str, Place], bytes], staging: int, advance: Advance
-) -> None:
-    with PackWriter(staging) as packs:
-        for batch in batches(located, _COPY_BATCH):
-            await off_loop(
-                in_parallel, lambda item: packs.add(item[0], item[1].fingerprint, read(*item)), batch
-            )
-            advance(size_of(batch))
-
-
 def _accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
     size = 0
     try:
         for chunk, _, data in decode(message):
-            _expect(chunk in awaited, "data that was not asked for")
-            _expect(writer.accept(chunk, data), "data that does not match its hash")
+            expect(chunk in awaited, "data that was not asked for")
+            expect(writer.accept(chunk, data), "data that does not match its hash")
             awaited.remove(chunk)
             size += len(data)
     except ProtocolError as error:
-        raise _refusal(str(error)) from error
+        raise bad_answer(str(error)) from error
     return size
 
 
 def _located(chunks: list[str], answer: Any) -> list[Located]:
-    _expect(isinstance(answer, list) and len(answer) == len(chunks), "a list that is not valid")
+    expect(isinstance(answer, list) and len(answer) == len(chunks), "a list that is not valid")
     for row in answer:
         valid = isinstance(row, list) and len(row) == 3 and shapes.is_text(row[0])
-        _expect(
+        expect(
             valid and all(map(shapes.is_count, row[1:])) and row[2] <= CHUNK_SIZE, "a list that is not valid"
         )
     return [
@@ -242,13 +220,4 @@ def _check(check: Callable[[Any], None], answer: Any) -> None:
     try:
         check(answer)
     except shapes.ShapeError as error:
-        raise _refusal(f"an answer that is not valid ({error})") from error
-
-
-def _expect(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise _refusal(otherwise)
-
-
-def _refusal(what: str) -> SnapshotError:
-    return SnapshotError(f"The sandbox gave {what}. Try again, or go on in a new sandbox.")
+        raise bad_answer(f"an answer that is not valid ({error})") from error

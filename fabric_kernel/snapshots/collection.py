@@ -1,4 +1,4 @@
-"""Frees the space of chunks that nothing refers to, and drops damaged ones."""
+"""Frees the space of chunks that nothing refers to, and of torn writes."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import Iterable
 
+from fabric_kernel.agent.chunks.hashing import fingerprint
 from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, SMALL_PACK, PackWriter, Table
 from fabric_kernel.errors import SnapshotError
-from fabric_kernel.snapshots.chunks import ChunkSource
 from fabric_kernel.snapshots.claims import STALE_AFTER
 from fabric_kernel.snapshots.failures import DamagedChunkError, is_disk_full, storing
 from fabric_kernel.snapshots.index import Index, boot_time
+from fabric_kernel.snapshots.source import ChunkSource
 
 # Systems write their cache to disk well within this time.
 _WRITE_BACK = 120.0
@@ -45,7 +46,7 @@ def remove_strays(index: Index) -> int:
         known = {name for (name,) in db.execute("SELECT name FROM packs")}
     strays = [entry.path for entry in os.scandir(index.packs) if entry.name not in known]
     freed = 0
-    for path in (*strays, *index.manifests.glob(".*.tmp")):
+    for path in (*strays, *map(str, index.manifests.glob(".*.tmp"))):
         with contextlib.suppress(FileNotFoundError):
             status = os.stat(path)
             if time.time() - status.st_mtime > STALE_AFTER:
@@ -54,23 +55,15 @@ def remove_strays(index: Index) -> int:
     return freed
 
 
-def drop_damaged(index: Index, chunks: Iterable[str]) -> None:
-    """Read these, so that later snapshots rely on none that is damaged."""
-    source = ChunkSource(index)
-    with source.open() as packs:
-        for chunk, place in index.locate(chunks).items():
-            with contextlib.suppress(DamagedChunkError):
-                source.read(packs, chunk, place)
-
-
 def drop_torn_writes(index: Index) -> None:
     """Snapshots don't wait for the disk, so after a restart the last packs before it are read once."""
-    earlier, before = "FROM packs WHERE boot < ?", boot_time() - _CLOCK_DRIFT
+    query = "SELECT name, written FROM packs WHERE boot < ?"
     with index.transaction() as db:
-        packs = db.execute(f"SELECT name, written, boot {earlier}", (before,)).fetchall()
+        packs = db.execute(query, (boot_time() - _CLOCK_DRIFT,)).fetchall()
     if packs:
-        last = max(written for _, written, _ in packs)
-        drop_damaged(index, _chunks_in(index, [p[0] for p in packs if p[1] > last - _WRITE_BACK]))
+        last = max(written for _, written in packs)
+        recent = [name for name, written in packs if written > last - _WRITE_BACK]
+        ChunkSource(index).damaged(index.locate(_chunks_in(index, recent)))
         with index.transaction() as db:
             db.executemany("UPDATE packs SET boot = NULL WHERE name = ?", [pack[:1] for pack in packs])
 
@@ -97,7 +90,7 @@ def _remove_empty_packs(index: Index) -> int:
 
 def _repack(index: Index, packs: set[str]) -> int:
     """Copy what lives in these packs to new ones, as far as the disk allows. Returns the bytes written."""
-    source, lengths = ChunkSource(index), []
+    lengths = []
 
     def register(table: Table) -> None:
         index.add_pack(table)
@@ -106,7 +99,7 @@ def _repack(index: Index, packs: set[str]) -> int:
     try:
         with (
             storing(index.folder),
-            source.open() as reader,
+            ChunkSource(index) as source,
             PackWriter(index.packs, register, durable=True) as writer,
         ):
             with index.transaction():
@@ -115,7 +108,8 @@ def _repack(index: Index, packs: set[str]) -> int:
                 index.unplace(set(chunks) - set(places))
             for chunk, place in places.items():
                 with contextlib.suppress(DamagedChunkError):
-                    writer.add(chunk, place.fingerprint, source.read(reader, chunk, place))
+                    data = source.read(chunk, place)
+                    writer.add(chunk, fingerprint(data), data)
     except SnapshotError as error:
         if not is_disk_full(error.__cause__):
             raise

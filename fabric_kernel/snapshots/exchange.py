@@ -35,7 +35,9 @@ def export_snapshot(store: Store, manifest: Manifest, path: Path, format: str = 
             os.fsync(file.fileno())
         draft.replace(destination)
     except DamagedChunkError as error:
-        raise refusal(f"Snapshot '{manifest.label}'", "some of its data has changed on disk") from error
+        raise refusal(
+            f"Snapshot '{manifest.label}'", "some of its data is missing or does not match its hash"
+        ) from error
     except OSError as error:
         raise SnapshotError(f"Can't write {path}: {error.strerror}. Choose another place.") from error
     finally:

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from typing import IO
 
 from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE
-from fabric_kernel.snapshots.chunks import ChunkWriter
 from fabric_kernel.snapshots.json_stream import JsonStream
 from fabric_kernel.snapshots.manifest import FileEntry, Manifest
 from fabric_kernel.snapshots.shapes import ShapeError, is_name, require
 from fabric_kernel.snapshots.store import Store
+from fabric_kernel.snapshots.writer import ChunkWriter
 
 MAX_FILES = 1_000_000
 
@@ -56,7 +56,7 @@ def read(file: IO[bytes], writer: ChunkWriter, store: Store) -> Manifest:
                 manifest.files = []
                 for _ in stream.items():
                     require(len(manifest.files) < MAX_FILES, f"it has over {MAX_FILES:,} files")
-                    with tempfile.SpooledTemporaryFile(_BLOCK, dir=store.folder) as spool:
+                    with tempfile.SpooledTemporaryFile(_BLOCK, dir=str(store.folder)) as spool:
                         manifest.files.append(_read_file(stream, writer, spool))
             elif key == "workspacePath" and stream.peek() == '"':
                 root = stream.string()

@@ -23,6 +23,15 @@ def refusal(subject: str, problem: Exception | str) -> SnapshotError:
     return SnapshotError(f"{subject} is damaged: {problem}. Nothing was changed; use another snapshot.")
 
 
+def bad_answer(what: str) -> SnapshotError:
+    return SnapshotError(f"The sandbox gave {what}. Try again, or go on in a new sandbox.")
+
+
+def expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise bad_answer(otherwise)
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -12,14 +12,18 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT, address
 from fabric_kernel.agent.chunks.packs import SUFFIX, Place, Table, read_table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.claims import claims_of
 from fabric_kernel.snapshots.failures import storing
 from fabric_kernel.snapshots.manifest import Manifest
 from fabric_kernel.snapshots.shapes import ShapeError, is_id
+
+UNVERIFIED = NO_FINGERPRINT
+"""Stands for the fingerprint of a chunk whose address the host has not checked yet."""
 
 _VERSION = 1
 _SCHEMA = """
@@ -43,6 +47,7 @@ CREATE TABLE uses (snapshot TEXT PRIMARY KEY, chunks TEXT)
 """
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|afs|9p|fuse\.|virtiofs")
 _PATIENCE = 120.0
+_MAX_PARAMETERS = 900
 
 
 def boot_time() -> float:
@@ -84,18 +89,14 @@ class Index:
                 db.rollback()
 
     def locate(self, chunks: Iterable[str]) -> Table:
-        """The places of those that the store has. A pack that is gone or cut short has none."""
-        query = "SELECT pack, offset, size, fingerprint FROM chunks WHERE id = ? AND pack IS NOT NULL"
-        places, lengths = {}, {}
+        """The places of those that the store has, in order. A pack that is gone or cut short has none."""
+        chunks = list(chunks)
+        query = "SELECT id, pack, offset, size, fingerprint FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
-            for chunk in chunks:
-                if row := db.execute(query, (chunk,)).fetchone():
-                    place = Place(*row)
-                    if place.pack not in lengths:
-                        lengths[place.pack] = self.pack_length(place.pack)
-                    if place.offset + place.size <= lengths[place.pack]:
-                        places[chunk] = place
-        return places
+            places = {row[0]: Place._make(row[1:]) for row in _for_all(db, query, chunks)}
+            lengths = {pack: self.pack_length(pack) for pack in {place.pack for place in places.values()}}
+        found = ((chunk, places[chunk]) for chunk in chunks if chunk in places)
+        return {chunk: place for chunk, place in found if place.offset + place.size <= lengths[place.pack]}
 
     def pack_length(self, pack: str) -> int:
         try:
@@ -104,25 +105,36 @@ class Index:
             return 0
 
     def add_pack(self, table: Table) -> None:
-        """From now on its chunks are read from this pack."""
+        """From now on its chunks are read from this pack, but an unverified one never displaces another."""
         pack, size = next(iter(table.values())).pack, sum(place.size for place in table.values())
         with self.transaction() as db:
-            self.unplace(table)
-            db.execute("REPLACE INTO packs VALUES (?, ?, 0, ?, ?)", (pack, size, time.time(), boot_time()))
+            rivals = self.locate(c for c, place in table.items() if place.fingerprint == UNVERIFIED)
+            dead = sum(table[chunk].size for chunk in rivals)
+            db.execute(
+                "REPLACE INTO packs VALUES (?, ?, ?, ?, ?)", (pack, size, dead, time.time(), boot_time())
+            )
+            self.unplace(table.keys() - rivals.keys())
             db.executemany(
                 "INSERT INTO chunks VALUES (?1, ?2, ?3, ?4, ?5, 0) ON CONFLICT (id)"
                 " DO UPDATE SET pack = ?2, offset = ?3, size = ?4, fingerprint = ?5",
-                [(chunk, *place) for chunk, place in table.items()],
+                [(chunk, *place) for chunk, place in table.items() if chunk not in rivals],
+            )
+
+    def mark_verified(self, verified: Table) -> None:
+        """Each of these places was found to hold its chunk, which has the fingerprint given."""
+        with self.transaction() as db:
+            db.executemany(
+                "UPDATE chunks SET fingerprint = ? WHERE id = ? AND pack = ?",
+                [(place.fingerprint, chunk, place.pack) for chunk, place in verified.items()],
             )
 
     def unplace(self, chunks: Iterable[str]) -> None:
         """Count their bytes as dead. Whoever has such a chunk next writes it again."""
-        query = "SELECT size, pack FROM chunks WHERE id = ? AND pack IS NOT NULL"
+        query = "SELECT size, pack, id FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
-            for chunk in chunks:
-                if row := db.execute(query, (chunk,)).fetchone():
-                    db.execute("UPDATE packs SET dead = dead + ? WHERE name = ?", row)
-                    db.execute("UPDATE chunks SET pack = NULL WHERE id = ?", (chunk,))
+            rows = _for_all(db, query, list(set(chunks)))
+            db.executemany("UPDATE packs SET dead = dead + ? WHERE name = ?", [row[:2] for row in rows])
+            _for_all(db, "UPDATE chunks SET pack = NULL WHERE id IN ({})", [row[2] for row in rows])
 
     def add_snapshot(self, manifest: Manifest, checksum: str, chunks: list[str]) -> None:
         autosave = manifest.kind == "autosave"
@@ -143,11 +155,7 @@ class Index:
                 (*summary, owner, time.time(), checksum),
             )
             db.execute("INSERT INTO uses VALUES (?, ?)", (manifest.id, " ".join(chunks)))
-            db.executemany(
-                "INSERT INTO chunks (id, users) VALUES (?, 1)"
-                " ON CONFLICT (id) DO UPDATE SET users = users + 1",
-                zip(chunks),
-            )
+            _for_all(db, "UPDATE chunks SET users = users + 1 WHERE id IN ({})", chunks)
 
     def chunks_of(self, snapshot: str) -> list[str]:
         with self.transaction() as db:
@@ -157,7 +165,7 @@ class Index:
     def remove_snapshot(self, snapshot: str) -> None:
         with self.transaction() as db:
             chunks = self.chunks_of(snapshot)
-            db.executemany("UPDATE chunks SET users = users - 1 WHERE id = ?", zip(chunks))
+            _for_all(db, "UPDATE chunks SET users = users - 1 WHERE id IN ({})", chunks)
             db.execute("DELETE FROM uses WHERE snapshot = ?", (snapshot,))
             db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot,))
             self.manifest_path(snapshot).unlink(missing_ok=True)
@@ -202,11 +210,11 @@ class Index:
         if not version:
             for statement in _SCHEMA.split(";"):
                 db.execute(statement)
-            self._rebuild()
+            self._rebuild(db)
             db.execute(f"PRAGMA user_version = {_VERSION}")
         db.commit()
 
-    def _rebuild(self) -> None:
+    def _rebuild(self, db: sqlite3.Connection) -> None:
         for pack in os.listdir(self.packs):
             if pack.endswith(SUFFIX) and (table := read_table(self.packs, pack)):
                 self.add_pack(table)
@@ -220,6 +228,7 @@ class Index:
                 # A later release may read it, so whatever looks like one of its chunks is kept.
                 manifest = Manifest(id=path.stem)
                 chunks = list(set(re.findall("[0-9a-f]{64}", data.decode("latin-1"))))
+            db.executemany("INSERT OR IGNORE INTO chunks (id) VALUES (?)", zip(chunks))
             self.add_snapshot(manifest, address(data), chunks)
 
 
@@ -227,6 +236,14 @@ class Index:
 def index_of(folder: Path, pid: int) -> Index:
     """Shared within a process, since opening costs more than most uses. A forked child gets its own."""
     return Index(folder)
+
+
+def _for_all(db: sqlite3.Connection, statement: str, chunks: list[str]) -> list[Any]:
+    rows = []
+    for start in range(0, len(chunks), _MAX_PARAMETERS):
+        some = chunks[start : start + _MAX_PARAMETERS]
+        rows += db.execute(statement.format(",".join("?" * len(some))), some).fetchall()
+    return rows
 
 
 def _is_on_network(folder: Path) -> bool:

@@ -179,7 +179,7 @@ def _check_fields(value: Any, fields: dict[str, Test], what: str) -> None:
 
 
 def _check_files(files: list[Any]) -> None:
-    kinds = {}
+    kinds: dict[str, str] = {}
     for entry in files:
         path = entry.get("path") if isinstance(entry, dict) else None
         require(is_text(path), "a file has no path")
@@ -187,7 +187,7 @@ def _check_files(files: list[Any]) -> None:
         require(is_path(path), f"the path {shown} is not a plain path inside the workspace")
         _check_fields(entry, FILE, f"the entry for {shown}")
         require(path not in kinds, f"{shown} is listed twice")
-        kinds[path] = entry["kind"]
+        kinds[entry["path"]] = entry["kind"]
         if entry["kind"] == "file":
             count = len(entry["chunks"])
             require(count <= entry["size"] <= count * CHUNK_SIZE, f"the size of {shown} is wrong")

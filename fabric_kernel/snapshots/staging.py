@@ -10,12 +10,19 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.packs import SUFFIX, PackReader
+from fabric_kernel.agent.chunks.hashing import fingerprint, in_parallel
+from fabric_kernel.agent.chunks.packs import SUFFIX, PackReader, PackWriter
 from fabric_kernel.agent.chunks.shelf import FOLDER
+from fabric_kernel.agent.chunks.transfer import Located, batches, off_loop, size_of
+from fabric_kernel.snapshots.failures import expect
+from fabric_kernel.snapshots.source import ChunkSource
+from fabric_kernel.snapshots.writer import ChunkWriter
 
+VERIFY_AT_ONCE = 32 << 20
+_BATCH = 32 << 20
 _PACK = re.compile(f"[0-9a-f]{{24}}{re.escape(SUFFIX)}")
 
 
@@ -35,7 +42,39 @@ def open_staging(private: Path | None) -> Iterator[int | None]:
             os.close(descriptor)
 
 
-def staged_packs(folder: int) -> PackReader:
+async def copy_in(
+    located: list[Located], folder: int, writer: ChunkWriter, advance: Callable[[int], None]
+) -> None:
+    # Hashing a large state again would take longer than copying it, and most are never read.
+    accept = writer.accept_unverified if size_of(located) > VERIFY_AT_ONCE else writer.accept
+
+    def copy(item: Located) -> None:
+        try:
+            data = packs.read(item[1])
+        except OSError:
+            data = b""
+        expect(len(data) == item[1].size and accept(item[0], data), "data that does not match its hash")
+
+    for batch in batches(sorted(located, key=lambda item: item[1]), _BATCH):
+        with _staged_packs(folder) as packs:
+            await off_loop(in_parallel, copy, batch)
+        advance(size_of(batch))
+
+
+async def copy_out(
+    located: list[Located], source: ChunkSource, folder: int, advance: Callable[[int], None]
+) -> None:
+    def copy(item: Located) -> None:
+        data = source.read(*item)
+        packs.add(item[0], fingerprint(data), data)
+
+    with PackWriter(folder) as packs:
+        for batch in batches(located, _BATCH):
+            await off_loop(in_parallel, copy, batch)
+            advance(size_of(batch))
+
+
+def _staged_packs(folder: int) -> PackReader:
     """Opens nothing but regular files that lie in the folder itself."""
 
     def open_pack(pack: str) -> io.FileIO:

@@ -9,15 +9,16 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.hashing import address, in_parallel
+from fabric_kernel.agent.chunks.hashing import address
 from fabric_kernel.config.home import fabric_home, write_atomically
 from fabric_kernel.errors import ConflictError, NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import collection, retention
-from fabric_kernel.snapshots.chunks import ChunkSource, ChunkWriter
-from fabric_kernel.snapshots.failures import DamagedChunkError, refusal, storing
-from fabric_kernel.snapshots.index import Index, index_of, notebook_key, workspace_key
+from fabric_kernel.snapshots.failures import refusal, storing
+from fabric_kernel.snapshots.index import UNVERIFIED, Index, index_of, notebook_key, workspace_key
 from fabric_kernel.snapshots.manifest import Manifest, Summary
 from fabric_kernel.snapshots.shapes import MAX_NAME, ShapeError, check_name, is_name, require
+from fabric_kernel.snapshots.source import ChunkSource
+from fabric_kernel.snapshots.writer import ChunkWriter
 
 
 class Store:
@@ -36,18 +37,19 @@ class Store:
 
     def read(self, chunks: Iterable[str]) -> Iterator[bytes]:
         """Each chunk's bytes, verified."""
-        source = self.source()
-        with source.open() as packs:
+        with self.source() as source:
             for chunk, place in source.locate(chunks):
-                yield source.read(packs, chunk, place)
+                yield source.read(chunk, place)
 
     def has(self, chunks: Iterable[str]) -> bool:
         """If so, they stay until a manifest refers to them."""
         wanted, index = set(chunks), self._index
         with index.transaction():
-            if found := len(index.locate(wanted)) == len(wanted):
+            places = index.locate(wanted)
+            if found := len(places) == len(wanted):
                 index.claims.claim(wanted)
-        return found
+        doubtful = [chunk for chunk, place in places.items() if place.fingerprint == UNVERIFIED]
+        return found and (not doubtful or len(self.source().reliable(doubtful)) == len(doubtful))
 
     def sizes(self, chunks: Iterable[str]) -> dict[str, int]:
         """The size of each of these that the store has."""
@@ -91,16 +93,12 @@ class Store:
 
     def check(self, manifest: Manifest) -> None:
         """Read all of a snapshot, and refuse it by name unless every chunk is there and sound."""
-        source, chunks = self.source(), manifest.chunks()
+        places = self._index.locate(manifest.chunks())
         try:
-            manifest.check_sizes(self.sizes(chunks))
-            with source.open() as packs:
-                in_parallel(lambda found: len(source.read(packs, *found)), source.locate(chunks))
+            require(not self.source().damaged(places), "some of its data does not match its hash")
+            manifest.check_sizes({chunk: place.size for chunk, place in places.items()})
         except ShapeError as error:
             raise refusal(f"Snapshot '{manifest.label}'", error) from error
-        except DamagedChunkError as error:
-            collection.drop_damaged(self._index, chunks)
-            raise refusal(f"Snapshot '{manifest.label}'", "some of its data has changed on disk") from error
 
     def list(self, workspace: Path) -> builtins.list[Summary]:
         """Oldest first, without autosaves."""

@@ -65,7 +65,8 @@ class PackWriter:
         self, folder: str | int, on_sealed: Callable[[Table], None] | None = None, *, durable: bool = False
     ) -> None:
         """`folder` is a path or an open descriptor. With `durable`, a sealed pack is on the disk."""
-        self._prefix, self._descriptor = ("", folder) if isinstance(folder, int) else (folder + os.sep, None)
+        self._prefix = "" if isinstance(folder, int) else folder + os.sep
+        self._descriptor = folder if isinstance(folder, int) else None
         self._on_sealed, self._durable = on_sealed, durable
         self._lock = threading.RLock()
         self._draft: tuple[str, io.FileIO, Table] | None = None

@@ -31,6 +31,8 @@ class Service:
         self._shelf = Shelf(agent.layout.private)
         self._cache = None if agent.layout.local else Cache(agent.layout.cache)
         self._pins: dict[str, list[str]] = {}
+        self._latest: list[str] = []
+        """The last state stays even when it is released, so that the next save writes only the change."""
         self._bookkeeping = asyncio.Lock()
         self._workers = 0
         self._untidy = False
@@ -41,12 +43,16 @@ class Service:
         async with self._working():
             saved = await self._operate(channel, "save", names=names)
             self._pins[pin] = saved["chunks"]
-            self._spare = 0
+            if names is None:
+                self._latest, self._spare = saved["chunks"], 0
         return saved
 
     async def load(self, channel: Channel, saved: dict[str, Any], replace: bool) -> Any:
         async with self._working():
-            return await self._operate(channel, "load", saved=saved, replace=replace)
+            report = await self._operate(channel, "load", saved=saved, replace=replace)
+            if replace:
+                self._latest = saved["chunks"]
+        return report
 
     async def release(self, channel: Channel, pin: str) -> None:
         self._pins.pop(pin, None)
@@ -123,7 +129,7 @@ class Service:
     async def _collect(self) -> None:
         while self._untidy:
             self._untidy = False
-            pins, spare = list(self._pins.values()), self._spare
+            pins, spare = [self._latest, *self._pins.values()], self._spare
             with contextlib.suppress(OSError):  # On a full disk, whole packs have still been removed.
                 await off_loop(self._shelf.collect, set().union(*pins), spare)
 

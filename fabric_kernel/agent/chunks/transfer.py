@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, Data, Result
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, Data, Result, fingerprint
 from fabric_kernel.agent.chunks.packs import Place
 from fabric_kernel.agent.wire.channel import WINDOW, Channel
 from fabric_kernel.agent.wire.frames import ProtocolError
@@ -72,12 +72,12 @@ def decode(message: bytes) -> Iterator[tuple[str, bytes, Data]]:
     view = memoryview(message)
     while view:
         try:
-            digest, fingerprint, compressed, size = _HEADER.unpack_from(view)
+            digest, mark, compressed, size = _HEADER.unpack_from(view)
             data, view = view[_HEADER.size :][: min(size, CHUNK_SIZE)], view[_HEADER.size + size :]
             content = zlib.decompressobj().decompress(data, CHUNK_SIZE) if compressed else data
         except (struct.error, zlib.error) as error:
             raise ProtocolError("a chunk that can't be read") from error
-        yield digest.hex(), fingerprint, content
+        yield digest.hex(), mark, content
 
 
 def _encode(batch: list[Located], read: Callable[[str, Place], bytes], saving_that_pays: float) -> bytes:
@@ -86,8 +86,8 @@ def _encode(batch: list[Located], read: Callable[[str, Place], bytes], saving_th
         data = read(chunk, place)
         packed = zlib.compress(data, 1) if _saves(data, saving_that_pays) else data
         compressed = len(packed) < len(data)
-        data = packed if compressed else data
-        parts += [_HEADER.pack(bytes.fromhex(chunk), place.fingerprint, compressed, len(data)), data]
+        payload = packed if compressed else data
+        parts += [_HEADER.pack(bytes.fromhex(chunk), fingerprint(data), compressed, len(payload)), payload]
     return b"".join(parts)
 
 

@@ -1,9 +1,9 @@
-"""Writes chunks to the store and reads them back."""
+"""Writes chunks to the store."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import IO
 
 from fabric_kernel.agent.chunks.hashing import (
@@ -11,15 +11,16 @@ from fabric_kernel.agent.chunks.hashing import (
     NO_FINGERPRINT,
     Data,
     address,
-    byte_view,
     cut,
     fingerprint,
     in_parallel,
     is_intact,
 )
-from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Place
-from fabric_kernel.snapshots.failures import DamagedChunkError, storing
-from fabric_kernel.snapshots.index import Index
+from fabric_kernel.agent.chunks.packs import PackWriter, Table
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.index import UNVERIFIED, Index
+from fabric_kernel.snapshots.source import ChunkSource
 
 _FILE_BLOCK = 32 * CHUNK_SIZE
 _MAX_REMEMBERED = 200_000
@@ -33,20 +34,32 @@ class ChunkWriter:
 
     def __init__(self, index: Index, remembered: dict[bytes, str]) -> None:
         self.bytes_new = 0
+        self.own_packs: set[str] = set()
+        """The packs that this writer's supplier has filled. It may rely on them without a check."""
         self._index, self._remembered = index, remembered
-        self._packs = PackWriter(index.packs, index.add_pack)
+        self._packs = PackWriter(index.packs, self._register)
         self._written: set[str] = set()
+        self._failure: SnapshotError | None = None
         self._found: set[str] = set()
         self._lock = threading.Lock()
 
     def put(self, data: Data) -> list[str]:
-        pieces = cut(data)
-        names = in_parallel(self._name, pieces)
-        missing = set(self.reserve([chunk for chunk, _ in names]))
-        for (chunk, mark), piece in zip(names, pieces, strict=True):
-            if chunk in missing:
-                self._write(chunk, mark, piece)
-        return [chunk for chunk, _ in names]
+        try:
+            pieces = cut(data)
+            names = in_parallel(self._name, pieces)
+            chunks = [chunk for chunk, _ in names]
+            missing = set(self.reserve(chunks))
+            for number, (chunk, mark) in enumerate(names):
+                if chunk in missing:
+                    copy = bytes(pieces[number])
+                    if is_intact(copy, chunk, mark):
+                        self._write(chunk, mark, copy)
+                    else:  # Another thread has changed the buffer since it was hashed.
+                        chunks[number] = self.put(copy)[0]
+        except SnapshotError as error:
+            self._failure = error
+            raise
+        return chunks
 
     def put_file(self, file: IO[bytes]) -> list[str]:
         """The rest of a file. An error in reading it stays an `OSError`."""
@@ -62,7 +75,7 @@ class ChunkWriter:
         """Keep these from collection, and return those that the store lacks."""
         with storing(self._index.folder):
             self._index.claims.claim(chunks, self)
-        present = self._index.locate(chunks)
+        present = ChunkSource(self._index).reliable(chunks, self.own_packs)
         self._found.update(present)
         return [c for c in dict.fromkeys(chunks) if c not in present and c not in self._written]
 
@@ -72,6 +85,13 @@ class ChunkWriter:
         if sound and chunk not in self._found:
             self._write(chunk, fingerprint(data), data)
         return sound
+
+    def accept_unverified(self, chunk: str, data: Data) -> bool:
+        """Like `accept`, but a new chunk's address is checked only when it is read or another needs it."""
+        if chunk in self._found or not data:
+            return self.accept(chunk, data)
+        self._write(chunk, UNVERIFIED, data)
+        return True
 
     def flush(self) -> None:
         """Make what was written so far readable."""
@@ -86,15 +106,26 @@ class ChunkWriter:
         keep = False
         try:
             self.flush()
+            # Or a saver that outlives one variable's error would report a full disk as that.
+            if self._failure and failure is None:
+                raise self._failure
             keep = failure is None
         finally:
             self._index.claims.finish(self, keep=keep)
+
+    def _register(self, table: Table) -> None:
+        self.own_packs.add(next(iter(table.values())).pack)
+        with self._index.transaction():
+            # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
+            ChunkSource(self._index).reliable(table, self.own_packs)
+            self._index.add_pack(table)
 
     def _name(self, piece: memoryview) -> tuple[str, bytes]:
         mark = fingerprint(piece)
         chunk = self._remembered.get(mark)
         if chunk is None:
-            chunk = address(piece)
+            copy = bytes(piece)
+            chunk, mark = address(copy), fingerprint(copy)
             if len(self._remembered) >= _MAX_REMEMBERED:
                 self._remembered.clear()
             if mark != NO_FINGERPRINT and len(piece) == CHUNK_SIZE:
@@ -107,51 +138,3 @@ class ChunkWriter:
                 self._packs.add(chunk, mark, data)
                 self._written.add(chunk)
                 self.bytes_new += len(data)
-
-
-class ChunkSource:
-    """Reads chunks, and raises `DamagedChunkError` rather than give wrong bytes. Threads may share it."""
-
-    def __init__(self, index: Index) -> None:
-        self._index = index
-
-    def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
-        view, start, jobs = byte_view(buffer), 0, []
-        for chunk, place in self.locate(chunks):
-            jobs.append((chunk, place, view[start : start + place.size]))
-            start += place.size
-        if start != len(view):
-            raise DamagedChunkError
-
-        def fill(job: tuple[str, Place, memoryview]) -> None:
-            job[2][:] = self.read(packs, job[0], job[1])
-
-        with self.open() as packs:
-            in_parallel(fill, jobs)
-
-    def open(self) -> PackReader:
-        return PackReader.of(self._index.packs)
-
-    def locate(self, chunks: Iterable[str]) -> list[tuple[str, Place]]:
-        chunks = list(chunks)
-        places = self._index.locate(chunks)
-        if not all(chunk in places for chunk in chunks):
-            raise DamagedChunkError
-        return [(chunk, places[chunk]) for chunk in chunks]
-
-    def read(self, packs: PackReader, chunk: str, place: Place) -> bytes:
-        with storing(self._index.folder):
-            try:
-                data = packs.read(place)
-            except FileNotFoundError:
-                data = b""
-        # The host took this fingerprint itself, from bytes whose address it had checked.
-        if is_intact(data, chunk, place.fingerprint):
-            return data
-        with self._index.transaction():
-            moved = self._index.locate([chunk]).get(chunk)
-            if moved == place:
-                self._index.unplace([chunk])
-        if moved is None or moved == place:
-            raise DamagedChunkError
-        return self.read(packs, chunk, moved)

@@ -1,0 +1,96 @@
+"""Reads chunks from the store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Container, Iterable, Sequence
+
+from fabric_kernel.agent.chunks.hashing import byte_view, fingerprint, in_parallel, is_intact
+from fabric_kernel.agent.chunks.packs import PackReader, Place, Table
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots.failures import DamagedChunkError, storing
+from fabric_kernel.snapshots.index import UNVERIFIED, Index
+
+
+class ChunkSource:
+    """Raises `DamagedChunkError` rather than give wrong bytes. Use `read` in a `with` block.
+
+    A damaged chunk is dropped from the index, so that the next snapshot that has it writes it again.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._packs = PackReader.of(index.packs)
+        self._verified: Table = {}
+
+    def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
+        view, start, jobs = byte_view(buffer), 0, []
+        for chunk, place in self.locate(chunks):
+            jobs.append((chunk, place, view[start : start + place.size]))
+            start += place.size
+        if start != len(view):
+            raise DamagedChunkError
+
+        def fill(job: tuple[str, Place, memoryview]) -> None:
+            job[2][:] = self.read(job[0], job[1])
+
+        with self:
+            in_parallel(fill, jobs)
+
+    def locate(self, chunks: Iterable[str]) -> list[tuple[str, Place]]:
+        chunks = list(chunks)
+        places = self._index.locate(chunks)
+        if not all(chunk in places for chunk in chunks):
+            raise DamagedChunkError
+        return [(chunk, places[chunk]) for chunk in chunks]
+
+    def read(self, chunk: str, place: Place) -> bytes:
+        """Threads may call it at once."""
+        with storing(self._index.folder):
+            try:
+                data = self._packs.read(place)
+            except FileNotFoundError:
+                data = b""
+        # Any fingerprint is the host's own, of bytes whose address it had checked.
+        if is_intact(data, chunk, place.fingerprint):
+            if place.fingerprint == UNVERIFIED:
+                self._verified[chunk] = place._replace(fingerprint=fingerprint(data))
+            return data
+        with self._index.transaction():
+            repacked = self._index.locate([chunk]).get(chunk)
+            if repacked == place:
+                self._index.unplace([chunk])
+        if repacked is None or repacked == place:
+            raise DamagedChunkError
+        return self.read(chunk, repacked)
+
+    def damaged(self, places: Table) -> set[str]:
+        """Read all of these, and return those that are not sound."""
+
+        def is_sound(located: tuple[str, Place]) -> bool:
+            try:
+                return bool(self.read(*located))
+            except DamagedChunkError:
+                return False
+
+        with self:
+            verdicts = in_parallel(is_sound, list(places.items()))
+        return {chunk for chunk, sound in zip(places, verdicts, strict=True) if not sound}
+
+    def reliable(self, chunks: Iterable[str], own_packs: Container[str] = ()) -> set[str]:
+        """Those that a new snapshot may refer to. What another sandbox delivered is verified first."""
+        places = self._index.locate(chunks)
+        doubtful = {
+            c: p for c, p in places.items() if p.fingerprint == UNVERIFIED and p.pack not in own_packs
+        }
+        return places.keys() - self.damaged(doubtful)
+
+    def __enter__(self) -> ChunkSource:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._packs.close()
+        verified, self._verified = self._verified, {}
+        if verified:
+            with contextlib.suppress(SnapshotError):  # They will only be hashed again.
+                self._index.mark_verified(verified)
