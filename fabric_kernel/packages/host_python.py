@@ -119,8 +119,12 @@ def _safe_to_show(paths: list[Path], workspace: Path) -> list[Path]:
         if any(path.is_relative_to(outer) for outer in (Path("/usr"), Path("/bin"), *shown)):
             continue
         real = Path(os.path.realpath(path))
-        planted = path.is_relative_to(workspace) and real != path and not real.is_relative_to(workspace)
-        own = str(path) == sys.prefix
-        if real.exists() and not is_home_or_above(real) and (own or not planted):
+        planted = is_planted_link(path, workspace) and str(path) != sys.prefix
+        if real.exists() and not is_home_or_above(real) and not planted:
             shown.append(path)
     return shown
+
+
+def is_planted_link(path: Path, workspace: Path) -> bool:
+    """Whether a path in the workspace leads out of it. A sandbox may have seen to that."""
+    return path.is_relative_to(workspace) and not Path(os.path.realpath(path)).is_relative_to(workspace)

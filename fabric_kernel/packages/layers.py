@@ -15,7 +15,7 @@ _ON_HOST_PYTHON = ("subprocess", "bubblewrap")
 class Layers:
     def __init__(self, target: Target, workspace_root: Path) -> None:
         """`target` names the provider itself, as `bubblewrap`, and not `local`."""
-        self._target, self._workspace = target, workspace_root
+        self._target, self.workspace = target, workspace_root
         self._interpreter: tuple[str, list[Path]] | None = None
         identity = ascii([str(workspace_root), target.provider, target.image]).encode()
         self.name = f"{target.provider}-{hashlib.sha256(identity).hexdigest()[:16]}"
@@ -40,5 +40,5 @@ class Layers:
         """The interpreter for cells, and what a sandbox must see of this computer for it to work."""
         if self._interpreter is None:
             isolated = self._target.provider != "subprocess"
-            self._interpreter = await choose_interpreter(self._target.python, self._workspace, isolated)
+            self._interpreter = await choose_interpreter(self._target.python, self.workspace, isolated)
         return self._interpreter

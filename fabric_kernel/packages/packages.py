@@ -1,49 +1,154 @@
-"""One sandbox's packages, as the layers above see them."""
+"""One sandbox's packages, as the layers above see them.
+
+`prepare` is on the way to every first cell, so all else is imported where it is used.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import asyncio
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
+from fabric_kernel.errors import KernelDiedError
 from fabric_kernel.link import Link
+from fabric_kernel.packages.host import make_catalog
 from fabric_kernel.packages.host_python import uv_program
 from fabric_kernel.packages.layers import Layers
+from fabric_kernel.packages.place import Place
+from fabric_kernel.packages.platforms import Platform, nonsense
 from fabric_kernel.reporting import Reporter
+
+if TYPE_CHECKING:
+    from fabric_kernel.packages.copies import Copies
+    from fabric_kernel.packages.offering import Offer
+    from fabric_kernel.snapshots import Store
 
 
 class Packages:
     def __init__(
         self, link: Link, layers: Layers, target: Target, *, local: bool, reporter: Reporter
     ) -> None:
+        self.stale: list[str] = []
+        """What the last `follow` replaced that the kernel has loaded: only a new kernel would use it."""
         self._link, self._layers, self._target = link, layers, target
+        self._local, self._reporter = local, reporter
+        self._place: Place | None = None
+        self._copies: Copies | None = None
+        self._offer: Offer | None = None
+        self._turn = asyncio.Lock()
 
     async def prepare(self) -> str:
+        """Give cells and commands their interpreter and layers, and return its version. Harmless twice."""
+        return (await self._prepared(again=True)).platform.version
+
+    async def in_use(self, modules: list[str], store: Store) -> list[dict[str, Any]]:
+        """For a manifest: what provides those modules or was installed by cells, with its dependencies."""
+        from fabric_kernel.packages.copies import Copies
+        from fabric_kernel.packages.entries import parse_entries
+
+        await self._prepared()
+        self._copies = self._copies or Copies(self._link, self._layers.workspace)
+        tops = sorted({module.partition(".")[0] for module in modules})
+        entries = parse_entries(await self._link.call("packages.in_use", modules=tops))
+        return [entry.to_json() for entry in await self._copies.attach(list(entries.values()), store)]
+
+    async def follow(self, wanted: list[dict[str, Any]], store: Store) -> list[str]:
+        """Install what `in_use` listed elsewhere. Returns notices of all that is not as it was there."""
+        from fabric_kernel.packages.entries import parse_entries
+
+        self.stale = []
+        known = parse_entries(wanted)
+        if not (roots := {name: entry for name, entry in known.items() if not entry.dependency}):
+            return []
+        place = await self._prepared()
+        async with self._turn:
+            present = parse_entries(await self._link.call("packages.present", names=list(roots)))
+            if not (
+                lacking := [entry for name, entry in roots.items() if not entry.is_met_by(present.get(name))]
+            ):
+                return []
+            from fabric_kernel.packages.following import Follower
+
+            outcome = await Follower(place, known, store).install(lacking, present, set(roots))
+        if outcome.change:
+            with contextlib.suppress(KernelDiedError):  # No kernel runs, and the next will see it all.
+                stale = await self._link.operate("packages.importing:refresh", change=outcome.change)
+                if isinstance(stale, list):
+                    self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
+        return outcome.notices + [
+            f"{name} is installed, but the kernel has loaded another version. Restart it to use the new."
+            for name in self.stale
+        ]
+
+    async def catalog(self) -> dict[str, Any]:
+        """Every distribution here and its modules, for `offer` in a later sandbox."""
+        from fabric_kernel.packages.entries import parse_entries
+
+        await self._prepared()
+        entries = parse_entries(await self._link.call("packages.catalog"))
+        of_host = self._layers.on_host_python and (await self._layers.host_interpreter())[0] == sys.executable
+        return make_catalog([entry.to_json() for entry in entries.values()], of_host=of_host)
+
+    async def offer(self, catalog: dict[str, Any]) -> None:
+        """From now until the kernel ends, install any of these when a cell first needs it."""
+        from fabric_kernel.packages.offering import Offer
+
+        if self._offer is None or self._offer.catalog is not catalog:
+            await self.close()
+            self._offer = Offer(await self._prepared(), catalog, self._turn)
+        await self._offer.open()
+
+    async def close(self) -> None:
+        if offer := self._offer:
+            self._offer = None
+            await offer.close()
+
+    async def _prepared(self, *, again: bool = False) -> Place:
+        if self._place and not again:
+            return self._place
         python, uv = self._target.python, None
         if self._layers.on_host_python:
             python, uv = (await self._layers.host_interpreter())[0], uv_program()
-        found = await self._link.call("packages.inspect", python=python, uv=uv)
-        await self._link.call("packages.activate", bases={})
-        return str(found["interpreters"]["cells"]["version"])
+        elif python:
+            self._reporter.progress(f"Looking for Python {python}")
+        match await self._link.call("packages.inspect", python=python, uv=uv):
+            case {"interpreters": {"cells": _} as interpreters, "bases": list() as bases, "uv": has_uv}:
+                pass
+            case _:
+                raise nonsense()
+        names = {}
+        for role in ("agent", "cells"):
+            if role in interpreters:
+                platform, online = Platform.of(interpreters[role]), self._target.network is not False
+                place = Place(
+                    self._link, platform, self._layers.workspace, self._local, online, self._reporter
+                )
+                if needs := _needs(role, interpreters[role], bool(has_uv)):
+                    names[role] = await self._ensure_base(place, role, needs, bases)
+        await self._link.call("packages.activate", bases=names)
+        self._place = place
+        return place
 
-    async def in_use(self, modules: list[str], store: Any) -> list[dict[str, Any]]:
-        return []
+    async def _ensure_base(self, place: Place, role: str, needs: list[str], there: list[Any]) -> str:
+        name = place.platform.base_name(needs)
+        if (self._layers.base / name).is_dir() if self._local else name in there:
+            return name
+        from fabric_kernel.packages import base
 
-    async def follow(self, wanted: list[dict[str, Any]], store: Any) -> list[str]:
-        return []
-
-    async def catalog(self) -> dict[str, Any]:
-        return {}
-
-    async def offer(self, catalog: dict[str, Any]) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
-
-
-def host_packages(modules: list[str], store: Any) -> list[dict[str, Any]]:
-    return []
+        self._reporter.progress(f"Installing {', '.join(needs)} for Python {place.platform.minor}")
+        if self._local:
+            await base.build_here(self._layers.base, place.platform, needs)
+        else:
+            with place.installation(base_for=role) as installation:
+                await base.build_there(installation, place.platform, needs, place.online)
+        return name
 
 
-def host_catalog() -> dict[str, Any]:
-    return {}
+def _needs(role: str, facts: dict[str, Any], has_uv: bool) -> list[str]:
+    if role == "agent":
+        return ["pyzmq", "xxhash"]
+    has = facts["has"] if isinstance(facts.get("has"), list) else []
+    can_install = has_uv or facts.get("pip_wheel")
+    return [name for name in ("ipykernel", "xxhash", *([] if can_install else ["pip"])) if name not in has]

@@ -1,4 +1,4 @@
-"""Answers `python -m pip` and `python -m uv` where the interpreter lacks them, each with the other if need be.
+"""Answers `python -m pip` and `python -m uv` where they are missing, each with the other if need be.
 
 A layer holds this file under both names, at the very end of its import path.
 """

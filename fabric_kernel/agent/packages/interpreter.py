@@ -16,7 +16,7 @@ def describe() -> dict[str, Any]:
     """Takes about a millisecond: it is on the way to every first cell."""
     sites = site_folders()
     names = [name.lower() for folder in sites for name in list_folder(folder)]
-    has = [name for name in ("xxhash", "pip") if name in names]
+    has: list[str] = [name for name in ("xxhash", "pip") if name in names]
     if _ipykernel_version(names) >= OLDEST_IPYKERNEL:
         has.append("ipykernel")
     system = os.uname()

@@ -11,16 +11,18 @@ import shlex
 import zlib
 from typing import Any
 
+WORKSPACE_VARIABLE = "FABRIC_WORKSPACE"
+
 _FORMAT = 1
 
 
-def site_of(prefix: str, facts: dict[str, Any]) -> str:
+def _site_of(prefix: str, facts: dict[str, Any]) -> str:
     name = "pypy" if facts["implementation"] == "pypy" else "python"
     minor = facts["version"].rpartition(".")[0]
     return os.path.join(prefix, "lib", f"{name}{minor}{facts['threads']}", "site-packages")
 
 
-def launcher(python: str, arguments: str) -> str:
+def _launcher(python: str, arguments: str) -> str:
     """A shell script, because a `#!` line can't hold a space."""
     return f'#!/bin/sh\nexec {shlex.quote(python)} {arguments} "$@"\n'
 
@@ -34,7 +36,7 @@ class Layer:
         self.prefix = os.path.join(folder, f"{minor}{facts['threads']}-{identity:08x}")
         self.bin = os.path.join(self.prefix, "bin")
         self.python = os.path.join(self.bin, "python")
-        self.site = site_of(self.prefix, facts)
+        self.site = _site_of(self.prefix, facts)
         self.base = base
         self.sites: list[str] = [self.site, *filter(None, [base]), *facts["sites"]]
         """Where distributions are, the uppermost first."""
@@ -60,17 +62,17 @@ class Layer:
         for name in ("pip", "uv"):
             _write(os.path.join(fallback, f"{name}.py"), program)
         for name in ("pip", "pip3"):
-            _write(os.path.join(self.bin, name), launcher(self.python, "-m pip"), 0o755)
+            _write(os.path.join(self.bin, name), _launcher(self.python, "-m pip"), 0o755)
         own_uv = os.path.join(self.bin, "uv")
         if uv and not os.path.exists(own_uv):
             _link(uv, own_uv)
 
-    def environment(self, env: dict[str, str]) -> dict[str, str]:
+    def environment(self, env: dict[str, str], workspace: str) -> dict[str, str]:
         """What to change in `env` so that `python`, `pip` and `uv` mean this layer."""
         path = [folder for folder in os.get_exec_path(env) if folder != self.bin]
         beneath = os.path.dirname(self.facts["executable"])
         path = [self.bin, *([] if beneath in path else [beneath]), *path]
-        return {"PATH": os.pathsep.join(path), "VIRTUAL_ENV": self.prefix}
+        return {"PATH": os.pathsep.join(path), "VIRTUAL_ENV": self.prefix, WORKSPACE_VARIABLE: workspace}
 
     def _path_file(self, fallback: str) -> str:
         lines = [f"import site; site.addsitedir({folder!a})" for folder in self.sites[1:]]

@@ -1,8 +1,12 @@
-"""The `packages` service. The host decides what to install; this end looks, fetches and places."""
+"""The `packages` service. The host decides what to install; this end looks, fetches and places.
+
+What a plain start does not need is imported where it is used.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import importlib.util
 import os
 import shutil
@@ -15,7 +19,12 @@ from fabric_kernel.agent.packages.layer import Layer
 from fabric_kernel.agent.wire.channel import Channel
 
 if TYPE_CHECKING:
+    from fabric_kernel.agent.packages.installer import Installer
+    from fabric_kernel.agent.packages.inventory import Inventory
+    from fabric_kernel.agent.packages.requests import Requests
     from fabric_kernel.agent.server import Agent
+
+_PIECE = 1 << 20
 
 
 class Service:
@@ -23,7 +32,8 @@ class Service:
         self._agent = agent
         self._interpreters: dict[str, dict[str, Any]] = {}
         self._uv: str | None = None
-        self._layer: Layer | None = None
+        self._layer: Layer
+        self._meant: dict[str, list[str]] = {}
 
     async def inspect(self, channel: Channel, python: str | None, uv: str | None) -> dict[str, Any]:
         """Describes the interpreter for `cells`, and the `agent`'s too if that needs a base of its own."""
@@ -36,7 +46,8 @@ class Service:
             self._interpreters = {"cells": cells}
             if _abi(cells) != _abi(own) and not importlib.util.find_spec("zmq"):
                 self._interpreters["agent"] = own
-        return {"interpreters": self._interpreters, "bases": interpreter.list_folder(self._agent.layout.base)}
+        bases = interpreter.list_folder(self._agent.layout.base)
+        return {"interpreters": self._interpreters, "bases": bases, "uv": bool(self._uv)}
 
     async def activate(self, channel: Channel, bases: dict[str, str]) -> None:
         """Make the writable layer over the base named for `cells`, and have cells and commands use it."""
@@ -48,12 +59,78 @@ class Service:
         except OSError as error:
             raise AgentError(f"Can't write the package layer {layer.prefix}: {error.strerror}.") from error
         self._layer, agent.python = layer, layer.python
-        agent.env.update(layer.environment(agent.env))
+        agent.env.update(layer.environment(agent.env, agent.layout.workspace))
         # The agent needs pyzmq too, but nothing that a cell could install or remove.
         if "agent" in folders:
             sys.path += {folders["agent"]}.difference(sys.path)
         elif cells["version"].startswith("{}.{}.".format(*sys.version_info)):
             sys.path += [folder for folder in layer.sites[1:] if folder not in sys.path]
+
+    async def in_use(self, channel: Channel, modules: list[str]) -> list[dict[str, Any]]:
+        return self._with_meant(await asyncio.to_thread(self._inventory.in_use, modules))
+
+    async def catalog(self, channel: Channel) -> list[dict[str, Any]]:
+        return self._with_meant(await asyncio.to_thread(self._inventory.catalog))
+
+    async def present(self, channel: Channel, names: list[str]) -> list[dict[str, Any]]:
+        return self._with_meant(await asyncio.to_thread(self._inventory.present, names))
+
+    async def stand_in(self, channel: Channel, versions: dict[str, list[str]]) -> None:
+        """Note, by name, a version that is here and the one that it stands in for."""
+        self._meant |= versions
+
+    async def pack(self, channel: Channel, name: str, workspaces: list[str]) -> None:
+        """Send a copy of one distribution."""
+        from fabric_kernel.agent.packages.archive import copy_of
+
+        roots = [self._agent.layout.workspace, *workspaces]
+        data = await asyncio.to_thread(lambda: copy_of(self._inventory.visible()[name], roots))
+        for start in range(0, len(data), _PIECE):
+            await channel.send(data[start : start + _PIECE])
+
+    async def install(self, channel: Channel, base_for: str | None = None) -> None:
+        """Converse as `Staging` says, about the writable layer or about a base for that interpreter."""
+        import tempfile
+
+        from fabric_kernel.agent.packages.staging import Staging
+
+        destination = self._agent.layout.base if base_for else self._layer.site
+        os.makedirs(destination, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix=".staging-", dir=destination if base_for else self._layer.prefix)
+        try:
+            await Staging(channel, self._installer(base_for), scratch, destination).serve()
+        finally:
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+
+    async def wishes(self, channel: Channel) -> None:
+        await self._requests.serve(channel)
+
+    @functools.cached_property
+    def _inventory(self) -> Inventory:
+        from fabric_kernel.agent.packages.inventory import Inventory
+
+        return Inventory(self._layer.sites, self._layer.site)
+
+    @functools.cached_property
+    def _requests(self) -> Requests:
+        from fabric_kernel.agent.packages.requests import Requests
+
+        return Requests(self._agent.layout)
+
+    def _installer(self, base_for: str | None) -> Installer:
+        from fabric_kernel.agent.packages.installer import Installer
+
+        facts = self._interpreters[base_for or "cells"]
+        pip = [os.path.join(facts["pip_wheel"], "pip")] if facts["pip_wheel"] else ["-m", "pip"]
+        python = facts["executable"] if base_for else self._layer.python
+        return Installer(python, self._agent.env, self._uv, pip)
+
+    def _with_meant(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for entry in entries:
+            here, meant = self._meant.get(entry["name"], ("", ""))
+            if here == entry["version"]:
+                entry["meant"] = meant
+        return entries
 
     async def _find(self, python: str, own: dict[str, Any]) -> dict[str, Any]:
         if python == sys.executable or f"{own['version']}.".startswith(f"{python}."):

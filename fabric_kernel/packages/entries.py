@@ -1,0 +1,98 @@
+"""A distribution as a manifest, a catalog or a sandbox describes it. None of those is trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fabric_kernel.agent.packages.distribution import canonical
+from fabric_kernel.packages.platforms import nonsense
+
+MAX_ENTRIES = 10_000
+
+_NAME = r"[A-Za-z0-9][\w.-]{0,199}"
+_TEXT_SHAPES = {
+    "name": _NAME,
+    "version": r"[\w.!+-]{0,100}",
+    "meant": r"[\w.!+-]{0,100}",
+    "digest": r"\w{0,64}",
+    "uncopied": r"[ -~]{0,200}",
+}
+_LIST_SHAPES = {
+    "marks": r"\w{1,16}",
+    "needs": _NAME,
+    "modules": r"[\w.]{1,200}",
+    "requires": r".{1,1000}",
+    "chunks": r"\w{1,200}",
+}
+_FLAGS = ("private", "editable", "installed", "dependency")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """docs/packages.md says what each field means."""
+
+    name: str
+    version: str = ""
+    meant: str = ""
+    digest: str = ""
+    uncopied: str = ""
+    marks: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    chunks: tuple[str, ...] = ()
+    private: bool = False
+    editable: bool = False
+    installed: bool = False
+    dependency: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    def to_json(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            key: list(value) if isinstance(value, tuple) else value for key, value in given.items() if value
+        }
+
+    def is_met_by(self, present: Entry | None) -> bool:
+        """Whether a sandbox that has `present` under this name needs nothing."""
+        if present is None:
+            return False
+        if self.private and (present.editable or self.digest):
+            # A frozen copy must never hide the code that the user is editing.
+            return present.editable or present.digest == self.digest
+        versions = {self.version, self.meant} & {present.version, present.meant} - {""}
+        return (bool(versions) or not self.version) and (not self.private or self.is_same_project(present))
+
+    def is_same_project(self, other: Entry) -> bool:
+        """Whether `other`, which has the same name, is a release of this and not a namesake."""
+        if self.marks or other.marks:
+            return not set(self.marks).isdisjoint(other.marks)
+        return self.version != other.version or self.digest == other.digest
+
+
+def parse_entries(items: Any) -> dict[str, Entry]:
+    """By name. A value of the wrong shape is dropped, and so is an entry without a proper name."""
+    if not isinstance(items, list) or len(items) > MAX_ENTRIES:
+        raise nonsense()
+    entries = {}
+    for item in items:
+        if isinstance(item, dict) and _has_shape(item.get("name"), _NAME):
+            values: dict[str, Any] = {flag: bool(item.get(flag)) for flag in _FLAGS}
+            values |= {
+                key: item[key] for key, shape in _TEXT_SHAPES.items() if _has_shape(item.get(key), shape)
+            }
+            for key, shape in _LIST_SHAPES.items():
+                if isinstance(listed := item.get(key), list):
+                    values[key] = tuple(value for value in listed[:MAX_ENTRIES] if _has_shape(value, shape))
+            name = values["name"] = canonical(values["name"])
+            entries[name] = Entry(**values)
+    return entries
+
+
+def _has_shape(value: Any, shape: str) -> bool:
+    return isinstance(value, str) and re.fullmatch(shape, value, re.ASCII) is not None
