@@ -69,7 +69,7 @@ class Copy(ABC):
     async def upload(
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
     ) -> TransferReport:
-        """Copy a file, a folder or a glob's matches to the sandbox, as the table in docs/workspace.md says."""
+        """Copy a file, a folder or a glob's matches to the sandbox, by the table in docs/workspace.md."""
         from fabric_kernel.workspace.transfers import upload
 
         with explained():

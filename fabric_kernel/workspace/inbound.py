@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import deque
 
 from fabric_kernel.agent.files.receiving import Outcome
@@ -17,12 +18,13 @@ from fabric_kernel.reporting import format_bytes
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.homecoming import Homecoming, is_replaceable, why_it_stays
 from fabric_kernel.workspace.ledger import Ledger, Level
-from fabric_kernel.workspace.reports import SyncReport, printable, skipped
+from fabric_kernel.workspace.reports import Original, SyncReport, printable, skipped
+from fabric_kernel.workspace.twins import copy_originals
 from fabric_kernel.workspace.workspace import Workspace
 
 Pending = dict[str, Stamp | None]
 _BATCH = 20_000
-# The store keeps a limited number of safety snapshots. Cells' own earlier output must not crowd out the user's.
+# The store keeps only so many safety snapshots. Those of cells' output must not crowd out the user's files.
 _MAX_SAVED_OUTPUTS = 20
 
 
@@ -45,17 +47,25 @@ def tell_of_conflict(workspace: Workspace, report: SyncReport, path: str, aside:
 
 class Inbound:
     def __init__(self, workspace: Workspace, link: Link, ledger: Ledger) -> None:
-        self.postponed: Pending = {}
+        self._postponed: Pending = {}
         """Versions that are left until everything must be level: uploads, and those that failed to come."""
         self._workspace, self._link, self._ledger = workspace, link, ledger
         self._asides: dict[str, tuple[str, Stamp | None]] = {}
+        self._originals: dict[str, tuple[Stamp, Original]] = {}
         self._saved_outputs: deque[str] = deque()
+
+    def postpone(self, path: str, stamp: Stamp, original: Original | None) -> None:
+        self._postponed[path] = stamp
+        if original:
+            self._originals[path] = stamp, original
 
     async def pull(self, rules: Rules, pending: Pending, report: SyncReport, everything: bool) -> None:
         """Paths leave `pending` as they are dealt with. Without `everything`, large files stay in it."""
         problems: dict[str, str] = {}
         rules.forget_folders()
         due = self._choose(rules, pending, problems, everything)
+        if everything and self._originals:
+            await self._copy_originals(rules, due, report)
         paths = deletions_first(due)
         try:
             for at in range(0, len(paths), _BATCH):
@@ -74,11 +84,11 @@ class Inbound:
                 del pending[path]
             elif stamp and (reason := why_it_stays(rules, path, stamp.is_folder)):
                 del pending[path]
-                if stamp != self.postponed.get(path):
+                if stamp != self._postponed.get(path):
                     problems[path] = reason
             elif everything or not stamp:
                 due[path] = stamp
-            elif stamp != self.postponed.get(path):
+            elif stamp != self._postponed.get(path):
                 if stamp.size > limit:
                     large.append(path)
                 else:
@@ -88,6 +98,17 @@ class Inbound:
             large, f"Over {format_bytes(limit)}, and so still in the sandbox: ", advice
         )
         return due
+
+    async def _copy_originals(self, rules: Rules, due: Pending, report: SyncReport) -> None:
+        originals = {path: one for path, (stamp, one) in self._originals.items() if due.get(path) == stamp}
+        stopped, root = threading.Event(), str(self._workspace.root)
+        stamps = await in_thread(copy_originals, root, originals, stopped, stop=stopped.set)
+        self._ledger.update({path: Level(stamp, self._originals[path][0]) for path, stamp in stamps.items()})
+        self._originals.clear()
+        for path, stamp in stamps.items():
+            self._workspace.record(rules, path, None, stamp)
+            report.received.append(path)
+            del due[path]
 
     async def _fetch(
         self,
@@ -104,25 +125,34 @@ class Inbound:
         with Tree(str(workspace.root)) as tree:
             receiver = Homecoming(tree, rules, self._ledger, set(due), saved, self._asides, max_size)
 
+            answered: set[str] = set()
+
+            def settle(path: str) -> None:
+                if path in pending and pending[path] == due[path]:
+                    del pending[path]
+
             def note(outcomes: list[Outcome]) -> None:
                 levels: dict[str, Level | None] = {}
                 for outcome in outcomes:
                     if (path := outcome.path) not in due:
                         raise malformed("a file that was not asked for")
+                    answered.add(path)
                     if outcome.problem:
-                        self.postponed[path] = due[path]
+                        self._postponed[path] = due[path]
                         if everything or outcome.problem != UNSTEADY:
                             problems[path] = outcome.problem
                         continue
                     levels[path] = self._arrived(rules, outcome, *receiver.arrivals[path], report)
-                    if path in pending and pending[path] == due[path]:
-                        del pending[path]
+                    settle(path)
                 self._ledger.update(levels)
                 if everything:
                     workspace.reporter.progress("Bringing files home", receiver.bytes, total)
 
-            with self._link.channel("files.pull", paths=list(due), steady_only=not everything) as channel:
+            paths = {path: self._ledger.sandbox(path) for path in due}
+            with self._link.channel("files.pull", paths=paths, steady_only=not everything) as channel:
                 await receiver.receive(channel, note)
+            for path in due.keys() - answered:
+                settle(path)
         report.bytes += receiver.bytes
 
     def _arrived(

@@ -1,4 +1,4 @@
-"""How each path looked on both sides when it was last level. It is a journal, so a killed host loses nothing."""
+"""How each path looked on both sides when it was last level, in a journal that outlives a killed host."""
 
 from __future__ import annotations
 

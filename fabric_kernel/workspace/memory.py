@@ -1,4 +1,4 @@
-"""Small facts about a workspace that outlive the kernel. Losing them costs time or precision, never a file."""
+"""Facts about a workspace that outlive the kernel. Losing them costs time or precision, never a file."""
 
 from __future__ import annotations
 

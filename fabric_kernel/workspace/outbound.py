@@ -6,7 +6,7 @@ from collections import deque
 
 from fabric_kernel.agent.files.rules import IGNORED, SECRET, Rules
 from fabric_kernel.agent.files.sending import UNSTEADY, Sender, Source
-from fabric_kernel.agent.files.stamps import Stamp, malformed
+from fabric_kernel.agent.files.stamps import Stamp, malformed, parents
 from fabric_kernel.agent.files.tracker import Tracker
 from fabric_kernel.agent.files.tree import Tree
 from fabric_kernel.link import Link
@@ -79,6 +79,11 @@ class Outbound:
     async def push(self, edits: Pending, feed: Feed, report: SyncReport) -> None:
         workspace, ledger = self._workspace, self._ledger
         problems = self._leave_out_excess(edits)
+        # A cell may have put a file where one of these folders was, and that must move aside first.
+        known = self._tracker.known
+        folders = {path.rpartition("/")[0] for path, stamp in edits.items() if stamp}
+        folders.update(*map(parents, list(folders)))
+        edits |= {folder: known[folder] for folder in folders if folder in known}
         total = sum(stamp.size for stamp in edits.values() if stamp)
         sender = Sender(
             withholds=self._rules.withholds,

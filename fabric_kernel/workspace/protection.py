@@ -39,7 +39,8 @@ def protected(root: Path, folder: Path) -> list[Path]:
         ]
         folders += map(Path, children[:_MAX_FOLDERS])
     candidates = [f"{parent}/{name}" for parent in folders for name in CONTROL_NAMES]
-    real = {Path(path).resolve() for path in (*candidates, *host_code(root)) if os.path.exists(path)}
+    candidates += map(str, host_code(root))
+    real = {Path(path).resolve() for path in candidates if os.path.exists(path)}
     unseen = hidden(root)
     return sorted(
         path

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fabric_kernel.agent.files.rules import Rules
 from fabric_kernel.agent.files.threads import in_thread
 from fabric_kernel.config.target import DataLink
-from fabric_kernel.errors import ConfigError, FabricError, TransferError
+from fabric_kernel.errors import ConfigError, FabricError, SandboxError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.workspace.copy import Copy
@@ -68,7 +68,7 @@ class RemoteCopy(Copy):
                 watchers = await self._current()
                 try:
                     await self._push(watchers, report)
-                except TransferError as error:
+                except (TransferError, SandboxError) as error:
                     # A sandbox that is resumed may hold work, which must be able to come home.
                     if not resumed:
                         raise
@@ -88,14 +88,9 @@ class RemoteCopy(Copy):
         report = SyncReport()
         with explained():
             async with self._foreground():
-                try:
-                    watchers = await self._current()
-                    watchers.outbound.suspect_everything()
-                    await self._push(watchers, report)
-                except (ConfigError, TransferError):
-                    await self._pull_everything(report)
-                    raise
-                await self._pull_everything(report)
+                await self._level_once(report)
+                if report.conflicts:  # Each side has yet to get the other's conflict copies.
+                    await self._level_once(report)
         return report
 
     async def close(self) -> None:
@@ -119,7 +114,7 @@ class RemoteCopy(Copy):
                     return
                 async with self._foreground():
                     await self._push(await self._current(), SyncReport())
-        except TransferError as error:
+        except (TransferError, SandboxError) as error:
             # The next cell must run, for it may be the one that frees the disk.
             if not self._sending_failed:
                 self._sending_failed = True
@@ -139,12 +134,12 @@ class RemoteCopy(Copy):
 
     def _note(self, copied: Copied) -> None:
         levels: dict[str, Level | None] = {}
-        for path, (ours, theirs) in copied.items():
+        for path, (theirs, ours, original) in copied.items():
             if ours and self._watchers and self._watchers.rules.returns(path, theirs.is_folder):
                 levels[path] = Level(ours, theirs)
                 self.workspace.carry(self._watchers.rules, path, theirs.is_folder)
             else:
-                self._inbound.postponed[path] = theirs
+                self._inbound.postpone(path, theirs, original)
         self._ledger.update(levels)
 
     @contextlib.asynccontextmanager
@@ -199,6 +194,17 @@ class RemoteCopy(Copy):
             await watchers.outbound.push(edits, watchers.feed, report)
         self._sending_failed = False
 
+    async def _level_once(self, report: SyncReport) -> None:
+        try:
+            watchers = await self._current()
+            watchers.outbound.suspect_everything()
+            await self._push(watchers, report)
+        except (ConfigError, TransferError, SandboxError) as error:
+            self._sending_failed = not isinstance(error, ConfigError)
+            await self._pull_everything(report)
+            raise
+        await self._pull_everything(report)
+
     async def _pull_everything(self, report: SyncReport) -> None:
         if watchers := self._watchers:
             watchers.feed.ask_for_scan()
@@ -239,5 +245,5 @@ class RemoteCopy(Copy):
             if self._pulling is task:
                 self._pulling = None
 
-    def _tell(self, error: TransferError) -> None:
+    def _tell(self, error: FabricError) -> None:
         self.workspace.notices.once(f"Some edits have not reached the sandbox. {error}")

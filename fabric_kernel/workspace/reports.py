@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fabric_kernel.agent.files.stamps import Stamp
 from fabric_kernel.reporting import Reporter
@@ -15,11 +15,22 @@ if TYPE_CHECKING:
 Skipped = list[dict[str, str]]
 """Objects with `name` and `reason`."""
 
-Copied = dict[str, tuple[Stamp | None, Stamp]]
-"""The paths of the sandbox's workspace that a transfer touched, with the host's stamp and the sandbox's.
 
-The host's is None where the other end was not that same path.
-"""
+class Original(NamedTuple):
+    path: str
+    stamp: Stamp
+
+
+class Transferred(NamedTuple):
+    sandbox: Stamp
+    host: Stamp | None = None
+    """Of the same path in the host's folder, if that was the other end."""
+    original: Original | None = None
+    """The host's file, if that was somewhere else."""
+
+
+Copied = dict[str, Transferred]
+"""The paths of the sandbox's workspace that an upload or a download touched."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.files.receiving import DISK_FULL
-from fabric_kernel.agent.files.rules import SECRET, is_notebook
+from fabric_kernel.agent.files.rules import SECRET, is_control, is_notebook
 from fabric_kernel.agent.files.sending import OUTWARD, reason_of
 from fabric_kernel.agent.files.stamps import Stamp, parents
 from fabric_kernel.agent.files.tree import Draft, Tree, check_path
@@ -103,10 +103,9 @@ class _Restore(Archivist):
         ):
             return False
         reason = self._rules.why_not_sent(path, is_folder)
-        # Only a download's safety snapshot holds a secret, and only its name brings that back.
-        if self._rules.guards(path) or not (
-            self._rules.returns(path, is_folder) or (reason == SECRET and path in self._named)
-        ):
+        # A secret gets into a snapshot when a download replaces it. Only its name brings it back.
+        asked_for = reason == SECRET and path in self._named and not is_control(path)
+        if not self._rules.returns(path, is_folder) and not asked_for:
             if entry:
                 self.problems[path] = f"it is {reason or 'protected'}"
             return False

@@ -116,11 +116,12 @@ class SharedCopy(Copy):
         self._rules.forget_folders()
         try:
             changes = tracker.changes()
-            if not first and not cell:
+            if not first:
                 with Tree(self._root) as tree:
                     for path, (_, stamp) in changes.items():
                         if stamp and path.endswith(".py"):
-                            stamp.settle()
+                            if not cell:
+                                stamp.settle()
                             tree.refresh_module(path)
         except OSError:
             return False

@@ -7,7 +7,7 @@ import fnmatch
 import itertools
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fabric_kernel.agent.files import selection
@@ -20,7 +20,7 @@ from fabric_kernel.agent.files.tree import Draft, Tree, check_path
 from fabric_kernel.errors import TransferError, TrustError
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.outgoing import outcomes, send_all
-from fabric_kernel.workspace.reports import Copied, TransferReport, printable, skipped
+from fabric_kernel.workspace.reports import Copied, Original, Transferred, TransferReport, printable, skipped
 from fabric_kernel.workspace.workspace import Workspace
 
 
@@ -35,7 +35,12 @@ async def upload(
     total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
     sender = Sender(on_progress=lambda done: copy.reporter.progress(f"Uploading {source}", done, total))
     report, problems = TransferReport(), dict[str, str]()
-    request = {"destination": destination, "cwd": cwd, "single": not is_glob and not contents}
+    request = {
+        "destination": destination,
+        "cwd": cwd,
+        "single": not is_glob and not contents,
+        "file": total is not None,
+    }
     with copy.link.channel("files.upload", **request) as channel:
         sources = (_host_sources(workspace, path, name, problems) for name, path in real.items())
         await send_all(channel, sender, itertools.chain.from_iterable(sources))
@@ -51,10 +56,14 @@ async def upload(
                 if stamp and inside is not None:
                     sent = _with_first(path, next(iter(named))) if new_name else path
                     arrived = check_path(posixpath.join(inside, path))
-                    copied[arrived] = (
-                        sender.stamps.get(sent) if _origin(origins, sent) == arrived else None,
-                        stamp,
-                    )
+                    ours = sender.stamps.get(sent)
+                    if _origin(origins, sent) == arrived:
+                        copied[arrived] = Transferred(stamp, ours)
+                    else:
+                        far = _origin(real, sent) if ours and ours.is_file else None
+                        copied[arrived] = Transferred(
+                            stamp, None, Original(far, ours) if far and ours else None
+                        )
     report.bytes = sender.bytes
     return _conclude(copy, "uploaded", report, problems)
 
@@ -70,11 +79,13 @@ async def download(
         single = (
             len(origins) == 1 and "" not in origins and not (found.get("glob") and selection.is_glob(source))
         )
-        folder, new_name = selection.choose_place(destination, str(workspace.folder), single)
+        total = found.get("size") if type(found.get("size")) is int else None
+        folder, new_name = selection.choose_place(
+            destination, str(workspace.folder), single, total is not None
+        )
         folder = _resolve(workspace, folder)
         if (inside := workspace.inside(folder)) is None:
             os.makedirs(folder, exist_ok=True)
-        total = found.get("size") if type(found.get("size")) is int else None
         with Tree(folder if inside is None else str(workspace.root)) as tree:
             receiver = _Download(workspace, tree, inside or "", new_name, origins, literal=single)
 
@@ -169,7 +180,7 @@ class _Download(Receiver):
                 and (inside := self._inside(path))
                 and inside == _origin(self._origins, self._sent_as(path))
             ):
-                copied[inside] = stamp, self._stamps[path]
+                copied[inside] = Transferred(self._stamps[path], stamp)
 
     def _locate(self, name: str) -> str:
         if name not in self._origins and "" not in self._origins:
@@ -189,8 +200,9 @@ def _resolve(workspace: Workspace, path: str) -> str:
     """A sandbox may have made any link in the workspace, so one that leads out is not followed."""
     real = os.path.realpath(path)
     if workspace.inside(path) is not None and workspace.inside(real) is None:
+        typed = printable(os.path.relpath(path, workspace.folder))
         raise TrustError(
-            f"{printable(os.path.relpath(path, workspace.folder))} leads out of the workspace through a link. "
+            f"{typed} leads out of the workspace through a link. "
             f"If you mean {printable(real)}, name it by that path."
         )
     return real
@@ -241,8 +253,8 @@ def _with_first(path: str, name: str) -> str:
     return name + slash + rest
 
 
-def _origin(origins: dict[str, str | None], sent: str) -> str | None:
-    """Where in the sender's workspace a file came from, given that of each thing that the user named."""
+def _origin(origins: Mapping[str, str | None], sent: str) -> str | None:
+    """Where a file came from, given that of each thing that the user named."""
     first, _, rest = ("", "", sent) if "" in origins else sent.partition("/")
     top = origins.get(first)
     return None if top is None else "/".join(filter(None, (top, rest)))

@@ -55,7 +55,7 @@ class Inotify:
             raise error
 
     def read(self) -> Iterator[tuple[str, bool]]:
-        """Paths that changed, each with whether it is a folder. The root, "", means that anything may have."""
+        """Changed paths, each with whether it is a folder. The root, "", means that anything may have."""
         # The kernel's queue is bounded, but a busy writer could refill it for ever.
         for _ in range(64):
             try:

@@ -16,7 +16,7 @@ from fabric_kernel.agent.files.tree import Draft, Tree, check_path
 from fabric_kernel.agent.wire import frames
 from fabric_kernel.agent.wire.channel import Channel, decode_json
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Item(NamedTuple):

@@ -99,7 +99,8 @@ class Rules:
 
     def guards(self, path: str) -> bool:
         """Whether neither a sync nor a restore may ever write the path on the host."""
-        return is_control(path) or is_notebook(path) or self.protects(path)
+        # The workspace's `.env` gives the host its providers' keys and addresses.
+        return is_control(path) or is_notebook(path) or self.protects(path) or _fold(path) == ".env"
 
     def protects(self, path: str) -> bool:
         return _within(path, self._protected) or _within(path, self._apart)

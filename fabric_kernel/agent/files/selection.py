@@ -62,12 +62,15 @@ def name_each(paths: list[str]) -> dict[str, str]:
     return named
 
 
-def choose_place(destination: str | None, folder: str, single: bool) -> tuple[str, str | None]:
-    """The folder to copy into, and the new name of a `single` source, if it gets one."""
+def choose_place(destination: str | None, folder: str, single: bool, file: bool) -> tuple[str, str | None]:
+    """The folder to copy into, and the new name of a `single` source, if it gets one.
+
+    Only a `file` may take the place of one.
+    """
     path = os.path.abspath(os.path.join(folder, os.path.expanduser(destination or ".")))
     if os.path.isdir(path):
         return path, None
-    if single and not names_a_folder(destination or "."):
+    if single and not names_a_folder(destination or ".") and (file or not os.path.lexists(path)):
         return os.path.split(path)
     if os.path.lexists(path):
         raise AgentError(f"'{destination}' is a file. Name a folder to copy into.", "usage")

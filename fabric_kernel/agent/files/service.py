@@ -14,7 +14,7 @@ from fabric_kernel.agent.files import selection
 from fabric_kernel.agent.files.receiving import DISK_FULL, Item, Outcome, Receiver
 from fabric_kernel.agent.files.rules import Rules
 from fabric_kernel.agent.files.sending import Sender, Source, reason_of
-from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.agent.files.stamps import Stamp, parse_stamp
 from fabric_kernel.agent.files.threads import in_thread
 from fabric_kernel.agent.files.tree import Draft, Tree
 from fabric_kernel.agent.files.watch import Watch
@@ -36,12 +36,23 @@ class _HostEdits(Receiver):
         if item.stamp is None:
             return Outcome(item.path, conflict=item.path)
         if self.is_same(item, draft, present):
-            return super().place(item, None) if present.is_folder else Outcome(item.path, present)
+            new_mode = present.is_folder and item.stamp != item.expected
+            return super().place(item, None) if new_mode else Outcome(item.path, present)
         if present.is_folder and self.tree.remove(item.path):
             return super().place(item, draft)
         aside = self.conflict_name(item.path)
         self.tree.rename(item.path, aside)
         return super().place(item, draft)._replace(conflict=aside)
+
+
+class _SharedUpload(Receiver):
+    """In a shared folder the source may be the destination, and must not then look written."""
+
+    def place(self, item: Item, draft: Draft | None) -> Outcome:
+        present = self.tree.stamp(item.path)
+        if present and self.is_same(item, draft, present):
+            return Outcome(item.path, present)
+        return super().place(item, draft)
 
 
 class Service:
@@ -75,20 +86,31 @@ class Service:
         with Tree(self._root) as tree:
             await self._receive(channel, _HostEdits(tree), self._watches.get(watch))
 
-    async def pull(self, channel: Channel, paths: list[str], steady_only: bool) -> None:
-        with Tree(self._root) as tree:
-            await Sender(steady_only=steady_only).send(channel, (Source(tree, path, path) for path in paths))
+    async def pull(self, channel: Channel, paths: dict[str, Any], steady_only: bool) -> None:
+        """`paths` gives the version of each that the host has, which is not sent again."""
 
-    async def upload(self, channel: Channel, destination: str | None, cwd: str | None, single: bool) -> None:
+        def differs(path: str) -> bool:
+            with contextlib.suppress(OSError):
+                return tree.stamp(path) != parse_stamp(paths[path])
+            return True
+
+        with Tree(self._root) as tree:
+            sources = (Source(tree, path, path) for path in paths if differs(path))
+            await Sender(steady_only=steady_only).send(channel, sources)
+
+    async def upload(
+        self, channel: Channel, destination: str | None, cwd: str | None, single: bool, file: bool
+    ) -> None:
         """Says first where the files go: the folder, its path within the workspace, and any new name."""
-        folder, name = selection.choose_place(destination, self._folder(cwd), single)
+        folder, name = selection.choose_place(destination, self._folder(cwd), single, file)
         with _explained(folder):
             os.makedirs(folder, exist_ok=True)
             tree = Tree(folder)
+        kind = _SharedUpload if self._agent.layout.local else Receiver
         with tree:
             shown = os.path.join(folder, "").removeprefix(os.path.join(self._folder(cwd), ""))
             await channel.send_json({"folder": shown, "inside": self._inside(folder), "name": name})
-            await self._receive(channel, Receiver(tree, lambda sent: name or sent), None)
+            await self._receive(channel, kind(tree, lambda sent: name or sent), None)
 
     async def download(self, channel: Channel, source: str, cwd: str | None) -> None:
         """Says first what `source` matches."""

@@ -102,7 +102,9 @@ class Watch:
         else:
             # A slow writer pauses often. Each false alarm doubles the rest that its file must take.
             self._rests.update({path: min(2 * self._rests.get(path, _REST), _LONGEST_REST) for path in ready})
-        report = [(path, self._restless.pop(path)[0]) for path in ready]
+        stamps = [(path, self._restless.pop(path)[0]) for path in ready]
+        # A folder may have turned out to be a virtual environment while its first files were resting.
+        report = [(path, s) for path, s in stamps if s is None or self._include(path, s.is_folder)]
         for at in range(0, len(report), _PAGE):
             await self._channel.send_json({"changes": report[at : at + _PAGE]})
         if scan is not None:

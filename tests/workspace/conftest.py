@@ -1,0 +1,122 @@
+import asyncio
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+
+from fabric_kernel.config.settings import Settings
+from fabric_kernel.reporting import Reporter
+from fabric_kernel.snapshots import Store
+from fabric_kernel.workspace import Workspace, open_copy
+from tests.support.agents import linked_agent
+
+
+class Listener(Reporter):
+    def __init__(self):
+        self.notices = []
+
+    def notice(self, text):
+        self.notices.append(text)
+
+    def said(self, *words):
+        return sum(all(word in notice for word in words) for notice in self.notices)
+
+
+class Folder:
+    """A folder as a mapping from paths to text. `name/` is an empty folder, and `-> target` a link."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.mkdir(exist_ok=True)
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, files):
+        for name, text in files.items():
+            path = self.path / name
+            (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
+            if text.startswith("-> "):
+                path.symlink_to(text[3:])
+            elif not name.endswith("/"):
+                path.write_text(text)
+
+    def read(self):
+        files = {}
+        for parent, folders, names in os.walk(self.path):
+            for path in (Path(parent, name) for name in folders + names):
+                name = path.relative_to(self.path).as_posix()
+                with contextlib.suppress(FileNotFoundError):
+                    if path.is_symlink():
+                        files[name] = f"-> {os.readlink(path)}"
+                    elif path.is_file():
+                        files[name] = path.read_text(errors="replace")
+                    elif not any(path.iterdir()):
+                        files[name + "/"] = ""
+        return files
+
+
+class Bench:
+    """A workspace, and a real agent to copy it to."""
+
+    def __init__(self, folder, stack):
+        self.host, self.outside = Folder(folder / "project"), Folder(folder / "outside")
+        self.user = Listener()
+        self.workspace = self.new_kernel()
+        self._folder, self._stack = folder, stack
+
+    def new_kernel(self, folder="", **arguments):
+        self.workspace = Workspace(self.host.path, self.host / folder, Settings(), self.user, **arguments)
+        return self.workspace
+
+    def limit(self, **settings):
+        self.workspace.settings = dataclasses.replace(self.workspace.settings, **settings)
+
+    async def connect(self, shared=False, **arguments):
+        self.machine = self._folder / f"machine-{os.urandom(2).hex()}"
+        self.machine.mkdir()
+        agent = linked_agent(self.machine, shared=self.host.path if shared else None, **arguments)
+        self.link = await self._stack.enter_async_context(agent)
+        self.box = Folder(self.link.workspace)
+        self.shared = shared
+
+    def open(self, links=()):
+        state = self.machine / "state"
+        self.copy = open_copy(
+            self.workspace, self.link, shared=self.shared, state_folder=state, links=links, reporter=self.user
+        )
+        self._stack.push_async_callback(self.copy.close)
+        return self.copy
+
+    async def start(self, files=None, *, shared=False, links=(), **arguments):
+        self.host.write(files or {})
+        await self.connect(shared, **arguments)
+        self.sent = await self.open(links).start()
+        return self.copy
+
+    @contextlib.asynccontextmanager
+    async def cell(self):
+        await self.copy.before_cell()
+        yield self.box
+        self.copy.after_cell()
+
+    def recoverable(self, path):
+        """Every version of `path` in a safety snapshot."""
+        store = Store()
+        manifests = [store.find(self.host.path, summary.id) for summary in store.list(self.host.path)]
+        entries = [entry for manifest in manifests for entry in manifest.files if entry.path == path]
+        return [b"".join(store.read(entry.chunks)).decode() for entry in entries]
+
+    @staticmethod
+    async def until(condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Bench(tmp_path.resolve(), stack)

@@ -1,0 +1,177 @@
+"""Lying agents and full disks. The agent's side runs in this process, behind the link's real sessions."""
+
+import asyncio
+import errno
+import json
+import stat
+import types
+
+import pytest
+
+from fabric_kernel.agent.files.service import Service
+from fabric_kernel.agent.files.tree import Draft
+from fabric_kernel.agent.server import Client
+from fabric_kernel.agent.wire import frames
+from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.errors import FabricError, TransferError
+from fabric_kernel.link import Link
+from fabric_kernel.link.failures import translate
+
+FILE, LINK = [stat.S_IFREG | 0o6755, 3, 1, 1], [stat.S_IFLNK, 1, 1, 1]
+
+
+class InnerLink(Link):
+    def __init__(self, folder):
+        self.failure, self._session = None, Session(translate=translate)
+        agent = types.SimpleNamespace(
+            layout=types.SimpleNamespace(workspace=folder, local=False), folder=folder
+        )
+        self.service = Service(agent)
+        self.client = Client(types.SimpleNamespace(service=lambda _: self.service))
+        self._join(self._session, self.client.session)
+        self._join(self.client.session, self._session)
+
+    @staticmethod
+    def _join(source, sink):
+        def flush():
+            while data := source.take(1 << 20):
+                sink.feed(data)
+
+        source.wake = lambda: asyncio.get_running_loop().call_soon(flush)
+
+
+@pytest.fixture
+async def service(bench, tmp_path):
+    bench.machine, bench.shared = tmp_path, False
+    bench.box = type(bench.host)(tmp_path / "box")
+    bench.link = InnerLink(str(bench.box.path))
+    yield bench.link.service
+    await bench.copy.close()
+    bench.link.client.dismiss()
+
+
+def message(*headers, data=b"bad"):
+    runs = [data if isinstance(header, dict) and header.get("stamp") == FILE else b"" for header in headers]
+    return frames.pack([json.dumps(headers).encode(), *runs])
+
+
+def lies(outside):
+    for path in (
+        "../outside/x",
+        f"{outside}/x",
+        "d/../../outside/x",
+        "d//x",
+        "d/\0",
+        "d/\ud800",
+        "",
+        7,
+        "x/" * 999,
+    ):
+        yield message({"path": path, "stamp": FILE})
+    for path in ("unasked", ".fabric", ".bashrc", "d/.git/config", "d/out/x", "d/out/secret"):
+        yield message({"path": path, "stamp": FILE})
+    yield message({"path": "d/out/secret", "stamp": None})
+    for target in (str(outside), "../../outside", "up/../outside", "out/secret", "\0", None):
+        yield message(
+            {"path": "d/l", "stamp": LINK, "target": target}, {"path": "d/l/.x/../x", "stamp": FILE}
+        )
+    for stamp in ([stat.S_IFIFO, 0, 0, 0], [FILE[0], -1, 0, 0], [FILE[0], 9, 0, 0], [1 << 70] * 4, "x", [1]):
+        yield message({"path": "d/x", "stamp": stamp})
+    yield from (
+        message({"path": "d/x", "stamp": FILE}, data=b"too long"),
+        message({}),
+        message(1),
+        b"",
+        b"\xff" * 9,
+    )
+
+
+async def test_no_answer_makes_the_host_write_what_it_did_not_ask_for(bench, service):
+    bench.outside.write({"secret": "s"})
+    bench.host.write(before := {"d/out": "-> ../../outside", "d/up": "-> ..", ".env": "k"})
+    await bench.open().start()
+    await bench.copy.level()
+    asked = ["d/x", "d/l", "d/out/x", "d/out/secret", "d/.git/config", ".fabric"]
+    for turn, lie in enumerate(lies(bench.outside.path)):
+
+        async def download(channel, lie=lie, **_):
+            await channel.send_json({"inside": {"d": "d"}})
+            await channel.send(lie)
+
+        async def pull(channel, lie=lie, **_):
+            await channel.send(lie)
+
+        service.download, service.pull = download, pull
+        with pytest.raises(TransferError):
+            await bench.copy.download("d")
+        [watch] = service._watches.values()
+        await watch._channel.send_json({"changes": [[path, [*FILE[:3], turn]] for path in asked]})
+        await asyncio.gather(bench.copy.level(), return_exceptions=True)
+        assert (bench.host.read(), bench.outside.read()) == (before, {"secret": "s"}), lie
+
+    for name in (".bashrc", "run.sh", "", "../a.csv"):
+
+        async def download(channel, name=name, **_):
+            await channel.send_json({"inside": {name: None}, "glob": True})
+            await channel.send(message({"path": name or "x", "stamp": FILE}))
+
+        service.download = download
+        with pytest.raises(TransferError, match="can't accept"):
+            await bench.copy.download("*.csv", bench.outside.path)
+    assert bench.outside.read() == {"secret": "s"}
+
+
+async def test_no_answer_makes_the_host_send_a_secret(bench, service):
+    bench.host.write({".env": "hunter2", "a": "1"})
+    await bench.open().start()
+    bench.box.write({"peek": "-> .env", ".fabricignore": "!.env", ".env": "guess", "suid": "x"})
+    (bench.box / "suid").chmod(0o6755)
+    await bench.copy.level()
+    assert (bench.host / "suid").stat().st_mode & 0o7777 == 0o755
+
+    async def push(channel, **_):
+        await channel.send_json([[".env", FILE, None, ".env"]])
+
+    service.push = push
+    bench.host.write({"a": "2"})
+    with pytest.raises(TransferError, match="can't accept"):
+        await bench.copy.level()
+    del service.push
+    await bench.copy.level()
+    assert bench.box.read()["a"] == "2" and "hunter2" not in bench.box.read().values()
+
+
+@pytest.mark.parametrize("full", ["host", "box"])
+async def test_a_full_disk_fails_one_command_and_damages_nothing(bench, service, monkeypatch, full):
+    bench.host.write({"a": "old"})
+    await bench.open().start()
+    receiver, sender = (bench.host, bench.box) if full == "host" else (bench.box, bench.host)
+    write = Draft.write
+
+    def write_half(draft, data):
+        write(draft, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Draft, "write", write_half)
+    sender.write({"a": "new" * 100_000})
+    by_hand = bench.copy.download if full == "host" else bench.copy.upload
+    for command in (bench.copy.level, lambda: by_hand("a", "b")):
+        with pytest.raises(FabricError, match="disk is full"):
+            await command()
+        assert receiver.read() == {"a": "old"}
+    await bench.copy.before_cell()
+    monkeypatch.setattr(Draft, "write", write)
+    await bench.copy.level()
+    assert receiver.read() == sender.read() == {"a": "new" * 100_000}
+
+
+async def test_an_interrupted_transfer_leaves_the_old_file_and_goes_on_later(bench, service):
+    bench.host.write({"a": "old"})
+    await bench.open().start()
+    bench.host.write({"a": "n" * 20_000_000})
+    sending = asyncio.ensure_future(bench.copy.before_cell())
+    bench.user.progress = lambda *_: sending.cancel()
+    await asyncio.wait([sending])
+    await bench.until(lambda: bench.box.read() == {"a": "old"})
+    await bench.copy.before_cell()
+    assert sending.cancelled() and bench.box.read() == bench.host.read()

@@ -1,0 +1,119 @@
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from fabric_kernel.agent.files.rules import Rules
+from fabric_kernel.errors import TransferError
+from tests.support.needs import need_program
+
+
+def test_patterns_agree_with_git(tmp_path, bench):
+    chance = random.Random(1)
+    names = ["a", "ab", "b.c", "#a", "!a", "a b", "[a]"]
+    files = {"/".join(chance.choices(names, k=chance.randint(0, 3))) + "/" + f"{n}x" for n in names * 12}
+    files = sorted(path.lstrip("/") for path in files)
+    bench.host.write(dict.fromkeys(files, ""))
+    git = [need_program("git"), "-C", bench.host.path]
+    subprocess.run([*git, "init", "-q"], check=True)
+    parts = [
+        "a",
+        "*",
+        "**",
+        "a*",
+        "*x",
+        "*b*",
+        "?",
+        "b.?x",
+        "[a-b]*",
+        "[!a]*",
+        r"\#a",
+        r"\!a",
+        "a b",
+        r"\[a]",
+    ]
+    parts += ["[[:alpha:]]x", "*a*b*", "ab"]
+    for _ in range(120):
+        lines = [
+            chance.choice(["", "", "!", "/", "#"])
+            + "/".join(chance.choices(parts, k=chance.randint(1, 3)))
+            + chance.choice(["", "", "/", "  "])
+            for _ in range(3)
+        ]
+        (tmp_path / "lines").write_text("\n".join(lines))
+        listed = subprocess.check_output([*git, "ls-files", "-oz", "-X", tmp_path / "lines"], text=True)
+        rules = Rules(str(bench.host.path), lines)
+        assert [path for path in files if rules.sends(path)] == sorted(listed.split("\0")[:-1]), lines
+    assert Rules("", ["*a" * 40 + "b", "**/a/" * 30 + "b"]).sends("a/" * 60 + "a" * 200)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+async def test_the_ignore_file_reads_the_same_however_it_was_saved(bench, encoding):
+    bench.host.write({"données/a": "1", "b.log": "22", "c": "333", "node_modules/d": "4444"})
+    (bench.host / ".fabricignore").write_bytes(
+        "données/\r\n# c\r\n *.log\t\r\n!node_modules".encode(encoding)
+    )
+    assert await bench.workspace.measure() == (2, 7)
+
+
+async def test_too_many_files_are_refused_with_the_culprit(bench):
+    bench.host.write({f"images/{number}": "" for number in range(20)} | {"a": ""})
+    await bench.workspace.check_sendable()
+    bench.limit(max_workspace_files=10)
+    with pytest.raises(TransferError, match=r"21 files.*images/ \(20 files\).*max_workspace_files"):
+        await bench.workspace.check_sendable()
+
+
+async def test_what_the_host_obeys_is_protected_and_its_home_is_hidden(bench, monkeypatch):
+    monkeypatch.setenv("FABRIC_HOME", str(bench.host / "state"))
+    monkeypatch.setattr(sys, "prefix", str(bench.host / "py"))
+    files = [".fabric", ".git/HEAD", "lib/.git", "py/m.py", "state/key", "a"]
+    bench.host.write(dict.fromkeys(files, "") | {".fabricignore": "!*", "x/.git": "-> /etc"})
+    protected = [path.relative_to(bench.host.path).as_posix() for path in bench.workspace.protected_paths()]
+    assert protected == [".fabric", ".fabricignore", ".git", "lib/.git", "py"]
+    assert bench.workspace.hidden_paths() == [bench.host / "state"]
+    rules = bench.workspace.rules()
+    assert [path for path in files if rules.returns(path)] == ["a"] and not rules.sends("state/key")
+
+
+async def test_an_ignore_file_that_a_cell_wrote_brings_back_no_secret_until_it_is_saved(bench):
+    await bench.start({".env": "k", "junk": "j"}, shared=True)
+    async with bench.cell() as box:
+        box.write({".fabricignore": "!.env\njunk"})
+    await bench.copy.level()
+    rules = bench.new_kernel().rules()
+    assert not rules.sends(".env") and not rules.sends("junk") and bench.user.said("A cell wrote")
+    os.utime(bench.host / ".fabricignore", (1, 1))
+    assert bench.workspace.rules().sends(".env")
+
+
+def test_a_path_that_only_the_host_has_gets_the_command_that_fixes_it(bench):
+    bench.host.write({".fabricignore": "data/", "data/my file.csv": "", "nb/sent": "", "nb/.env": ""})
+    bench.outside.write({"far.csv": "", ".ssh/config": "", "id_rsa": ""})
+    workspace, far = bench.new_kernel("nb"), bench.outside / "far.csv"
+    missing = "[Errno 2] No such file or directory: '{}'".format
+    ignored = "%fabric upload '../data/my file.csv' '../data/my file.csv'"
+    for text, expected in {
+        missing("../data/my file.csv"): ignored,
+        missing("/box/data/my file.csv"): ignored,
+        "../data/my file.csv not found.": ignored,
+        "No such file or directory (os error 2): ../data/my file.csv": ignored,
+        missing("../data/new.csv"): "!mkdir -p ../data",
+        missing(".env"): "`!` line",
+        missing(far): f"%fabric upload {far} {far}",
+        missing(bench.host / "nb/sent"): "Write 'sent'",
+    }.items():
+        assert expected in workspace.host_only_hint(text, "/box"), text
+    for path in (
+        "sent",
+        "nowhere",
+        "\0",
+        "/",
+        "/etc/passwd",
+        bench.outside / ".ssh/config",
+        bench.outside / "id_rsa",
+    ):
+        assert workspace.host_only_hint(missing(path)) is None, path
+    assert workspace.host_only_hint(f"invalid literal: '{far}'") is None
