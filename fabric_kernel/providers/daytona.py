@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import functools
@@ -45,6 +46,12 @@ class DaytonaProvider(SdkProvider):
         from daytona import AsyncDaytona, DaytonaConfig
 
         return AsyncDaytona(DaytonaConfig(api_key=self.key("DAYTONA_API_KEY"))).v2
+
+    async def _load_sdk(self) -> None:
+        await super()._load_sdk()
+        if "_client" not in vars(self):
+            # Making it loads the certificate store many times over, which takes half a second.
+            await asyncio.to_thread(lambda: self._client)
 
     async def _create(self, request: Request) -> Machine:
         from daytona.v2 import Resources, SandboxTerminalStateError
@@ -171,7 +178,9 @@ class DaytonaProvider(SdkProvider):
         try:
             await (await self._get(machine)).update_lifecycle_policy(timeout_seconds=seconds)
         except ConflictError:
-            raise self.gone() from None
+            if (await self._client.get(machine.handle["id"])).state in _DELETED:
+                raise self.gone() from None
+            raise TransientError("Daytona is busy with the sandbox. Try again in a moment.") from None
 
     async def _pause(self, machine: Machine) -> None:
         sandbox = await self._client.get(machine.handle["id"])

@@ -44,6 +44,11 @@ class TestDaytona(SdkContract):
         await provider.destroy(Machine(request.id))
         assert len(service.boxes) == 1 and not service.live
 
+    async def test_a_conflict_while_renewing_is_not_taken_for_the_end(self, service, provider, machine):
+        service.faults = [409]
+        await provider.renew(machine, 1200)
+        assert service.live[0].policy["timeout_seconds"] == 1200
+
     async def test_evicted_output_ends_the_process(self, service, provider, machine):
         service.evicts_output = True
         process = await provider.spawn(machine, ["sh", "-c", "echo lost; sleep 0.1; echo after"])

@@ -25,15 +25,15 @@ class TestModal(SdkContract):
     name, stand_in, key_name = "modal", ModalStandIn, "MODAL_TOKEN_SECRET"
 
     async def test_a_lease_is_short_and_renewed(self, service, provider):
-        kept = await provider.create(Request(new_request().id, lease=3))
+        kept, moved = await provider.create(new_request()), await provider.create(new_request())
         await provider.renew(kept, 600)
-        forgotten = await provider.create(Request(new_request().id, lease=3))
-        process = await provider.spawn(forgotten, ["cat"])
-        assert await process.read() == b""
-        await process.close()
-        with pytest.raises(SandboxGoneError, match="lease ran out"):
-            await provider.attach(forgotten)
-        await asyncio.sleep(1)  # The other's main process looks at its lease once a second.
+        await provider.renew(moved, 2)
+        forgotten = await provider.create(Request(new_request().id, lease=1))
+        while len(service.live) > 1:
+            await asyncio.sleep(0.1)
+        for machine in (moved, forgotten):
+            with pytest.raises(SandboxGoneError, match="lease ran out"):
+                await provider.attach(machine)
         assert await say(provider, kept, "echo alive") == "alive"
 
     async def test_the_fixed_timeout_is_the_deadline(self, service, provider, machine, create_with):

@@ -168,16 +168,16 @@ class SdkProvider(Provider):
     async def _call(self, action: Callable[[], Awaitable[T]], delays: Sequence[float] = DELAYS) -> T:
         async def attempt() -> T:
             try:
+                await self._load_sdk()
                 return await action()
             except FabricError:
                 raise
             except Exception as error:
                 raise self._translate(error) from None  # The SDK's own message may hold the key.
 
-        await self._import_sdk()
         return await with_retries(attempt, delays)
 
-    async def _import_sdk(self) -> None:
+    async def _load_sdk(self) -> None:
         if self.sdk is not None:
             return
         if reason := self.why_unusable():
