@@ -1,8 +1,30 @@
-"""Run a notebook in a sandbox, and move it between machines with its state.
+"""Run notebook cells in a sandbox, and move them between machines with their state.
 
-This file travels to every sandbox with the agent, so it stays valid Python 3.10 and imports lazily.
+This file also travels to every sandbox with the agent, so it imports nothing until asked.
 """
 
 from __future__ import annotations
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fabric_kernel.agent.state import register_reducer
+    from fabric_kernel.errors import FabricError
+
 __version__ = "0.1.0"
+__all__ = ["FabricError", "load_ipython_extension", "register_reducer"]
+
+_HOMES = {"FabricError": "errors", "register_reducer": "agent.state"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext fabric_kernel`. On the Fabric kernel it does nothing, so one notebook runs on both."""
+    if not getattr(shell, "is_fabric_sandbox", False):
+        importlib.import_module(f"{__name__}.extension").load(shell)

@@ -60,6 +60,10 @@ class SandboxGoneError(NotFoundError):
     """The sandbox expired, or was stopped or deleted."""
 
 
+class DetachedError(FabricError):
+    """Another process took the sandbox over, or left it running on its own."""
+
+
 class ProviderError(FabricError):
     """The provider refused, and asking again would not help."""
 

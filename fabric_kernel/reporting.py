@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 from fabric_kernel.errors import AuthError
+
+_in_background = ContextVar("in_background", default=False)
 
 
 class Reporter:
@@ -11,8 +17,26 @@ class Reporter:
     def notice(self, text: str) -> None:
         """Tell the user something that should stay on the screen. Never goes to stdout."""
 
+    def warn(self, text: str) -> None:
+        """A notice that can't wait for the next cell."""
+        self.notice(text)
+
     def progress(self, text: str, done: float | None = None, total: float | None = None) -> None:
         """Say what is going on, in place of the last such line. Cheap: call it as often as you like."""
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For work that nobody waits for, whose progress would land in some other cell."""
+        token = _in_background.set(True)
+        try:
+            yield
+        finally:
+            _in_background.reset(token)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the caller is within `quietly`, so that `progress` should show nothing."""
+        return _in_background.get()
 
     @property
     def can_ask(self) -> bool:

@@ -11,3 +11,11 @@ def fabric_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FABRIC_HOME", str(home))
     monkeypatch.delenv("FABRIC_PROVIDER", raising=False)
     return home
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A notebook's folder."""
+    path = tmp_path / "project"
+    path.mkdir()
+    return path

@@ -91,10 +91,14 @@ def _resize(terminal: int, size: bytes) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, size + bytes(4))
 
 
-async def _converse(channel: Channel, child: subprocess.Popen[bytes], stdin: int, outputs: dict[bytes, int]) -> int:
+async def _converse(
+    channel: Channel, child: subprocess.Popen[bytes], stdin: int, outputs: dict[bytes, int]
+) -> int:
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[int] = loop.create_future()
-    threading.Thread(target=lambda: loop.call_soon_threadsafe(ended.set_result, child.wait()), daemon=True).start()
+    threading.Thread(
+        target=lambda: loop.call_soon_threadsafe(ended.set_result, child.wait()), daemon=True
+    ).start()
     for descriptor in (stdin, *outputs.values()):
         os.set_blocking(descriptor, False)
     jobs = [_feed(channel, stdin), *(_forward(channel, tag, source) for tag, source in outputs.items())]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 FILE_NAME = ".fabric"
@@ -30,3 +31,15 @@ def find_root(folder: Path) -> Path:
 def is_home_or_above(folder: Path) -> bool:
     """Whether `folder` is a root, the user's home or a folder that holds it."""
     return folder == folder.parent or Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(folder)
+
+
+def drop_from_import_path(root: Path) -> None:
+    """Import nothing that a sandbox could write, even if PYTHONPATH or an editable install leads there."""
+    if is_home_or_above(root):
+        return
+    own = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
+
+    def is_writable(entry: Path) -> bool:
+        return entry.is_relative_to(root) and not any(map(entry.is_relative_to, own))
+
+    sys.path[:] = [entry for entry in sys.path if not is_writable(Path(entry).resolve())]

@@ -21,6 +21,7 @@ class CommandProvider(Provider):
     summary = "wherever --exec 'ARGV' runs a process"
     options = frozenset({"exec"})
     isolated = False
+    owns_machine = False
 
     def check_options(self) -> None:
         super().check_options()

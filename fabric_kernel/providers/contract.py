@@ -104,6 +104,8 @@ class Provider(ABC):
     isolated: ClassVar[bool] = True
     local: ClassVar[bool] = False
     """Runs on this computer and shares folders with it, so files need no copying."""
+    owns_machine: bool = True
+    """`destroy` ends all that ran there. False where the provider only attaches, as to an SSH host."""
     billed: ClassVar[bool] = False
     """Costs money while it runs: it starts at the first cell, and stops when idle."""
     leased: ClassVar[bool] = False

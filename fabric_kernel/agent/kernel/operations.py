@@ -43,7 +43,9 @@ class Operations:
 
     def run(self, number: int, function: str, params: dict[str, Any]) -> dict[str, Any]:
         def progress(text: str) -> None:
-            os.write(self._progress, f"{number} {' '.join(text[:500].splitlines())}\n".encode(errors="replace"))
+            os.write(
+                self._progress, f"{number} {' '.join(text[:500].splitlines())}\n".encode(errors="replace")
+            )
 
         module, _, name = function.partition(":")
         try:

@@ -167,14 +167,20 @@ class KernelProcess:
             return f"exited with code {code}"
         if -code == signal.SIGKILL:
             certain = _out_of_memory_kills() > self._kills_before
-            return "ran out of memory and was killed" if certain else "was killed (SIGKILL), perhaps for memory"
+            return (
+                "ran out of memory and was killed" if certain else "was killed (SIGKILL), perhaps for memory"
+            )
         names = {int(known): known.name for known in signal.Signals}
         return f"crashed with {names.get(-code, -code)} ({signal.strsignal(-code)})"
 
 
 def _out_of_memory_kills() -> int:
     if sys.platform == "linux":
-        for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
+        for path in (
+            "/sys/fs/cgroup/memory.events",
+            "/sys/fs/cgroup/memory/memory.oom_control",
+            "/proc/vmstat",
+        ):
             with contextlib.suppress(OSError), open(path) as counters:
                 for line in counters:
                     if line.startswith("oom_kill "):

@@ -61,6 +61,10 @@ class Service:
         """Let go of the attached host, from outside it. Output is kept for the next."""
         self._output.release()
 
+    async def mark(self, channel: Channel) -> None:
+        """Put a mark behind the output so far, by which the host knows that it has caught up."""
+        self._output.event(mark=True)
+
     async def interrupt(self, channel: Channel) -> None:
         if self._process:
             self._process.interrupt()

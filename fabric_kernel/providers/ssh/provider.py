@@ -18,6 +18,7 @@ class SshProvider(Provider):
     summary = "any SSH host with Python 3.10+, as ssh://[user@]host[:port]"
     options = frozenset({"identity", "ssh_config"})
     isolated = False
+    owns_machine = False
 
     def _route(self) -> Route:
         return Route.checked(self.target.address or "", self.target.identity, self.target.ssh_config)

@@ -1,0 +1,1 @@
+"""Each `%fabric` command once: its arguments, action, result and rendering."""

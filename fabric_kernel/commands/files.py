@@ -1,0 +1,104 @@
+"""`upload`, `download`, `sync` and `exec`: the sandbox's files and its shell."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+import time
+from typing import Any
+
+from fabric_kernel.commands.cards import Card, Table, counted, facts, some_of
+from fabric_kernel.commands.expansion import check_host_path
+from fabric_kernel.commands.reports import seconds_since, skipped_files
+from fabric_kernel.commands.spec import Argument, Call, Command, Result
+from fabric_kernel.errors import SandboxError
+from fabric_kernel.reporting import format_bytes
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.shell import as_text, in_shell, run_command
+from fabric_kernel.workspace import TransferReport
+
+_MAX_JSON_OUTPUT = 16 << 20
+
+
+def _on_host(call: Call, box: Box, path: str) -> str:
+    """Relative paths start at the notebook, even where the sandbox has a workspace of its own."""
+    if box.workspace.folder == call.site.folder:
+        return path
+    return os.path.join(call.site.folder, os.path.expanduser(path))
+
+
+def _transferred(verb: str, report: TransferReport, started: float) -> Result:
+    title = f"{verb} {counted(len(report.paths), 'file')} ({format_bytes(report.bytes)})"
+    data = dataclasses.asdict(report) | {"seconds": seconds_since(started)}
+    return Result(data, Card(title, [facts(to=some_of(report.paths))]))
+
+
+async def _upload(call: Call) -> Result:
+    started, box = time.monotonic(), await call.box()
+    folder = (await box.look_up([])).folder
+    report = await box.files.upload(_on_host(call, box, call["src"]), call.get("dest"), cwd=folder)
+    return _transferred("Uploaded", report, started)
+
+
+async def _download(call: Call) -> Result:
+    started, box = time.monotonic(), await call.box()
+    destination = _on_host(call, box, call.get("dest") or ".")
+    if "src" in call.expanded and not call.has("dest"):
+        check_host_path(call, posixpath.basename(call["src"].rstrip("/")))
+    report = await box.files.download(call["src"], destination, cwd=(await box.look_up([])).folder)
+    return _transferred("Downloaded", report, started)
+
+
+async def _sync(call: Call) -> Result:
+    started, box = time.monotonic(), await call.box()
+    report = await box.files.level()
+    changes = {kind: some_of(getattr(report, kind)) for kind in ("sent", "received", "deleted", "conflicts")}
+    title = (
+        "The sandbox shares the workspace with this computer"
+        if box.provider.local
+        else "The workspace is level"
+    )
+    tables: list[Table] = [facts(**changes), skipped_files(report.skipped)]
+    return Result(dataclasses.asdict(report) | {"seconds": seconds_since(started)}, Card(title, tables))
+
+
+async def _exec(call: Call) -> Result:
+    box, frontend = await call.box(), call.supervisor.frontend
+    data: dict[str, Any] = {"stdout": "", "stderr": ""}
+
+    def collect(stream: str, text: str) -> None:
+        if len(data[stream]) < _MAX_JSON_OUTPUT:
+            data[stream] += text
+        else:
+            data["truncated"] = True
+
+    folder = (await box.look_up([])).folder
+    await box.files.before_cell()
+    frontend.end_progress()
+    try:
+        on_output = as_text(collect if call.has("json") else frontend.write)
+        code = await run_command(box.link, in_shell(call["command"]), on_output, cwd=folder)
+    finally:
+        box.files.after_cell()
+    if code and not call.has("json"):
+        raise SandboxError(f"The command exited with code {code}. Add `|| true` to go on all the same.")
+    return Result(data | {"exit_code": code}, None)
+
+
+COMMANDS = (
+    Command(
+        "upload",
+        "copy files, folders or globs into the sandbox",
+        _upload,
+        (Argument("src", "host-path"), Argument("dest", "sandbox-path", optional=True)),
+    ),
+    Command(
+        "download",
+        "copy files, folders or globs out of the sandbox",
+        _download,
+        (Argument("src", "sandbox-path"), Argument("dest", "host-path", optional=True)),
+    ),
+    Command("sync", "bring the workspace's two copies level", _sync),
+    Command("exec", "run a shell command in the sandbox", _exec, (Argument("command", "shell"),)),
+)

@@ -1,0 +1,151 @@
+"""`list`, `detach`, `attach` and `stop`: live sandboxes."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from fabric_kernel.commands.cards import Card, Table, facts
+from fabric_kernel.commands.reports import way_back
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
+from fabric_kernel.commands.status import describe, place_facts
+from fabric_kernel.config.quantities import parse_duration
+from fabric_kernel.providers.registry import load_provider
+from fabric_kernel.reporting import format_duration
+from fabric_kernel.sandbox.ending import stays_running
+from fabric_kernel.sandbox.records import Record, all_records, find_record
+from fabric_kernel.sandbox.release import stop_recorded
+from fabric_kernel.supervisor import moves
+
+_KEEP_BILLED = 3600.0
+_KEEP_FREE = 24 * 3600.0
+
+
+def time_to_keep(record: Record, stated: str | None) -> float:
+    """How long a sandbox runs on its own: the time stated, else a default that is short if billed."""
+    if stated:
+        return parse_duration(stated)
+    return record.target.keep_running or (
+        _KEEP_BILLED if load_provider(record.target.provider).billed else _KEEP_FREE
+    )
+
+
+def describe_record(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "provider": record.target.provider,
+        "target": record.target.label,
+        "name": record.target.name,
+        "status": "stray" if record.is_stray else record.status,
+        "kept": record.kept,
+        "owner": record.owner if record.owner_lives else None,
+        "workspace": record.workspace,
+        "age_seconds": round(time.time() - record.created, 1),
+        "ends_in_seconds": record.until and round(record.until - time.time(), 1),
+    }
+
+
+def list_card(sandboxes: list[dict[str, Any]]) -> Card:
+    def ends(each: dict[str, Any]) -> str:
+        if each["status"] == "stray":
+            return "with `fabric gc`"
+        if each["kept"]:
+            left = each["ends_in_seconds"]
+            return "when stopped" if left is None else f"in {format_duration(max(left, 0))}"
+        return "with this kernel" if each["owner"] == os.getpid() else f"with process {each['owner']}"
+
+    rows = [
+        (
+            " ".join(filter(None, (each["id"], each["name"], "(current)" * each.get("current", False)))),
+            each["target"],
+            each["status"],
+            format_duration(each["age_seconds"]) if each["age_seconds"] is not None else "",
+            ends(each),
+        )
+        for each in sandboxes
+    ]
+    return Card(
+        "Sandboxes" if rows else "No sandbox is running", [Table(("id", "on", "status", "age", "ends"), rows)]
+    )
+
+
+async def _list(call: Call) -> Result:
+    box = await call.supervisor.started()
+    current = box and box.id
+    sandboxes = [describe_record(record) | {"current": record.id == current} for record in all_records()]
+    return Result({"sandboxes": sandboxes}, list_card(sandboxes))
+
+
+def detached(record: Record) -> Result:
+    left = format_duration((record.until or 0) - time.time())
+    state = "is paused, and is kept" if record.status == "paused" else "runs on"
+    notes = [f"`%fabric attach {record.id}` goes back to it, and `%fabric stop {record.id}` ends it."]
+    if record.machine.deadline and record.machine.deadline < (record.until or 0):
+        limit = format_duration(record.machine.deadline - time.time())
+        notes.append(f"The provider's own limit ends it sooner, in {limit}.")
+    data = describe_record(record) | {"sandbox_id": record.id}
+    return Result(data, Card(f"Sandbox {record.id} on {record.target.label} {state} for {left}", notes=notes))
+
+
+async def _detach(call: Call) -> Result:
+    box = await call.box()
+    seconds = time_to_keep(box.record, call.get("duration") or call.get("for"))
+    return detached(await moves.detach(call.supervisor, seconds))
+
+
+async def _attach(call: Call) -> Result:
+    record, supervisor = find_record(call["id"]), call.supervisor
+    if (box := await supervisor.started()) and box.id == record.id:
+        return Result(await describe(supervisor), Card(f"Cells already run in sandbox {record.id}"))
+    notes = way_back(await moves.attach(supervisor, record, force=call.has("force")))
+    if supervisor.box and supervisor.box.kernel.busy_on_arrival:
+        notes.insert(
+            0, "A cell is still running there. Its output goes on here, and later cells wait for it."
+        )
+    data = await describe(supervisor)
+    return Result(data, Card(f"Cells now run on {record.target.label}", [facts(**place_facts(data))], notes))
+
+
+async def _stop(call: Call) -> Result:
+    box, named = await call.supervisor.started(), call.get("id")
+    record = find_record(named) if named else box and box.record
+    if record is None:
+        return Result({"stopped": []}, Card("No sandbox is running for this notebook"))
+    notes = [stays_running(record)] if record.machine.persistent and not call.has("delete") else []
+    if box and box.id == record.id:
+        notes += way_back(await moves.stop(call.supervisor, even_persistent=call.has("delete")))
+    else:
+        await stop_recorded(call.site, record, even_persistent=call.has("delete"))
+    data = {"stopped": [record.id], "id": record.id, "provider": record.target.provider, "status": "stopped"}
+    return Result(data, Card(f"Sandbox {record.id} on {record.target.label} is stopped", notes=notes))
+
+
+COMMANDS = (
+    Command("list", "the live sandboxes", _list),
+    Command(
+        "detach",
+        "leave this sandbox running on its own",
+        _detach,
+        (Argument("duration", optional=True),),
+        (
+            Flag(
+                "for", "how long: by default 1h where it is billed, else 24h", "DURATION", aliases=("--ttl",)
+            ),
+        ),
+    ),
+    Command(
+        "attach",
+        "go back to a sandbox that was left running",
+        _attach,
+        (Argument("id", "sandbox"),),
+        (Flag("force", "take it even if another kernel is using it"),),
+    ),
+    Command(
+        "stop",
+        "end this sandbox, or another",
+        _stop,
+        (Argument("id", "sandbox", optional=True),),
+        (Flag("delete", "also delete a machine that you named, which otherwise stays"),),
+    ),
+)

@@ -1,0 +1,55 @@
+"""A line of progress that appears within a second, changes in place, and goes away again."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from fabric_kernel.commands.cards import printable
+
+_FIRST_AFTER = 0.9
+_EVERY = 0.2
+_STYLE = "display:flex;gap:8px;align-items:center"
+
+
+class ProgressLine:
+    """`publish` sends a Jupyter message, given its type and content."""
+
+    def __init__(self, publish: Callable[[str, dict[str, Any]], None]) -> None:
+        self._publish = publish
+        self._state: tuple[str, float | None, float | None] = ("", None, None)
+        self._timer: asyncio.TimerHandle | None = None
+        self._display_id: str | None = None
+
+    def update(self, text: str, done: float | None = None, total: float | None = None) -> None:
+        self._state = (text, done, total)
+        if self._timer is None:
+            delay = _EVERY if self._display_id else _FIRST_AFTER
+            self._timer = asyncio.get_running_loop().call_later(delay, self._draw)
+
+    def end(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._display_id:
+            self._send("update_display_data", {})
+        self._timer = self._display_id = None
+
+    def _draw(self) -> None:
+        self._timer = None
+        if self._display_id is None:
+            # It starts empty: tools that compare outputs ignore updates, so speed makes no difference.
+            self._display_id = os.urandom(8).hex()
+            self._send("display_data", {})
+        text, done, total = self._state
+        text, bar = printable(text), "<progress></progress>"
+        if done is not None and total:
+            share = min(done / total, 1)
+            text, bar = f"{text}: {share:.0%}", f'<progress value="{share:.3f}"></progress>'
+        html = f'<div class="tex2jax_ignore" style="{_STYLE}">{bar}{escape(text)}</div>'
+        self._send("update_display_data", {"text/plain": text, "text/html": html})
+
+    def _send(self, kind: str, data: dict[str, str]) -> None:
+        self._publish(kind, {"data": data, "metadata": {}, "transient": {"display_id": self._display_id}})

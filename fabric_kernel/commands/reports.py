@@ -1,0 +1,72 @@
+"""How the commands that move state tell what moved, and what did not."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.commands.cards import Card, Table, facts, some_of
+from fabric_kernel.commands.spec import Call, Result
+from fabric_kernel.commands.status import describe, place_facts
+from fabric_kernel.reporting import format_bytes, format_duration
+from fabric_kernel.sandbox.transfer import Moved
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest
+
+_MAX_LOSSES = 50
+
+
+def seconds_since(started: float) -> float:
+    return round(time.monotonic() - started, 3)
+
+
+def losses(not_carried: Sequence[dict[str, Any]], caption: str = "Not carried") -> Table:
+    def origin(entry: dict[str, Any]) -> str:
+        source = " ".join(str(entry.get("source") or "").split())
+        source = source if len(source) <= 70 else f"{source[:69]}…"
+        cell = f"cell {entry['cell']}" if entry.get("cell") else ""
+        return ": ".join(filter(None, (cell, source and f"`{source}`")))
+
+    rows = [(entry["name"], entry["reason"], origin(entry)) for entry in not_carried[:_MAX_LOSSES]]
+    if len(not_carried) > _MAX_LOSSES:
+        rows.append((f"and {len(not_carried) - _MAX_LOSSES:,} more", "`--json` lists them all", ""))
+    return Table(("name", "why", "made by"), rows, caption)
+
+
+def skipped_files(skipped: Sequence[dict[str, str]]) -> Table:
+    rows = [(each["name"], each["reason"]) for each in skipped[:_MAX_LOSSES]]
+    more = [(f"and {len(skipped) - _MAX_LOSSES:,} more", "")] if len(skipped) > _MAX_LOSSES else []
+    return Table(None, rows + more, "Skipped files")
+
+
+def way_back(before: Manifest | None) -> list[str]:
+    return [f"`%fabric restore {shlex.quote(before.label)}` brings back the earlier state."] if before else []
+
+
+async def report_move(
+    call: Call, title: str, moved: Moved, started: float, before: Manifest | None = None, *, arrived: bool
+) -> Result:
+    """`arrived` says that cells run in another place now, which the card then describes."""
+    status, seconds = await describe(call.supervisor), seconds_since(started)
+    data = (
+        status | dataclasses.asdict(moved) | {"seconds": seconds, "previous_snapshot": before and before.id}
+    )
+    summary = facts(
+        **(place_facts(status) if arrived else {}),
+        variables=some_of(moved.carried) or "none",
+        **{f"files_{kind}": some_of(paths) for kind, paths in moved.files.items()},
+        sent=f"{format_bytes(moved.bytes_sent)} in {format_duration(seconds)}" if arrived else None,
+    )
+    notes = [*moved.notices, *way_back(before)]
+    if moved.files.get("kept"):
+        notes.insert(
+            0, "The kept files changed outside this notebook's cells. `--files all` rewinds them too."
+        )
+    if call.has("json"):
+        for notice in moved.notices:
+            call.site.reporter.notice(notice)
+    return Result(data, Card(title, [summary, losses(moved.not_carried)], notes))

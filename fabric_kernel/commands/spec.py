@@ -1,0 +1,110 @@
+"""What a command is."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fabric_kernel.commands.cards import Card
+from fabric_kernel.config.options import Pair
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import UsageError
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.supervisor import Supervisor
+
+Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "command", "shell"]
+"""Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
+
+
+class Argument(NamedTuple):
+    name: str
+    kind: Kind = "word"
+    optional: bool = False
+
+
+class Flag(NamedTuple):
+    name: str
+    help: str
+    metavar: str | None = None
+    """None for a switch."""
+    kind: Kind = "word"
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (f"--{self.name}", *self.aliases)
+
+
+JSON = Flag("json", "print the result as one JSON object")
+TRUST = Flag("trust", "load state that has been in an isolated sandbox on this computer")
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]
+    card: Card | None
+
+
+@dataclass
+class Call:
+    """One use of a command."""
+
+    supervisor: Supervisor
+    values: dict[str, list[str]] = field(default_factory=dict)
+    """By argument or flag, in the order given. A switch has the value "true"."""
+    options: list[Pair] = field(default_factory=list)
+    """Target options."""
+    expanded: set[str] = field(default_factory=set)
+    """The arguments that a variable's value went into."""
+    body: str = ""
+    """The rest of a `%%fabric` cell."""
+
+    @property
+    def site(self) -> Site:
+        return self.supervisor.site
+
+    def __getitem__(self, name: str) -> str:
+        return self.values[name][-1]
+
+    def get(self, name: str) -> str | None:
+        return self.values[name][-1] if name in self.values else None
+
+    def has(self, name: str) -> bool:
+        return name in self.values
+
+    async def target(self, name: str) -> Target:
+        if name.lower() != "host":
+            return await self.site.resolve(name, self.options)
+        if self.supervisor.host is None:
+            raise UsageError(
+                "`host` is the shell that loaded the extension. On this kernel use `subprocess`."
+            )
+        if self.options:
+            raise UsageError("`host` takes no options. Leave them out.")
+        return Target("host")
+
+    async def box(self) -> Box:
+        """The current sandbox, for a command that makes no sense without one."""
+        place = await self.supervisor.ready()
+        if not isinstance(place, Box):
+            raise UsageError(
+                "Cells run on the host now, not in a sandbox. `%fabric handoff TARGET` starts one."
+            )
+        return place
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    run: Callable[[Call], Awaitable[Result]]
+    arguments: tuple[Argument, ...] = ()
+    flags: tuple[Flag, ...] = ()
+    takes_options: bool = False
+    """Whether the options of a target may follow."""
+
+    @property
+    def usage(self) -> str:
+        words = [f"[{each.name.upper()}]" if each.optional else each.name.upper() for each in self.arguments]
+        return " ".join([self.name, *words])

@@ -1,0 +1,120 @@
+"""`status`, `providers` and `allow`: how things stand."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from fabric_kernel.commands.cards import Card, Table, facts
+from fabric_kernel.commands.spec import Call, Command, Result
+from fabric_kernel.errors import FabricError
+from fabric_kernel.providers.registry import load_provider, provider_names
+from fabric_kernel.reporting import format_duration
+from fabric_kernel.sandbox.choosing import why_unusable
+from fabric_kernel.supervisor import Supervisor
+
+
+async def describe(supervisor: Supervisor) -> dict[str, Any]:
+    """The keys of `status`, with or without a sandbox."""
+    await supervisor.started()
+    absence = supervisor.absence
+    if supervisor.current and not absence:
+        return supervisor.current.status()
+    data: dict[str, Any] = dict.fromkeys(("provider", "target", "sandbox_id", "python", "problem"))
+    data |= {
+        "status": "no sandbox",
+        "isolated": False,
+        "billed": False,
+        "workspace": str(supervisor.site.root),
+    }
+    try:
+        target = getattr(absence, "target", None) or await supervisor.site.starting_target()
+        kind = load_provider(target.provider)
+        data |= {"provider": target.provider, "target": target.label}
+        data |= {"isolated": kind.isolated, "billed": kind.billed}
+    except FabricError as error:
+        return data | {"problem": str(error)}
+    problem = absence.describe(supervisor) if absence else supervisor.start_problem
+    return data | {"problem": problem and str(problem)}
+
+
+def place_facts(data: dict[str, Any]) -> dict[str, str | None]:
+    def duration(key: str) -> str | None:
+        return None if data.get(key) is None else format_duration(max(data[key], 0))
+
+    billed, lease = data.get("billed"), duration("lease_seconds")
+    return {
+        "sandbox": data["sandbox_id"] and " ".join(filter(None, (data["sandbox_id"], data.get("name")))),
+        "image": data.get("image"),
+        "python": data["python"],
+        "isolated": "yes" if data["isolated"] else "no",
+        "billed_for": duration("age_seconds") if billed else None,
+        "lease": lease and f"{lease}, renewed while this kernel lives",
+        "ends_in": duration("ends_in_seconds"),
+    }
+
+
+async def _status(call: Call) -> Result:
+    supervisor = call.supervisor
+    data = await describe(supervisor)
+    if not (supervisor.current or supervisor.has_started or data["problem"] or data["billed"]):
+        with contextlib.suppress(FabricError):  # `describe` reports it.
+            await supervisor.ready()
+        data = await describe(supervisor)
+    notes = [data["problem"]] if data.get("problem") else []
+    if data["status"] == "no sandbox":
+        title = f"No sandbox is running{'' if notes else '; the next cell starts one on ' + data['target']}"
+    else:
+        title = f"Cells run on {data['target']}{', which is reconnecting' * (data['status'] != 'running')}"
+    data["previous_state"] = previous = await asyncio.to_thread(_previous_state, supervisor)
+    if previous:
+        notes.append(f"`{previous['command']}` brings back the previous kernel's variables.")
+    return Result(data, Card(title, [facts(**place_facts(data), workspace=data["workspace"])], notes))
+
+
+def _previous_state(supervisor: Supervisor) -> dict[str, str] | None:
+    site = supervisor.site
+    with contextlib.suppress(FabricError):
+        for summary in site.store.autosaves(site.notebook):
+            if summary.note.get("kernel_id") != supervisor.autosaver.kernel_id:
+                return {
+                    "id": summary.id,
+                    "created": summary.created,
+                    "command": f"%fabric restore {summary.id}",
+                }
+    return None
+
+
+async def _providers(call: Call) -> Result:
+    providers = []
+    for name in sorted({"local", *provider_names()}):
+        reason, summary = why_unusable(name, call.site.root), "the first isolated engine that works here"
+        if name != "local":
+            try:
+                summary = load_provider(name).summary
+            except FabricError:
+                summary = ""
+        providers.append({"name": name, "usable": reason is None, "reason": reason, "summary": summary})
+    rows = [
+        (str(each["name"]), "yes" if each["usable"] else "no", str(each["reason"] or each["summary"]))
+        for each in sorted(providers, key=lambda each: not each["usable"])
+    ]
+    return Result({"providers": providers}, Card("Providers", [Table(("name", "usable", ""), rows)]))
+
+
+async def _allow(call: Call) -> Result:
+    project = call.site.project()
+    accepted = project.allow()
+    call.supervisor.start_problem = None
+    notes = [f"It {'; '.join(accepted)}."] if accepted else []
+    card = Card(f"{project.file} is confirmed, until it changes", notes=notes)
+    return Result({"file": str(project.file), "accepted": accepted}, card)
+
+
+STATUS = Command("status", "where cells run now", _status)
+COMMANDS = (
+    STATUS,
+    Command("providers", "every provider, whether it is usable, and the fix", _providers),
+    Command("allow", "confirm this workspace's .fabric", _allow),
+)

@@ -1,0 +1,51 @@
+"""All the commands, and the help that is made from them."""
+
+from __future__ import annotations
+
+from fabric_kernel.commands import files, lifetimes, places, snapshots, status
+from fabric_kernel.commands.cards import Card, Table
+from fabric_kernel.commands.parsing import all_flags
+from fabric_kernel.commands.spec import Argument, Call, Command, Result
+from fabric_kernel.errors import UsageError, did_you_mean
+
+
+async def _help(call: Call) -> Result:
+    if name := call.get("command"):
+        return _help_on(find_command(name))
+    data = [{"name": each.name, "usage": each.usage, "summary": each.summary} for each in COMMANDS.values()]
+    return Result({"commands": data}, Card("Fabric runs cells in a sandbox", [_overview()], [_MORE]))
+
+
+def _help_on(command: Command) -> Result:
+    flags = {f"--{flag.name} {flag.metavar or ''}".strip(): flag.help for flag in all_flags(command)}
+    rows = [(f"`{flag}`", text) for flag, text in flags.items()]
+    data = {"name": command.name, "usage": command.usage, "summary": command.summary, "options": flags}
+    return Result(data, Card(f"`%fabric {command.usage}`: {command.summary}", [Table(None, rows)]))
+
+
+def _overview() -> Table:
+    return Table(None, [(f"`{each.usage}`", each.summary) for each in COMMANDS.values()], "Commands")
+
+
+async def _status_and_help(call: Call) -> Result:
+    data, card = await status.STATUS.run(call)
+    assert card
+    return Result(data, Card(card.title, [*card.tables, _overview()], [*card.notes, _MORE]))
+
+
+_MORE = "`%fabric help COMMAND` shows a command's options. Any command takes `--json`."
+_BARE = Command("status", status.STATUS.summary, _status_and_help)
+_HELP = Command("help", "these commands, or one's options", _help, (Argument("command", "command", True),))
+
+COMMANDS = {
+    command.name: command
+    for group in (status, places, files, snapshots, lifetimes)
+    for command in group.COMMANDS
+} | {"help": _HELP}
+
+
+def find_command(name: str) -> Command:
+    if command := COMMANDS.get(name.lower()) if name else _BARE:
+        return command
+    fix = did_you_mean(name, COMMANDS) or " `%fabric help` lists the commands."
+    raise UsageError(f"There is no command '{name[:80]}'.{fix}")

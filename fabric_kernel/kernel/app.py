@@ -1,0 +1,87 @@
+"""The kernel's process: how it starts, and all the ways in which it is told to end."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fabric_kernel.config.folders import drop_from_import_path, find_root
+from fabric_kernel.kernel.console import Console
+from fabric_kernel.kernel.dispatch import Dispatcher
+from fabric_kernel.kernel.sockets import Sockets
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.supervisor import Supervisor
+
+# Jupyter sends SIGTERM 2.5 s after it has asked a kernel to stop. The watchdog finishes what takes longer.
+_CLOSE_SECONDS = 2.0
+_PARENT_POLL_SECONDS = 0.5
+
+
+def main() -> None:
+    arguments = [word for argument in sys.argv[1:] for word in argument.split("=", 1)]
+    flag = next((index for index, word in enumerate(arguments[:-1]) if word in ("-f", "--f")), None)
+    if flag is None:
+        sys.exit("Jupyter starts this kernel, with -f CONNECTION_FILE. Pick 'Fabric' in your notebook.")
+    connection = json.loads(Path(arguments[flag + 1]).read_bytes())
+    drop_from_import_path(find_root(Path.cwd()))
+    if sys.platform == "win32":
+        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
+    asyncio.run(_serve(connection))
+
+
+async def _serve(connection: dict[str, Any]) -> None:
+    sockets = Sockets(connection)
+    console = Console(sockets)
+    supervisor = Supervisor(_site(console), console)
+    dispatcher = Dispatcher(console, supervisor)
+    _on_signal(signal.SIGINT, dispatcher.interrupt)
+    _on_signal(signal.SIGTERM, dispatcher.stopping.set)
+    supervisor.start_early()
+    sockets.open(dispatcher.receive)
+    tasks = [asyncio.create_task(job) for job in (dispatcher.work(), _watch_parent(dispatcher.stopping))]
+    await dispatcher.stopping.wait()
+    tasks.append(asyncio.create_task(dispatcher.close()))
+    await asyncio.wait(tasks[-1:], timeout=_CLOSE_SECONDS)
+    console.log_held_notices()
+    sockets.close()
+    os._exit(0)  # A thread that is busy with a file must not hold the process.
+
+
+def _site(console: Console) -> Site:
+    site = Site(Path.cwd(), console)
+    if name := os.environ.get("JPY_SESSION_NAME"):
+        site.notebook = str(site.folder / os.path.basename(name))
+    return site
+
+
+def _on_signal(number: int, act: Callable[[], None]) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        loop.add_signal_handler(number, act)
+    except NotImplementedError:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(act))
+
+
+async def _watch_parent(stopping: asyncio.Event) -> None:
+    """A Jupyter server that is killed says nothing to its kernels."""
+    parent = os.getppid()
+    if not os.environ.pop("JPY_PARENT_PID", None) or parent == 1:
+        return
+    while os.getppid() == parent and _exists(parent):
+        await asyncio.sleep(_PARENT_POLL_SECONDS)
+    stopping.set()
+
+
+def _exists(pid: int) -> bool:
+    """On Windows an orphan keeps its parent's number."""
+    if sys.platform != "win32":
+        return True
+    import psutil
+
+    return psutil.pid_exists(pid)

@@ -1,0 +1,153 @@
+"""One `execute_request`: code goes to the sandbox, `%fabric` lines run here, and it gets one reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from fabric_kernel.commands.cards import printable
+from fabric_kernel.commands.cells import Code, Piece, split_cell
+from fabric_kernel.errors import FabricError
+from fabric_kernel.kernel.console import Console
+from fabric_kernel.kernel.sockets import Request
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.messages import Message, encode, now
+from fabric_kernel.supervisor import Supervisor
+
+
+class Cell:
+    def __init__(self, request: Request, console: Console, supervisor: Supervisor) -> None:
+        self.request, self._console, self._supervisor = request, console, supervisor
+        content = self._content = request.message.read()
+        self.code = str(content.get("code", ""))
+        self.silent = bool(content.get("silent"))
+        self._store_history = bool(content.get("store_history", True)) and not self.silent
+        self.stops_on_error = bool(content.get("stop_on_error", True)) and not self.silent
+        self._allow_stdin = bool(content.get("allow_stdin"))
+        # nbval's cells differ from VS Code's own hidden code only in that they allow no input.
+        self.is_from_editor = self._allow_stdin and not (
+            self._store_history or content.get("stop_on_error", True)
+        )
+        self.is_hidden = self.silent or self.is_from_editor
+        self.reply: dict[str, Any] = {"status": "ok", "user_expressions": {}, "payload": []}
+        self._started = now()
+        self._metadata: bytes | None = None
+        self._running_in: Box | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._interrupted = False
+
+    @property
+    def is_in_sandbox(self) -> bool:
+        return self._running_in is not None
+
+    @property
+    def wants_exit(self) -> bool:
+        payloads = [each for each in self.reply.get("payload", ()) if isinstance(each, dict)]
+        return any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads)
+
+    def interrupt(self) -> None:
+        """The user's code gets a KeyboardInterrupt. Fabric's own work is cancelled, and cleans up."""
+        if self._running_in:
+            self._running_in.kernel.interrupt()
+            # The user may stop waiting for a sandbox that can't be reached; the interrupt still follows.
+            if not self._running_in.link.trouble:
+                return
+        if self._task:
+            self._interrupted = True
+            self._task.cancel()
+
+    def send_input(self, reply: Message) -> None:
+        if self._running_in:
+            with contextlib.suppress(FabricError):
+                self._running_in.kernel.send(reply)
+
+    async def run(self, count: int, *, queued: bool) -> int:
+        """Everything but the reply. Takes the last execution count, and returns the new one."""
+        console, number = self._console, count + 1
+        self._task = asyncio.current_task()
+        console.status("busy", self.request)
+        if not self.silent:
+            announced = {"code": self.code, "execution_count": number}
+            console.publish("execute_input", announced, self.request.message.header)
+        console.begin_cell(self.request, allow_stdin=self._allow_stdin, visible=not self.is_hidden)
+        try:
+            async with self._supervisor.turn(number, queued=queued):
+                await self._run_pieces(split_cell(self.code), number)
+        except FabricError as error:
+            self._fail(type(error).__name__, str(error))
+        except asyncio.CancelledError:
+            if not self._interrupted:
+                raise
+            self._fail("KeyboardInterrupt", self._what_the_interrupt_did())
+        except Exception as error:
+            from fabric_kernel.commands.running import unexpected
+
+            self._fail("FabricError", str(unexpected(error)))
+        finally:
+            while self._interrupted and self._task and self._task.uncancel():
+                pass
+            self._task = self._running_in = None
+            console.end_cell()
+        self.reply["execution_count"] = number if self._store_history and self.code.strip() else count
+        return self.reply["execution_count"]
+
+    def finish(self) -> None:
+        metadata = self._metadata or encode({"started": self._started, "status": self.reply["status"]})
+        self._console.reply(self.request, self.reply, metadata)
+        self._console.status("idle", self.request)
+
+    async def _run_pieces(self, pieces: list[Piece], number: int) -> None:
+        last_code = max((index for index, piece in enumerate(pieces) if isinstance(piece, Code)), default=-1)
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, Code):
+                wishes = {"count": number, "partial": index < len(pieces) - 1}
+                await self._run_code(piece.source, wishes, is_last=index == last_code)
+                if self.reply["status"] != "ok":
+                    return
+            else:
+                from fabric_kernel.commands.running import run_line
+
+                await run_line(self._supervisor, piece)
+
+    async def _run_code(self, source: str, wishes: dict[str, Any], *, is_last: bool) -> None:
+        supervisor, console = self._supervisor, self._console
+        can_wait = self.is_from_editor or not (source.strip() or self._content.get("user_expressions"))
+        if can_wait and not await supervisor.started():
+            return  # An editor's own code must not start a bill. It runs when a sandbox does.
+        box = await supervisor.ready()
+        assert isinstance(box, Box)
+        await box.files.before_cell()
+        console.end_progress()
+        content = self._content | {"code": source, "stop_on_error": False}
+        if not is_last:
+            content |= {"store_history": False, "user_expressions": {}}
+        message = self.request.message
+        metadata = Message("shell", {}, {}, content=message.metadata).read() | {"fabric": wishes}
+        message = message._replace(metadata=encode(metadata), content=encode(content))
+        self._running_in, console.code_is_running = box, True
+        try:
+            reply = await (box.kernel.request(message) if self.is_hidden else supervisor.run(box, message))
+        finally:
+            console.code_is_running = False
+        self._running_in = None
+        self._take(reply)
+
+    def _take(self, reply: Message) -> None:
+        payload, self.reply, self._metadata = self.reply["payload"], reply.read(), reply.metadata
+        more = self.reply.get("payload")
+        self.reply["payload"] = payload + (more if isinstance(more, list) else [])
+        if self.reply.setdefault("status", "error") == "error":
+            self._supervisor.hint_at_host_file(str(self.reply.get("evalue")))
+
+    def _what_the_interrupt_did(self) -> str:
+        if self._running_in:
+            return "The sandbox can't be reached. It gets the interrupt as soon as the connection is back."
+        return "Interrupted."
+
+    def _fail(self, name: str, text: str) -> None:
+        text = printable(text)
+        error = {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{name}\x1b[0m: {text}"]}
+        self._console.end_progress()
+        self._console.publish("error", error, self.request.message.header)
+        self.reply, self._metadata = {"status": "error", "user_expressions": {}, "payload": [], **error}, None

@@ -1,0 +1,174 @@
+"""All that the kernel says to its frontends: its own words, and what the sandbox's kernel sends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+from collections import deque
+from typing import Any
+
+from fabric_kernel.commands.cards import printable
+from fabric_kernel.commands.progress import ProgressLine
+from fabric_kernel.kernel.replies import empty_reply
+from fabric_kernel.kernel.sockets import Request, Sockets
+from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.supervisor import Frontend
+
+_MAX_BACKLOG = 64 << 20
+_OUTPUT = frozenset({"stream", "display_data", "update_display_data", "clear_output"})
+_REMEMBERED_CELLS = 10_000
+
+
+class Console(Frontend):
+    def __init__(self, sockets: Sockets) -> None:
+        self.code_is_running = False
+        self._sockets = sockets
+        self._running: Request | None = None
+        self._cell: Request | None = None
+        self._last_cell: dict[str, Any] = {}
+        self._known_parents: dict[str, None] = {}
+        self._allow_stdin = False
+        self._comms: set[str] = set()
+        self._forwarded: dict[str, Request] = {}
+        self._held_notices: deque[str] = deque(maxlen=50)
+        self._answer: asyncio.Future[str] | None = None
+        self._progress = ProgressLine(self._publish_in_cell)
+        self._dropping = False
+
+    def publish(self, kind: str, content: Any, parent: dict[str, Any]) -> None:
+        self._sockets.send(Message.new("iopub", kind, content, parent))
+
+    def status(self, state: str, request: Request) -> None:
+        self.publish("status", {"execution_state": state}, request.message.header)
+
+    def reply(self, request: Request, content: dict[str, Any], metadata: bytes = b"{}") -> None:
+        kind = request.message.kind.removesuffix("_request") + "_reply"
+        reply = Message.new(request.message.socket, kind, content, request.message.header)
+        self._sockets.send(reply._replace(metadata=metadata), request.sender)
+
+    def answer(self, request: Request, content: dict[str, Any] | None) -> None:
+        """The whole exchange for a request that the host answers. None is for one that takes no reply."""
+        self.status("busy", request)
+        if content is not None:
+            self.reply(request, content)
+        self.status("idle", request)
+
+    def begin_cell(self, request: Request, *, allow_stdin: bool, visible: bool) -> None:
+        """Notices, progress and questions go to this cell, unless it is one that the user never sees."""
+        self.expect(request.message)
+        self._running = request
+        if visible:
+            self._cell, self._last_cell, self._allow_stdin = request, request.message.header, allow_stdin
+            while self._held_notices:
+                self.notice(self._held_notices.popleft())
+
+    def end_cell(self) -> None:
+        self.end_progress()
+        self._cell = self._running = None
+
+    def expect(self, request: Message) -> None:
+        """Output with this parent has a cell of this kernel to go to."""
+        self._known_parents[request.id] = None
+        if len(self._known_parents) > 2 * _REMEMBERED_CELLS:
+            self._known_parents = dict.fromkeys(list(self._known_parents)[-_REMEMBERED_CELLS:])
+
+    def await_reply(self, request: Request) -> None:
+        """The sandbox answers this request itself. If it never does, the host will."""
+        self.expect(request.message)
+        self._forwarded[request.message.id] = request
+
+    def take_input(self, message: Message) -> bool:
+        """Returns False if it is not Fabric that asked."""
+        if self._answer is None or self._answer.done():
+            return False
+        self._answer.set_result(str(message.read().get("value", "")))
+        return True
+
+    def log_held_notices(self) -> None:
+        with contextlib.suppress(OSError):
+            for text in self._held_notices:
+                print(f"Fabric: {text}", file=sys.stderr, flush=True)
+
+    def notice(self, text: str) -> None:
+        if self._cell:
+            self.write("stderr", f"Fabric: {printable(text)}\n")
+        elif text not in self._held_notices:
+            self._held_notices.append(text)
+
+    def warn(self, text: str) -> None:
+        if self._cell is None:
+            self.write("stderr", f"Fabric: {printable(text)}\n")
+        self.notice(text)
+
+    def progress(self, text: str, done: float | None = None, total: float | None = None) -> None:
+        if self._cell and not self.is_quiet and not self.code_is_running:
+            self._progress.update(text, done, total)
+
+    def end_progress(self) -> None:
+        self._progress.end()
+
+    @property
+    def can_ask(self) -> bool:
+        return self._cell is not None and self._allow_stdin and not self.is_quiet
+
+    async def ask(self, prompt: str, *, secret: bool = False) -> str:
+        if self._cell is None or not self.can_ask:
+            return await super().ask(prompt, secret=secret)
+        self._answer = asyncio.get_running_loop().create_future()
+        content = {"prompt": prompt, "password": secret}
+        self._sockets.send(Message.new("stdin", "input_request", content, self._last_cell), self._cell.sender)
+        return await self._answer
+
+    def write(self, stream: str, text: str) -> None:
+        self._relay_output(Message.new("iopub", "stream", {"name": stream, "text": text}, self._last_cell))
+
+    def show(self, bundle: dict[str, Any]) -> None:
+        self._publish_in_cell("display_data", {"data": bundle, "metadata": {}, "transient": {}})
+
+    def relay(self, message: Message) -> None:
+        if message.socket == "iopub":
+            self._relay_output(message)
+        elif message.socket == "stdin":
+            if self._running:
+                self._sockets.send(
+                    message._replace(parent=self._running.message.header), self._running.sender
+                )
+        elif (request := self._forwarded.get(message.parent_id)) and request.message.socket == message.socket:
+            del self._forwarded[message.parent_id]
+            self._sockets.send(message, request.sender)
+
+    def kernel_changed(self) -> None:
+        for comm_id in self._comms:
+            self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
+        self._comms.clear()
+        forwarded, self._forwarded = self._forwarded, {}
+        for request in forwarded.values():
+            self.reply(request, empty_reply(request.message))
+            self.status("idle", request)
+
+    def note_comm(self, message: Message) -> None:
+        if message.kind == "comm_open":
+            self._comms.add(str(message.read().get("comm_id")))
+        elif message.kind == "comm_close":
+            self._comms.discard(str(message.read().get("comm_id")))
+
+    def _publish_in_cell(self, kind: str, content: Any) -> None:
+        self.publish(kind, content, self._last_cell)
+
+    def _relay_output(self, message: Message) -> None:
+        kind = message.kind
+        self.note_comm(message)
+        if message.parent and message.parent_id not in self._known_parents:
+            # From before this kernel attached, or from loading a snapshot: no cell here waits for it.
+            if kind in ("status", "execute_input"):
+                return
+            message = message._replace(parent=self._last_cell)
+        if kind in _OUTPUT and self._sockets.backlog > _MAX_BACKLOG:
+            if not self._dropping:
+                text = "\nFabric: Some output was left out here, because it came faster than it was read.\n"
+                self.publish("stream", {"name": "stderr", "text": text}, message.parent)
+            self._dropping = True
+        else:
+            self._dropping = self._dropping and kind not in _OUTPUT
+            self._sockets.send(message)

@@ -1,0 +1,172 @@
+"""Decides who answers each request, and keeps the shell's requests in order."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+
+from fabric_kernel.errors import FabricError
+from fabric_kernel.kernel.cell import Cell
+from fabric_kernel.kernel.console import Console
+from fabric_kernel.kernel.editors import EditorSetup
+from fabric_kernel.kernel.replies import empty_reply, kernel_info
+from fabric_kernel.kernel.sockets import Request
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.messages import encode, now
+from fabric_kernel.supervisor import Supervisor
+
+# What the sandbox's kernel answers. Like ipykernel, the host says only busy and idle to any other.
+_QUESTIONS = frozenset(
+    f"{name}_request"
+    for name in ("complete", "inspect", "history", "is_complete", "comm_info", "debug", "usage")
+)
+# Cells that were sent together with a failing one may still be on their way when it fails.
+_STRAGGLER_SECONDS = 0.01
+# Jupyter interrupts a kernel just before it shuts it down.
+_SHUTDOWN_FOLLOWS_WITHIN = 0.3
+
+
+class Dispatcher:
+    def __init__(self, console: Console, supervisor: Supervisor) -> None:
+        self.stopping = asyncio.Event()
+        self._console, self._supervisor = console, supervisor
+        self._editor = EditorSetup(supervisor)
+        self._queue: deque[Request] = deque()
+        self._arrived = asyncio.Event()
+        self._cell: Cell | None = None
+        self._count = 0
+        self._worker: asyncio.Task[None] | None = None
+
+    def receive(self, request: Request) -> None:
+        message = request.message
+        if message.socket == "control":
+            self._control(request)
+        elif message.socket == "stdin":
+            if not self._console.take_input(message) and self._cell:
+                self._cell.send_input(message)
+        elif (
+            message.kind in ("comm_msg", "comm_open", "comm_close")
+            and self._cell
+            and self._cell.is_in_sandbox
+        ):
+            self._forward(request, self._supervisor.box)  # The cell may be awaiting this very answer.
+        else:
+            self._queue.append(request)
+            self._arrived.set()
+
+    def interrupt(self) -> None:
+        box, cell = self._supervisor.box, self._cell
+        if cell is None:
+            if box and box.kernel.busy_on_arrival:
+                box.kernel.interrupt()
+        elif box and box.target.keep_running:
+            delay = _SHUTDOWN_FOLLOWS_WITHIN
+            asyncio.get_running_loop().call_later(delay, lambda: self.stopping.is_set() or cell.interrupt())
+        else:
+            cell.interrupt()
+
+    async def work(self) -> None:
+        self._worker, queued = asyncio.current_task(), False
+        while True:
+            while not self._queue:
+                queued = False
+                self._arrived.clear()
+                await self._arrived.wait()
+            request = self._queue.popleft()
+            if request.message.kind == "execute_request":
+                await self._execute(request, queued)
+                queued = True
+            elif not self._answer_here(request):
+                self._forward(request, await self._supervisor.started())
+
+    async def close(self) -> None:
+        if self._worker and not (self._cell and self._cell.is_in_sandbox):
+            self._worker.cancel()  # A handoff that is under way removes its target.
+            await asyncio.wait([self._worker])
+        await self._supervisor.close()
+
+    async def _execute(self, request: Request, queued: bool) -> None:
+        cell = self._cell = Cell(request, self._console, self._supervisor)
+        before = self._supervisor.box
+        try:
+            self._count = await cell.run(self._count, queued=queued)
+        finally:
+            self._cell = None
+        if (box := self._supervisor.box) and box is not before:
+            self._count = max(self._count, box.kernel.count)
+        self._editor.note(cell)
+        aborting = cell.reply["status"] != "ok" and cell.stops_on_error
+        if aborting:
+            await asyncio.sleep(_STRAGGLER_SECONDS)
+        cell.finish()
+        if aborting:
+            self._abort_queued_cells()
+        if cell.wants_exit:
+            self.stopping.set()
+
+    def _abort_queued_cells(self) -> None:
+        waiting, self._queue = self._queue, deque()
+        for request in waiting:
+            if request.message.kind == "execute_request":
+                self._console.status("busy", request)
+                self._console.reply(
+                    request, {"status": "aborted"}, encode({"started": now(), "status": "aborted"})
+                )
+                self._console.status("idle", request)
+            else:
+                self._queue.append(request)
+
+    def _control(self, request: Request) -> None:
+        if request.message.kind == "interrupt_request":
+            self._console.answer(request, {"status": "ok"})
+            self.interrupt()
+        elif not self._answer_here(request):
+            self._supervisor.in_background(self._forward_once_started(request))
+
+    async def _forward_once_started(self, request: Request) -> None:
+        self._forward(request, await self._supervisor.started())
+
+    def _answer_here(self, request: Request) -> bool:
+        message, box = request.message, self._supervisor.box
+        if message.kind == "kernel_info_request":
+            self._console.answer(request, kernel_info(box and box.python))
+        elif message.kind == "shutdown_request":
+            content = {"status": "ok", "restart": bool(message.read().get("restart"))}
+            self._console.publish("shutdown_reply", content, message.header)
+            self._console.answer(request, content)
+            self.stopping.set()
+        elif message.kind == "complete_request" and b"fabric" in message.content:
+            return self._complete(request)
+        elif message.kind not in _QUESTIONS and not message.kind.startswith("comm_"):
+            self._console.answer(request, None)
+        else:
+            return False
+        return True
+
+    def _complete(self, request: Request) -> bool:
+        from fabric_kernel.commands.completion import complete
+
+        content = request.message.read()
+        code, cursor = str(content.get("code", "")), content.get("cursor_pos")
+        cursor = cursor if isinstance(cursor, int) else len(code)
+        if found := complete(self._supervisor, code, cursor):
+            span = {"cursor_start": found.start, "cursor_end": cursor}
+            self._console.answer(request, {"status": "ok", "matches": found.matches, "metadata": {}, **span})
+        return found is not None
+
+    def _forward(self, request: Request, box: Box | None) -> None:
+        message, console = request.message, self._console
+        takes_reply = message.kind in _QUESTIONS
+        if box and box.kernel.running and not (takes_reply and box.link.trouble):
+            with contextlib.suppress(FabricError):
+                if message.socket == "shell":
+                    self._supervisor.touched(may_change=not takes_reply)
+                box.kernel.send(message)
+                if takes_reply:
+                    console.await_reply(request)
+                else:
+                    console.expect(message)
+                    console.note_comm(message)
+                return
+        console.answer(request, empty_reply(message) if takes_reply else None)

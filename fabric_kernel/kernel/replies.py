@@ -1,0 +1,72 @@
+"""What the host answers without a sandbox."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from fabric_kernel import __version__
+from fabric_kernel.sandbox.messages import PROTOCOL, Message
+
+
+def kernel_info(python: str | None) -> dict[str, Any]:
+    """Subshells are not offered: a frontend would keep using their ids after a handoff."""
+    python = python or sys.version.split()[0]
+    return {
+        "status": "ok",
+        "protocol_version": PROTOCOL,
+        "implementation": "fabric",
+        "implementation_version": __version__,
+        "language_info": {
+            "name": "python",
+            "version": python,
+            "mimetype": "text/x-python",
+            "codemirror_mode": {"name": "ipython", "version": 3},
+            "pygments_lexer": "ipython3",
+            "nbconvert_exporter": "python",
+            "file_extension": ".py",
+        },
+        "banner": f"Python {python} on Fabric {__version__}. Cells run in a sandbox; %fabric says where.\n",
+        "help_links": [{"text": "Python Reference", "url": "https://docs.python.org/3/"}],
+        "debugger": True,
+        "supported_features": ["debugger"],
+    }
+
+
+def empty_reply(request: Message) -> dict[str, Any]:
+    """The truth about a kernel that has run nothing."""
+    content = request.read()
+    if request.kind == "debug_request":
+        return _debugger_at_rest(content)
+    cursor = content.get("cursor_pos") or 0
+    replies: dict[str, dict[str, Any]] = {
+        "complete_request": {"matches": [], "cursor_start": cursor, "cursor_end": cursor, "metadata": {}},
+        "inspect_request": {"found": False, "data": {}, "metadata": {}},
+        "history_request": {"history": []},
+        "comm_info_request": {"comms": {}},
+        "is_complete_request": {"status": "unknown"},
+    }
+    refusal = {"status": "error", "ename": "NoSandbox", "evalue": "No sandbox is running.", "traceback": []}
+    return {"status": "ok", **replies[request.kind]} if request.kind in replies else refusal
+
+
+def _debugger_at_rest(request: dict[str, Any]) -> dict[str, Any]:
+    reply = {"type": "response", "request_seq": request.get("seq"), "command": request.get("command")}
+    if request.get("command") != "debugInfo":
+        return reply | {
+            "success": False,
+            "message": "Run a cell first, so that the sandbox starts.",
+            "body": {},
+        }
+    body = {
+        "isStarted": False,
+        "hashMethod": "Murmur2",
+        "hashSeed": 0xC70F6907,
+        "tmpFilePrefix": "",
+        "tmpFileSuffix": ".py",
+        "breakpoints": [],
+        "stoppedThreads": [],
+        "richRendering": True,
+        "exceptionPaths": ["Python Exceptions"],
+    }
+    return reply | {"success": True, "body": body}

@@ -1,0 +1,1 @@
+"""One sandbox: its lifetime, records and watchdog, its kernel, commands in it, and moving its state."""

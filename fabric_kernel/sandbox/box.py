@@ -1,0 +1,175 @@
+"""One live sandbox: a machine, the link to its agent, and what stands on that link."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Awaitable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError
+from fabric_kernel.link import Link
+from fabric_kernel.packages import Layers, Packages
+from fabric_kernel.sandbox.claim import Claim
+from fabric_kernel.sandbox.place import ON_HOST, Place, Saved, Surroundings
+from fabric_kernel.sandbox.remote_kernel import RemoteKernel
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.tasks import cancel, together
+from fabric_kernel.workspace import Workspace, open_copy
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest, StateCarrier
+
+T = TypeVar("T")
+
+
+class Box(Place):
+    """Made by `starting.create` or `starting.reopen`; ended by `ending.stop`, `detach` or `leave`."""
+
+    def __init__(self, site: Site, claim: Claim, workspace: Workspace, link: Link, layers: Layers) -> None:
+        self.site, self.claim, self.workspace, self.link = site, claim, workspace, link
+        self.record, self.provider = claim.record, claim.provider
+        self.label = self.target.label
+        self.python = ""
+        local, reporter = self.provider.local, site.reporter
+        self.kernel = RemoteKernel(link, reporter)
+        self.packages = Packages(link, layers, self.target, local=local, reporter=reporter)
+        self.files = open_copy(
+            workspace,
+            link,
+            shared=local,
+            state_folder=self.record.home / "sync",
+            links=self.target.link,
+            reporter=reporter,
+        )
+        self._offered: dict[str, Any] | None = None
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def target(self) -> Target:
+        return self.record.target
+
+    @property
+    def untrusted(self) -> bool:
+        return self.record.untrusted
+
+    def distrust(self) -> None:
+        if not self.untrusted and self.label not in ON_HOST:
+            self.record.update(untrusted=True)
+
+    @functools.cached_property
+    def carrier(self) -> StateCarrier:
+        from fabric_kernel.snapshots import StateCarrier
+
+        private = self.record.home / "private" if self.provider.local else None
+        return StateCarrier(self.link, self.site.store, private, self.site.reporter)
+
+    def status(self) -> dict[str, Any]:
+        now, lease, deadline = time.time(), self.claim.lease_ends, self.claim.deadline
+        return {
+            "provider": self.target.provider,
+            "target": self.label,
+            "sandbox_id": self.id,
+            "status": "gone" if self.link.failure else "reconnecting" if self.link.trouble else "running",
+            "python": self.python,
+            "isolated": self.provider.isolated,
+            "workspace": str(self.workspace.root),
+            "sandbox_workspace": self.link.workspace,
+            "image": self.target.image,
+            "name": self.target.name,
+            "billed": self.provider.billed,
+            "persistent": self.record.machine.persistent,
+            "age_seconds": round(now - self.record.created, 1),
+            "lease_seconds": lease and round(lease - now, 1),
+            "ends_in_seconds": deadline and round(deadline - now, 1),
+        }
+
+    async def start_kernel(self, *, fresh: bool = False) -> None:
+        await self.kernel.start(fresh=fresh)
+        if self._offered:
+            await self.packages.offer(self._offered)
+
+    async def offer(self, catalog: dict[str, Any]) -> None:
+        """Install any of these packages when a cell first imports it."""
+        self._offered = catalog
+        await self.packages.offer(catalog)
+
+    async def look_up(self, names: Sequence[str]) -> Surroundings:
+        if not self.kernel.running:
+            return Surroundings(None, {})
+        match await self.link.operate("kernel.questions:look_up", names=list(names)):
+            case {"folder": str() | None as folder, "values": dict() as values}:
+                return Surroundings(folder, {name: str(values[name]) for name in names if name in values})
+        raise SandboxError("The sandbox gave an answer that makes no sense. Start a new one.")
+
+    async def is_at_work(self) -> bool:
+        """Whether a cell runs, or a process, thread or task that one started."""
+        match await self.link.call("kernel.activity"):
+            case {"running": False}:
+                return False
+            case {"busy": False, "children": 0}:
+                return bool(await self.link.operate("kernel.questions:background_work"))
+        return True
+
+    async def level(self) -> int:
+        return (await self.files.level()).bytes
+
+    async def save(self, names: Sequence[str] | None = None) -> Saved:
+        return await self.carrier.save(None if names is None else list(names))
+
+    async def fetch(self, saved: Saved) -> int:
+        return await self.carrier.fetch(saved)
+
+    async def release(self, saved: Saved) -> None:
+        if self.link.trouble is None:
+            with contextlib.suppress(FabricError):
+                await self.carrier.release(saved)
+
+    async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:
+        return await self.packages.in_use(list(modules), self.site.store)
+
+    async def catalog(self) -> dict[str, Any]:
+        # The notebook's first environment stays on offer through every later move.
+        return self._offered or await self.packages.catalog()
+
+    async def stock(self, manifest: Manifest) -> tuple[int, list[str]]:
+        assert manifest.variables
+        sent, notices = await together(
+            self.carrier.send(manifest.variables), self.packages.follow(manifest.packages, self.site.store)
+        )
+        return sent, notices
+
+    async def clear(self) -> None:
+        await self.start_kernel(fresh=True)
+
+    async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
+        await self.files.before_cell()
+        return await self.carrier.load(saved, replace=replace, timeout=self.site.settings.load_timeout)
+
+    async def while_reachable(self, work: Awaitable[T], patience: float = 10.0) -> T:
+        """Await `work`, but give up when the link has been down for `patience` seconds."""
+        task = asyncio.ensure_future(work)
+        down = 0
+        try:
+            self.link.retry_now()
+            while not (await asyncio.wait([task], timeout=patience / 10))[0]:
+                down = down + 1 if self.link.trouble else 0
+                if down >= 10:
+                    raise SandboxError(f"Sandbox {self.id} can't be reached. {self.link.trouble}")
+            return task.result()
+        finally:
+            await cancel(task)
+
+    async def hang_up(self) -> None:
+        """Stop all that this process does with the sandbox, short of giving up its claim."""
+        await self.kernel.close()
+        for part in (self.files, self.packages):
+            with contextlib.suppress(SandboxGoneError):
+                await part.close()
+        await self.link.close()

@@ -1,0 +1,52 @@
+"""Starts the watchdog of one sandbox, which sets to work when this process lets go of its pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from typing import Any
+
+from fabric_kernel.config.home import fabric_home, home_folder
+
+# Waiting costs only a shell. Its parent leaves at once, because VS Code signals every descendant.
+_WAIT_THEN_RUN = 'exec 3<&0; (trap "" HUP INT; read -r dismissed <&3 || exec "$@" 3<&-) &'
+_MAX_LOG = 1 << 20
+
+
+class Guard:
+    def __init__(self, sandbox_id: str) -> None:
+        self.name = os.urandom(4).hex()
+        command = [sys.executable, "-P", "-m", "fabric_kernel.sandbox.watchdog", sandbox_id, self.name]
+        apart: dict[str, Any]
+        if sys.platform == "win32":
+            command.append("--wait")
+            apart = {"creationflags": subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP}
+        else:
+            command = ["/bin/sh", "-c", _WAIT_THEN_RUN, "fabric-watchdog", *command]
+            apart = {"start_new_session": True}
+        log = home_folder("logs") / "watchdog.log"
+        with log.open("wb" if log.exists() and log.stat().st_size > _MAX_LOG else "ab") as output:
+            starter = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                bufsize=0,
+                cwd=os.path.abspath(os.sep),
+                env={**os.environ, "FABRIC_HOME": str(fabric_home())},
+                **apart,
+            )
+        assert starter.stdin
+        self._pipe = starter.stdin
+        if sys.platform != "win32":
+            starter.wait()
+
+    def hand_over(self) -> None:
+        """Let the watchdog do what the record says, as if this process had died."""
+        self._pipe.close()
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(OSError, ValueError), self._pipe:
+            self._pipe.write(b"\n")

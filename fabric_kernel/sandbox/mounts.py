@@ -1,0 +1,84 @@
+"""What a local sandbox sees of this computer, and where."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.target import Mount, Target
+from fabric_kernel.config.values import WORKSPACE
+from fabric_kernel.errors import UsageError
+from fabric_kernel.link import Destination
+from fabric_kernel.link.bundle import PACKAGE
+from fabric_kernel.packages import Layers
+from fabric_kernel.workspace import Workspace
+
+_FABRIC = "/fabric"
+_PACKAGE = f"{_FABRIC}/code/fabric_kernel"
+
+
+async def plan_local(
+    target: Target, workspace: Workspace, layers: Layers, private: Path
+) -> tuple[tuple[Mount, ...], Destination]:
+    """The mounts, outer folders first, and how the agent finds its way among them."""
+    private.mkdir(mode=0o700, exist_ok=True)
+    own = {"private": private, "base": layers.base, "layer": layers.writable}
+    root = str(workspace.root)
+    if target.provider == "subprocess":
+        folders = {name: str(path) for name, path in own.items()} | {"workspace": root}
+        return (), Destination((await layers.host_interpreter())[0], str(PACKAGE), folders)
+
+    folders = {name: f"{_FABRIC}/{name}" for name in own} | {"workspace": WORKSPACE}
+    fabric = [Mount(str(path), folders[name], read_only=name == "base") for name, path in own.items()]
+    fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
+    shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
+    if target.provider != "bubblewrap":
+        return (*shared, *fabric), Destination(target.python or "", _PACKAGE, folders)
+
+    # With the workspace at its own path too, absolute paths and an environment inside it work.
+    python, needed = await layers.host_interpreter()
+    outside = [Mount(str(path), str(path), True) for path in needed if not path.is_relative_to(root)]
+    twins = [_moved(mount, root) for mount in shared if _is_within(mount.destination, WORKSPACE)]
+    mounts = (*_with_guards(outside, workspace), *shared, *(twins if root != WORKSPACE else ()), *fabric)
+    return mounts, Destination(python, _PACKAGE, folders | {"workspace": root})
+
+
+def _checked(mounts: Sequence[Mount]) -> list[Mount]:
+    for mount in mounts:
+        if _is_within(mount.destination, _FABRIC) or mount.destination == "/":
+            raise UsageError(f"Fabric needs {mount.destination} for itself. Choose another destination.")
+        if not Path(mount.source).exists():
+            raise UsageError(
+                f"Can't mount {mount.source}: it does not exist. Make it, or leave the mount out."
+            )
+    return sorted(mounts, key=lambda mount: len(PurePosixPath(mount.destination).parts))
+
+
+def _with_guards(mounts: Sequence[Mount], workspace: Workspace) -> list[Mount]:
+    """Each mount, followed by what keeps the host's own files within it read-only or out of sight."""
+    protected = {*workspace.protected_paths(), PACKAGE}
+    guarded = []
+    for mount in mounts:
+        guarded.append(mount)
+        source = Path(mount.source).resolve()
+        for path in sorted(protected):
+            if not mount.read_only and path.is_relative_to(source):
+                guarded.append(Mount(str(path), _join(mount.destination, path.relative_to(source)), True))
+        if (home := home_folder()) != source and home.is_relative_to(source):
+            nothing = str(home_folder("empty"))
+            guarded.append(Mount(nothing, _join(mount.destination, home.relative_to(source)), True))
+    return guarded
+
+
+def _join(folder: str, relative: Path) -> str:
+    return str(PurePosixPath(folder, relative.as_posix()))
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return PurePosixPath(path).is_relative_to(folder)
+
+
+def _moved(mount: Mount, root: str) -> Mount:
+    return dataclasses.replace(mount, destination=root + mount.destination.removeprefix(WORKSPACE))

@@ -1,0 +1,48 @@
+"""Ends or detaches a sandbox from its record, in a process that did not make it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from fabric_kernel.errors import NoPythonError, SandboxGoneError
+from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.records import Record
+from fabric_kernel.sandbox.site import Site
+
+
+@contextlib.asynccontextmanager
+async def visit(site: Site, record: Record) -> AsyncIterator[Box]:
+    """The sandbox without its kernel's messages, which stay with its owner."""
+    claim = starting.claim_on(site, record)
+    try:
+        box = await starting.reopen(site, claim)
+        try:
+            yield box
+        finally:
+            await box.hang_up()
+    finally:
+        await claim.let_go()
+
+
+async def stop_recorded(site: Site, record: Record, *, even_persistent: bool = False) -> None:
+    """Bring the last files home, end the sandbox and forget it. Harmless if it is gone."""
+    claim = starting.claim_on(site, record)
+    if not os.path.isdir(record.workspace):
+        record.update(synced=False)  # A deleted project must not come back.
+    try:
+        if not claim.provider.local:
+            with contextlib.suppress(SandboxGoneError, NoPythonError):
+                box = await starting.reopen(site, claim, revive=True)
+                await (
+                    ending.stop(box, even_persistent=even_persistent)
+                    if record.synced
+                    else ending.discard(box)
+                )
+                return
+        claim.agent_ended = True
+        await claim.destroy(even_persistent=even_persistent)
+    finally:
+        await claim.let_go()

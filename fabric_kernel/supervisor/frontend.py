@@ -1,0 +1,25 @@
+"""What a door (kernel, extension, command line) shows to the user."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fabric_kernel.reporting import Reporter
+from fabric_kernel.sandbox.messages import Message
+
+
+class Frontend(Reporter):
+    def write(self, stream: str, text: str) -> None:
+        """Print to the cell's "stdout" or "stderr"."""
+
+    def show(self, bundle: dict[str, Any]) -> None:
+        """Display a result, given by MIME type."""
+
+    def end_progress(self) -> None:
+        """Take away the progress line, if one is showing."""
+
+    def relay(self, message: Message) -> None:
+        """Pass on a message from the current sandbox's kernel."""
+
+    def kernel_changed(self) -> None:
+        """The process that ran cells is no more, or no longer current: its widgets and requests are over."""

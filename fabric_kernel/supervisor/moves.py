@@ -1,0 +1,207 @@
+"""The commands that change where cells run, or what they find there."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import ConflictError, FabricError, UsageError
+from fabric_kernel.sandbox import ending, restoring, starting
+from fabric_kernel.sandbox.handoff import hand_off, refuse_losses
+from fabric_kernel.sandbox.records import Record
+from fabric_kernel.sandbox.transfer import FileChoice, Moved, check_trust, deliver, put_back, take_snapshot
+from fabric_kernel.supervisor import recovery
+from fabric_kernel.supervisor.history import Step
+from fabric_kernel.supervisor.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest
+
+HOST = Target("host")
+"""The extension's own shell."""
+
+
+async def is_current(supervisor: Supervisor, target: Target) -> bool:
+    box = await supervisor.started()
+    return box.target == target if box else target == HOST and supervisor.absence is None
+
+
+async def save_first(supervisor: Supervisor, name: str) -> Manifest | None:
+    """Snapshot the sandbox that is about to be left, unless it holds nothing."""
+    box = await supervisor.started()
+    if box is None or supervisor.history.present.blank or not box.kernel.running:
+        return None
+    taken = await box.while_reachable(take_snapshot(supervisor.site, box, name=name, kind="safety"))
+    supervisor.saved_as(taken.manifest)
+    return taken.manifest
+
+
+async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
+    """Returns the snapshot of the state that was left."""
+    if target != HOST:
+        starting.check_target(supervisor.site, target)
+    before = await save_first(supervisor, "before-use")
+    if supervisor.box:
+        await supervisor.box.while_reachable(supervisor.box.level())
+    box = None if target == HOST else await starting.create(supervisor.site, target)
+    await supervisor.switch(box, Step(supervisor.cell, blank=box is not None))
+    return before
+
+
+async def handoff(
+    supervisor: Supervisor, target: Target, *, strict: bool, trust: bool, keep_old: float | None
+) -> Moved:
+    site = supervisor.site
+    if await supervisor.started() is None and not (supervisor.host or supervisor.absence):
+        await use(supervisor, target)
+        return Moved()
+    source = await supervisor.ready()
+    details = supervisor.autosaver.details(supervisor.history.present.cell)
+    if target == HOST:
+        assert supervisor.host
+        check_trust(source.untrusted, "host", trust)
+        await source.level()
+        box, taken = None, await take_snapshot(site, source, files=False, **details)
+        if strict:
+            refuse_losses(taken.manifest.variables or {})
+        moved, _ = await restoring.restore(site, taken.manifest, supervisor.host, trust=trust)
+    else:
+        box, taken, moved = await hand_off(site, source, target, strict=strict, trust=trust, **details)
+    step = supervisor.history.present
+    step.snapshot_id, step.blank, step.trusted = taken.manifest.id, False, trust
+    await supervisor.switch(box, None, keep_old=keep_old)
+    supervisor.in_background(supervisor.autosaver.prune())
+    return moved
+
+
+async def preview(supervisor: Supervisor) -> dict[str, Any]:
+    """What a handoff would move. Nothing is started or stored."""
+    place = await supervisor.ready()
+    saved = await place.save()
+    await place.release(saved)
+    files, file_bytes = await place.workspace.measure()
+    packages = await place.packages_in_use(saved["modules"])
+    return {
+        **{key: saved[key] for key in ("carried", "not_carried", "notices")},
+        "bytes_variables": saved["bytes"],
+        "files": files,
+        "bytes_files": file_bytes,
+        "bytes_total": saved["bytes"] + file_bytes,
+        "packages": [f"{package['name']}=={package['version']}" for package in packages],
+    }
+
+
+async def restore(
+    supervisor: Supervisor, manifest: Manifest, files: FileChoice, *, on: Target | None, trust: bool
+) -> tuple[Moved, Manifest | None]:
+    """Returns what was restored, and the snapshot of what it replaced."""
+    site, step = supervisor.site, Step(supervisor.cell, snapshot_id=manifest.id, trusted=trust)
+    if on is None and isinstance(supervisor.absence, recovery.Gone | recovery.Parked):
+        on = supervisor.absence.target
+    if on is None or await is_current(supervisor, on):
+        moved, replaced = await restoring.restore(
+            site, manifest, await supervisor.ready(), files, trust=trust
+        )
+        supervisor.saved_as(replaced)
+        supervisor.replaced(step if manifest.variables else Step(supervisor.cell))
+        return moved, replaced
+    await restoring.check_restorable(site, manifest, on.provider, trust=trust)
+    before = await save_first(supervisor, restoring.BEFORE_RESTORE)
+    if on == HOST:
+        assert supervisor.host
+        moved, _ = await restoring.restore(site, manifest, supervisor.host, files, trust=trust)
+        await supervisor.switch(None, step)
+        return moved, before
+    box = await starting.create(site, on)
+    try:
+        moved = await put_back(site, manifest, box, files)
+    except BaseException:
+        await ending.discard(box)
+        raise
+    await supervisor.switch(box, step)
+    return moved, before
+
+
+async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> tuple[Step, Moved, Manifest]:
+    """Returns the step that is now the present, what was loaded, and the snapshot of what was undone."""
+    place = await supervisor.ready()
+    step = _step_to_go_to(supervisor, to_cell)
+    before = (
+        await take_snapshot(supervisor.site, place, files=False, name="before-undo", kind="safety")
+    ).manifest
+    try:
+        moved = await recovery.load_step(supervisor, step, place, trust=trust)
+    except asyncio.CancelledError:
+        await deliver(supervisor.site, before, place)
+        raise
+    except FabricError:
+        supervisor.saved_as(before)  # If the kernel died, recovery goes back to this.
+        raise
+    for dropped in supervisor.history.rewind(step):
+        if dropped.held:
+            await place.release(dropped.held)
+    supervisor.replaced(None)
+    if step.blank and supervisor.box:
+        supervisor.frontend.kernel_changed()
+        await supervisor.welcome(supervisor.box)
+    return step, moved, before
+
+
+def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
+    earlier = supervisor.history.steps[:-1]
+    if not earlier:
+        raise UsageError("There is nothing to undo: no cell has run. `%fabric snapshots` lists saved states.")
+    wanted = earlier[-1:] if to_cell is None else [step for step in earlier if step.cell == to_cell][-1:]
+    if wanted and wanted[0].is_saved:
+        return wanted[0]
+    why = "the next cell came before it could be" if supervisor.site.settings.autosave else "autosave is off"
+    what = f"The state after cell {wanted[0].cell} was not saved: {why}." if wanted else ""
+    nearest = supervisor.history.newest_saved(before_present=True)
+    way_on = f"Undo can go back to {nearest}: `%fabric undo --to {nearest.cell}`." if nearest else ""
+    raise UsageError(f"{what or f'There is no earlier cell {to_cell}.'} {way_on}".strip())
+
+
+async def detach(supervisor: Supervisor, seconds: float) -> Record:
+    box = await supervisor.started()
+    if box is None:
+        raise UsageError("There is no sandbox to detach. `%fabric list` shows the live ones.")
+    await supervisor.autosaver.finish(seconds=5)
+    try:
+        await ending.detach(box, seconds)
+    finally:
+        if box.record.kept:
+            await supervisor.switch(None, None)
+            supervisor.absence = None if supervisor.host else recovery.Detached(box.id)
+    return box.record
+
+
+async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Manifest | None:
+    """Returns the snapshot of the state that was left."""
+    if record.owner_lives and not force:
+        raise ConflictError(
+            f"Sandbox {record.id} is in use by process {record.owner}. "
+            f"Run `fabric detach --id {record.id}` first, or add --force to take it."
+        )
+    before = await save_first(supervisor, "before-attach")
+    box = await starting.attach(supervisor.site, record)
+    await supervisor.switch(box, Step(supervisor.cell))
+    supervisor.autosaver.changed()
+    await box.kernel.catch_up()
+    return before
+
+
+async def stop(supervisor: Supervisor, *, even_persistent: bool) -> Manifest | None:
+    """End the current sandbox. Returns the snapshot of its state."""
+    try:
+        before = await save_first(supervisor, "before-stop")
+    except FabricError as error:
+        if not (supervisor.box and supervisor.box.link.trouble):
+            raise
+        before = None
+        supervisor.site.reporter.notice(f"No snapshot was taken. {error}")
+    box = supervisor.drop()
+    await supervisor.switch(None, None)
+    if box:
+        await ending.stop(box, even_persistent=even_persistent)
+    return before

@@ -1,0 +1,275 @@
+"""Which sandbox is current, and the turns that cells take in it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError, SandboxGoneError
+from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.place import ON_HOST, Place
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.tasks import cancel
+from fabric_kernel.supervisor import recovery
+from fabric_kernel.supervisor.autosave import Autosaver
+from fabric_kernel.supervisor.frontend import Frontend
+from fabric_kernel.supervisor.history import History, Step
+from fabric_kernel.supervisor.upkeep import Upkeep
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest
+
+_LAST_SAVE_SECONDS = 0.8
+
+
+class Supervisor:
+    """A door runs each cell, with its `%fabric` lines, inside one `turn`. Turns never overlap."""
+
+    def __init__(self, site: Site, frontend: Frontend, host: Place | None = None) -> None:
+        """`host` is the extension's own shell, where cells run while there is no sandbox."""
+        self.site, self.frontend, self.host = site, frontend, host
+        self.box: Box | None = None
+        self.absence: recovery.Absence | None = None
+        """Why there is no sandbox, where the next cell should not simply start one."""
+        self.start_problem: FabricError | None = None
+        self.has_started = False
+        self.cell = 0
+        """The number of the cell whose turn it is, or was last."""
+        self.in_turn = False
+        self.last_active = time.time()
+        self.history = History()
+        self.autosaver = Autosaver(site, self.history)
+        self.autosaver.place = host
+        self.on_new_kernel: list[Callable[[Box], Awaitable[None]]] = []
+        """Awaited before a cell runs in a kernel process that is new to this notebook."""
+        self.on_close: list[Callable[[], Awaitable[None]]] = []
+        self._upkeep = Upkeep(self)
+        self._starting: asyncio.Task[None] | None = None
+        self._background: set[asyncio.Task[None]] = set()
+        self._ran_code = False
+        self._told_of_trouble = False
+
+    @property
+    def current(self) -> Place | None:
+        return self.box or self.host
+
+    def start_early(self) -> None:
+        """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
+        self._starting = asyncio.create_task(self._start_if_local())
+
+    async def started(self) -> Box | None:
+        """The current sandbox, once a start that is under way has ended. It starts none."""
+        if self._starting:
+            await asyncio.wait([self._starting])
+            self._starting = None
+        return self.box
+
+    async def ready(self) -> Place:
+        """Where cells run, started or recovered if need be."""
+        await self.started()
+        if self.box is None and self.absence:
+            await self.absence.resolve(self)
+        if self.box is None and self.host:
+            return self.host
+        box = self.box or await self._start(await self.site.starting_target())
+        if box.link.trouble:
+            box.link.retry_now()
+        if not box.kernel.running:
+            await recovery.after_crash(self, box)
+        return box
+
+    @contextlib.asynccontextmanager
+    async def turn(self, cell: int, *, queued: bool = False) -> AsyncIterator[None]:
+        """`queued` says that the cell was waiting when the one before it ended."""
+        self.in_turn, self._ran_code = True, False
+        self._upkeep.give_way()
+        try:
+            self._on_link_change()
+            await self.autosaver.before_cell(queued=queued)
+            self.cell = cell
+            yield
+        except SandboxGoneError as error:
+            raise self.explain(error) from None
+        finally:
+            self.in_turn, self.last_active = False, time.time()
+            self.autosaver.when_idle()
+
+    def code_begins(self) -> None:
+        """The user's code is about to run in this turn, so `undo` can come back to here."""
+        if self._ran_code:
+            self.history.present.held = self.history.present.snapshot_id = None
+            self.history.present.blank = False
+        else:
+            self.history.push(Step(self.cell))
+        self._ran_code = True
+        self.autosaver.changed()
+
+    async def run(
+        self, box: Box, request: Message, on_output: Callable[[Message], None] | None = None
+    ) -> Message:
+        """Run an `execute_request` of the user's in `box`, which is `ready` and has its files."""
+        self.code_begins()
+        started = time.monotonic()
+        try:
+            return await box.kernel.request(request, on_output)
+        except KernelDiedError as error:
+            raise KernelDiedError(f"{error} {recovery.outlook(self)}") from None
+        finally:
+            self.autosaver.changed(time.monotonic() - started)
+            box.files.after_cell()
+
+    def hint_at_host_file(self, error_text: str) -> None:
+        """If a cell failed on a path that only the host has, show the command that fixes it."""
+        box = self.box
+        if box is None or box.label in ON_HOST:
+            return
+        if hint := box.workspace.host_only_hint(error_text[:2000], box.link.workspace):
+            self.site.reporter.notice(hint)
+
+    def touched(self, *, may_change: bool) -> None:
+        """Something other than a cell, such as a widget, is about to use the kernel."""
+        self.last_active = time.time()
+        self._upkeep.give_way()
+        if may_change and not self.history.present.blank:
+            self.autosaver.changed()
+        if not self.in_turn:
+            self.autosaver.give_way()
+            self.autosaver.when_idle()
+
+    async def switch(self, box: Box | None, step: Step | None, *, keep_old: float | None = None) -> None:
+        """Make `box` current, with the state of `step`, then end the sandbox that was.
+
+        Without `step`, the history stays as it is. With `keep_old`, the old one runs on for that long.
+        """
+        old = self.drop()
+        self.box, self.absence, self.start_problem, self.has_started = box, None, None, True
+        self.replaced(step)
+        self.autosaver.move_to(self.current)
+        retiring = old and self.in_background(self._retire(old, keep_old))
+        if box:
+            box.kernel.on_end = lambda error: self._on_kernel_end(box, error)
+            box.link.on_change = self._on_link_change
+            box.kernel.listen(self.frontend.relay)
+            self._upkeep.watch(box)
+            await self.welcome(box)
+        if retiring:
+            await asyncio.wait([retiring])
+
+    def replaced(self, step: Step | None) -> None:
+        """The variables are now those of `step`, or of the history's present."""
+        if step:
+            self.history.push(step)
+        self._ran_code = False
+        self.autosaver.unchanged()
+
+    def saved_as(self, manifest: Manifest) -> None:
+        """The present state is in this snapshot too, so `undo` and recovery can go back to it."""
+        self.history.present.snapshot_id = manifest.id
+
+    def retire(self, absence: recovery.Absence) -> None:
+        """End the current sandbox in the background."""
+        if box := self.drop():
+            self.absence = absence
+            self.in_background(self._retire(box, None))
+
+    def time_is_up(self, box: Box) -> None:
+        cause = SandboxGoneError(f"Sandbox {box.id} on {box.label} is gone: it reached its time limit.")
+        self.retire(recovery.Gone(box.target, cause))
+        box.kernel.fail(cause)
+
+    def drop(self) -> Box | None:
+        """Stop treating the current sandbox as current, and return it."""
+        old, self.box = self.box, None
+        if old:
+            old.kernel.on_end = lambda error: None
+            old.kernel.listen(lambda message: None)
+            old.link.on_change = lambda: None
+            self._upkeep.watch(None)
+            self.autosaver.move_to(None)
+            self.frontend.kernel_changed()
+        return old
+
+    async def welcome(self, box: Box) -> None:
+        for greet in self.on_new_kernel:
+            await greet(box)
+
+    def explain(self, error: SandboxGoneError) -> FabricError:
+        """`error`, with the way on if it is the current sandbox that has gone."""
+        gone = self.absence
+        return gone.error(self) if isinstance(gone, recovery.Gone) and gone.cause is error else error
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Work that an interrupt does not cancel."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    async def close(self) -> None:
+        """End the sandbox. If this is cut short, or the process dies, its watchdog does the rest."""
+        await cancel(self._starting)
+        box = self.box
+        busy = bool(box and box.kernel.is_busy)
+        if not busy:
+            await self.autosaver.finish(_LAST_SAVE_SECONDS)
+        self.drop()
+        jobs = [close() for close in self.on_close]
+        if box:
+            jobs.append(ending.leave(box) if busy and box.target.keep_running else self._retire(box, None))
+        await asyncio.gather(*jobs, *self._background, return_exceptions=True)
+        self.site.close()
+
+    async def _start_if_local(self) -> None:
+        with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
+            target = await self.site.starting_target()
+            if starting.check_target(self.site, target).local:
+                await self._start(target)
+
+    async def _start(self, target: Target) -> Box:
+        if self.has_started:
+            self.site.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
+        try:
+            box = await starting.create(self.site, target)
+        except FabricError as error:
+            self.start_problem = error
+            raise
+        await self.switch(box, Step(self.cell, blank=True) if self.has_started else None)
+        return box
+
+    async def _retire(self, box: Box, keep_for: float | None) -> None:
+        try:
+            if not box.claim.is_mine or box.link.failure:
+                await ending.leave(box)
+            elif keep_for:
+                await ending.detach(box, keep_for)
+            else:
+                await ending.stop(box)
+        except (FabricError, OSError) as error:
+            self.site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
+
+    def _on_kernel_end(self, box: Box, error: FabricError) -> None:
+        if isinstance(error, KernelDiedError):
+            self.frontend.kernel_changed()
+            return
+        self.drop()
+        if isinstance(error, DetachedError):
+            self.absence = recovery.Detached(box.id)
+        else:
+            self.absence = recovery.Gone(box.target, error)
+        self.in_background(ending.leave(box))
+
+    def _on_link_change(self) -> None:
+        link = self.box and self.box.link
+        if link and link.trouble and self.in_turn and not self._told_of_trouble:
+            self._told_of_trouble = True
+            self.site.reporter.notice(f"Reconnecting to the sandbox, where work goes on. {link.trouble}")
+        elif self._told_of_trouble and not (link and link.trouble):
+            self._told_of_trouble = False
+            if link and not link.failure:
+                self.site.reporter.notice("Reconnected.")
