@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fabric_kernel.agent.files.rules import SECRET, Rules
-from fabric_kernel.commands.spec import Call, Command
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag
 from fabric_kernel.errors import UsageError
 
 _NAME = r"[^\W\d]\w*"
@@ -23,7 +23,8 @@ _EXPANDING = ("snapshot", "host-path", "sandbox-path", "shell")
 
 
 async def expand(command: Command, call: Call) -> None:
-    kinds = {each.name: each.kind for each in (*command.arguments, *command.flags) if each.kind in _EXPANDING}
+    parts: list[Argument | Flag] = [*command.arguments, *command.flags]
+    kinds = {each.name: each.kind for each in parts if each.kind in _EXPANDING}
     texts = [text for name in kinds for text in call.values.get(name, ())]
     names = {match[1] or match[2] for text in texts for match in _IN_SHELL.finditer(text)}
     names |= {match[1] or match[2] for text in texts for match in _IN_WORD.finditer(text)}

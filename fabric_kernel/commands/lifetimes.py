@@ -109,7 +109,7 @@ async def _attach(call: Call) -> Result:
 
 async def _stop(call: Call) -> Result:
     box, named = await call.supervisor.started(), call.get("id")
-    record = find_record(named) if named else box and box.record
+    record = find_record(named) if named else box.record if box else None
     if record is None:
         return Result({"stopped": []}, Card("No sandbox is running for this notebook"))
     notes = [stays_running(record)] if record.machine.persistent and not call.has("delete") else []

@@ -47,7 +47,7 @@ async def _handoff(call: Call) -> Result:
     if unchanged := await _already_there(call, target):
         return unchanged
     old = call.supervisor.box if call.has("keep") else None
-    keep_for = old and time_to_keep(old.record, None)
+    keep_for = time_to_keep(old.record, None) if old else None
     moved = await moves.handoff(
         call.supervisor, target, strict=call.has("strict"), trust=call.has("trust"), keep_old=keep_for
     )

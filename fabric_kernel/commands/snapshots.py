@@ -122,7 +122,9 @@ async def _undo(call: Call) -> Result:
     started, to_cell = time.monotonic(), call.get("to")
     if to_cell is not None and not (to_cell.isdecimal() and len(to_cell) < 10):
         raise UsageError(f"--to: '{to_cell[:80]}' is not a cell's number. Give one like 7.")
-    step, moved, before = await moves.undo(call.supervisor, to_cell and int(to_cell), trust=call.has("trust"))
+    step, moved, before = await moves.undo(
+        call.supervisor, int(to_cell) if to_cell else None, trust=call.has("trust")
+    )
     result = await report_move(call, f"Back to {step}", moved, started, before, arrived=False)
     result.data["cell"] = step.cell
     return result
@@ -159,8 +161,10 @@ async def _diff(call: Call) -> Result:
 
 def _diff_rows(changes: dict[str, Any]) -> list[tuple[str, str, str]]:
     def side(thing: dict[str, Any] | None) -> str:
-        size = thing and thing.get("size") is not None and format_bytes(thing["size"])
-        return " ".join(filter(None, (thing and (thing.get("version") or thing.get("type")), size)))
+        if thing is None:
+            return ""
+        size = "" if thing.get("size") is None else format_bytes(thing["size"])
+        return f"{thing.get('version') or thing.get('type') or ''} {size}".strip()
 
     rows = []
     for kind in ("added", "removed", "changed"):

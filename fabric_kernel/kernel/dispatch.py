@@ -61,8 +61,9 @@ class Dispatcher:
             if box and box.kernel.busy_on_arrival:
                 box.kernel.interrupt()
         elif box and box.target.keep_running:
-            delay = _SHUTDOWN_FOLLOWS_WITHIN
-            asyncio.get_running_loop().call_later(delay, lambda: self.stopping.is_set() or cell.interrupt())
+            asyncio.get_running_loop().call_later(
+                _SHUTDOWN_FOLLOWS_WITHIN, self._interrupt_unless_stopping, cell
+            )
         else:
             cell.interrupt()
 
@@ -85,6 +86,10 @@ class Dispatcher:
             self._worker.cancel()  # A handoff that is under way removes its target.
             await asyncio.wait([self._worker])
         await self._supervisor.close()
+
+    def _interrupt_unless_stopping(self, cell: Cell) -> None:
+        if not self.stopping.is_set():
+            cell.interrupt()
 
     async def _execute(self, request: Request, queued: bool) -> None:
         cell = self._cell = Cell(request, self._console, self._supervisor)
@@ -130,7 +135,7 @@ class Dispatcher:
     def _answer_here(self, request: Request) -> bool:
         message, box = request.message, self._supervisor.box
         if message.kind == "kernel_info_request":
-            self._console.answer(request, kernel_info(box and box.python))
+            self._console.answer(request, kernel_info(box.python if box else None))
         elif message.kind == "shutdown_request":
             content = {"status": "ok", "restart": bool(message.read().get("restart"))}
             self._console.publish("shutdown_reply", content, message.header)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from fabric_kernel.config.home import owner_id
@@ -59,7 +60,7 @@ async def settle(target: Target, root: Path) -> Target:
     raise UnavailableError(_no_engine(problems))
 
 
-def _no_engine(problems: list[str | None]) -> str:
+def _no_engine(problems: Sequence[str | None]) -> str:
     said = "".join(f" {problem}" for problem in problems)
     return (
         f"`local` found no engine that works.{said} `fabric setup` helps to get Docker, Podman or bubblewrap."
