@@ -117,7 +117,9 @@ class ChunkWriter:
         self.own_packs.add(next(iter(table.values())).pack)
         with self._index.transaction():
             # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
-            ChunkSource(self._index).reliable(table, self.own_packs)
+            # One by one, since no helper thread could enter the index now.
+            for chunk in self._index.locate(table):
+                ChunkSource(self._index).reliable([chunk], self.own_packs)
             self._index.add_pack(table)
 
     def _name(self, piece: memoryview) -> tuple[str, bytes]:

@@ -55,8 +55,8 @@ class _Sink:
         data = bytes(piece)
         chunk = address(data)
         if chunk not in self._shelf.places and chunk not in self._written:
-            self._written.add(chunk)
             self._packs.add(chunk, fingerprint(data), data)
+            self._written.add(chunk)
         return chunk
 
 

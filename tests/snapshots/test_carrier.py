@@ -1,0 +1,224 @@
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from fabric_kernel.agent.chunks import cache
+from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.agent.chunks.memory import available_memory
+from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, PackWriter
+from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.errors import FabricError, KernelDiedError, SandboxTimeoutError, SnapshotError
+from fabric_kernel.snapshots import Manifest, import_snapshot, staging
+from tests.snapshots.kernels import kernel
+from tests.snapshots.making import MB, contents, flip_byte, noise, snapshot
+
+DATA = "import random; data = bytearray(random.Random(0).randbytes(8 << 20))"
+either = pytest.mark.parametrize("local", [True, False], ids=["local", "remote"])
+
+
+@either
+async def test_state_moves_and_only_the_change_moves_back(store, tmp_path, local):
+    async with (
+        kernel(tmp_path / "a", store, local=local) as a,
+        kernel(tmp_path / "b", store, local=local) as b,
+    ):
+        await a.run(f"{DATA}; stream = (n for n in data)")
+        saved = json.loads(json.dumps(await a.carrier.save()))
+        assert not store.has(saved["chunks"])
+        missing = await a.carrier.missing_at_home(saved)
+        assert await a.carrier.fetch(saved) == missing >= 8 * MB
+        assert await a.carrier.missing_at_home(saved) == await a.carrier.fetch(saved) == 0
+        store.add(Manifest(variables=saved))
+        await a.carrier.release(saved)
+        assert await b.carrier.send(saved) == missing
+        assert "data" in (await b.carrier.load(saved, timeout=60))["carried"]
+        assert [loss["name"] for loss in saved["not_carried"]] == ["stream"]
+        assert (max(a.link.bytes_received, b.link.bytes_sent) < MB) == local
+
+        await b.run("data[5000:5003] = b'new'")
+        changed = await b.carrier.save()
+        assert await b.carrier.fetch(changed) < MB
+        assert await a.carrier.send(changed) < MB
+        await a.carrier.load(changed, timeout=60)
+        await a.run(f"got = data; {DATA}; data[5000:5003] = b'new'; assert got == data")
+        assert await a.carrier.room() > 0
+
+
+async def test_a_machine_keeps_chunks_for_its_next_sandbox(store, tmp_path):
+    async with kernel(tmp_path, store, local=False) as first:
+        await first.run(f"{DATA}; text = ' '.join(map(str, range(500_000)))")
+        saved = await first.carrier.save()
+        size = await first.carrier.fetch(saved)
+        assert first.link.bytes_received < size - MB, "text is compressed"
+    async with kernel(tmp_path, store, local=False) as second:
+        assert await second.carrier.send(saved) == 0
+        for pack in (tmp_path / "chunks").iterdir():
+            pack.unlink()
+        await second.carrier.load(saved, timeout=60)
+        await second.carrier.fetch(saved)
+    for pack in (tmp_path / "chunks").iterdir():
+        flip_byte(pack)
+    async with kernel(tmp_path, store, local=False) as third:
+        assert await third.carrier.send(saved) == size
+        await third.carrier.load(saved, timeout=60)
+        await third.run("assert text.endswith('499999')")
+
+
+async def test_a_load_that_crashes_or_hangs_names_the_variable(store, tmp_path):
+    trap = "import os, time\nclass Trap:\n    def __reduce__(self): return {}\nbad = Trap()"
+    async with kernel(tmp_path, store, local=False) as box:
+        await box.run("x = 41")
+        good = await box.carrier.save()
+        await box.run(trap.format("time.sleep, (600,)"))
+        with pytest.raises(SandboxTimeoutError, match="'bad' made no progress"):
+            await box.carrier.load(await box.carrier.save(), timeout=2)
+        await box.run(trap.format("os._exit, (7,)"))
+        with pytest.raises(KernelDiedError, match=r"'bad' failed.*code 7"):
+            await box.carrier.load(await box.carrier.save(), timeout=60)
+        await box.link.call("kernel.start")
+        await box.carrier.load(good, timeout=60)
+        await box.run("assert x == 41")
+
+
+async def test_released_states_go_and_pinned_ones_stay(store, tmp_path):
+    async with kernel(tmp_path, store, local=True) as box:
+        await box.run(DATA)
+        pinned, twin = await box.carrier.save(), await box.carrier.save()
+        await box.carrier.release(twin)
+        for seed in range(1, 4):
+            await box.run(f"data = random.Random({seed}).randbytes(4 << 20)")
+            await box.carrier.release(released := await box.carrier.save())
+        for number in range(MAX_SMALL_PACKS + 10):
+            await box.run(f"n = {number}")
+            await box.carrier.save(["n"])
+        await box.carrier.release(twin)
+        await box.carrier.load(pinned, timeout=60)
+        await box.run("assert len(data) == 8 << 20")
+        assert sum(pack.stat().st_size for pack in box.packs()) < 13 * MB
+        assert len(box.packs()) < MAX_SMALL_PACKS
+        await box.carrier.release(twin)
+        with pytest.raises(SnapshotError, match="no longer has"):
+            await box.carrier.load(released, timeout=60)
+
+
+async def test_cancelled_and_failed_saves_damage_nothing(store, tmp_path):
+    async with kernel(tmp_path, store, local=True) as box:
+        await box.run(DATA)
+        for step in range(25):
+            await box.run(f"data[::4096] = bytes([{step}]) * 2048")
+            saving = asyncio.create_task(box.carrier.save())
+            await asyncio.wait([saving], timeout=step / 1000)
+            saving.cancel()
+        await box.run("import resource as r; limit = r.RLIMIT_FSIZE; r.setrlimit(limit, (1 << 20, -1))")
+        await box.run("data[::4096] = b'x' * 2048")
+        with pytest.raises(FabricError, match="too large"):
+            await box.carrier.save()
+        await box.run("r.setrlimit(limit, (-1, -1))")
+        saved = await box.carrier.save()
+        await box.carrier.fetch(saved)
+        await box.run("data.clear()")
+        await box.carrier.load(saved, timeout=60)
+        await box.run(f"got = data; {DATA}; data[::4096] = b'x' * 2048; assert got == data")
+
+
+@either
+async def test_chunks_that_changed_in_the_sandbox_are_refused(store, tmp_path, local):
+    async with kernel(tmp_path, store, local=local) as box:
+        await box.run(DATA)
+        saved = await box.carrier.save()
+        flip_byte(box.packs()[0], MB)
+        with pytest.raises(SnapshotError, match="does not match its hash"):
+            await box.carrier.fetch(saved)
+        with pytest.raises(SnapshotError, match="damaged on the sandbox's disk"):
+            await box.carrier.load(saved, timeout=60)
+        await box.run(DATA)
+        await box.carrier.fetch(await box.carrier.save())
+
+
+async def test_a_local_sandbox_reaches_nothing_through_its_staging_folder(store, tmp_path, monkeypatch):
+    async def fetch_planted(chunk, data):
+        await box.carrier.load(saved, timeout=60)  # Waits for a collection that would take the pack.
+        with PackWriter(str(box.private / "chunks")) as packs:
+            packs.add(chunk, bytes(16), data)
+        await box.carrier.fetch(saved | {"chunks": [chunk]})
+
+    secret = snapshot(store, tmp_path, "other", {"a": b"secret"}).chunks()[0]
+    async with kernel(tmp_path, store, local=True) as box:
+        await box.run("x = 1")
+        saved = await box.carrier.save()
+        (pack,) = box.packs()
+        await box.carrier.missing_at_home(saved)
+        outside = pack.rename(tmp_path / "outside")
+        for trap in (lambda: pack.symlink_to(outside), lambda: os.mkfifo(pack)):
+            trap()
+            with pytest.raises(SnapshotError, match="The sandbox gave"):
+                await box.carrier.fetch(saved)
+            pack.unlink()
+        outside.rename(pack)
+        await box.carrier.fetch(saved)
+        flip_byte(pack)
+        store.check(Manifest(variables=saved))
+        flip_byte(pack)
+
+        with pytest.raises(SnapshotError, match="does not match its hash"):
+            await fetch_planted(secret, b"guess!")
+
+        monkeypatch.setattr(staging, "VERIFY_AT_ONCE", 0)
+        for data in (b"honest", b"sought", b"loaded"):
+            await fetch_planted(address(data), b"forged")
+        assert contents(store, snapshot(store, tmp_path, "later", {"a": b"honest"})) == {"a": b"honest"}
+        assert not store.has([address(b"sought")])
+        with pytest.raises(SnapshotError, match="damaged"):
+            list(store.read([address(b"loaded")]))
+
+        await box.run(
+            "import fabric_kernel.agent.state as state; state.save = lambda *_: {'chunks': ['../x']}"
+        )
+        with pytest.raises(SnapshotError, match="not valid"):
+            await box.carrier.save()
+
+
+async def test_a_snapshot_of_the_first_release_still_loads(store, tmp_path):
+    manifest = import_snapshot(store, Path(__file__).with_name("format-1.fabric-snapshot"), tmp_path)
+    assert contents(store, manifest) == {"data/prices.csv": b"day,price\n1,9.5\n"}
+    async with kernel(tmp_path, store, local=True) as box:
+        await box.carrier.send(manifest.variables)
+        assert (await box.carrier.load(manifest.variables, timeout=60))["not_carried"] == []
+        await box.run(
+            "assert alias is prices and prices == {'día': [9.5, 2]} and math.pi > 3\n"
+            "assert isinstance(point, Point) and point.norm() == 5 and grid[1].tolist() == [3, 4, 5]\n"
+            "rate = 10; assert scale(2) == 20"
+        )
+
+
+def test_the_cache_evicts_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 2.5 * 1000)
+    own, other, shared = Shelf(str(tmp_path / "a")), Shelf(str(tmp_path / "b")), cache.Cache(str(tmp_path))
+    own.refresh()
+    other.refresh()
+    chunks = [address(noise(1000, seed)) for seed in range(3)]
+    for seed, chunk in enumerate(chunks):
+        with PackWriter(own.folder) as packs:
+            packs.add(chunk, bytes(16), noise(1000, seed))
+        own.refresh()
+        shared.keep([chunk], own)
+        path = own.path(own.places[chunk].pack)
+        os.utime(path, (0, os.stat(path).st_mtime - 10 + seed))
+    shared.lend(chunks, other)
+    other.refresh()
+    assert other.places.keys() == set(chunks[1:])
+
+
+def test_memory_is_the_least_that_any_control_group_leaves(tmp_path):
+    assert available_memory(tmp_path) is None
+    files = {"proc/meminfo": "MemAvailable: 1000 kB", "proc/self/cgroup": "0::/job/step"}
+    for folder, limit in (("job", "5000"), ("job/step", "max")):
+        values = {"max": limit, "current": "4000", "stat": "anon 1\ninactive_file 500"}
+        files |= {f"sys/fs/cgroup/{folder}/memory.{name}": value for name, value in values.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_memory(tmp_path) == 1500
