@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 from fabric_kernel.commands.cards import Card, counted, facts, some_of
@@ -10,15 +11,24 @@ from fabric_kernel.commands.reports import losses, report_move, seconds_since, w
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.commands.status import describe, place_facts
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, UsageError
 from fabric_kernel.reporting import format_bytes, format_duration
 from fabric_kernel.sandbox.starting import check_target
 from fabric_kernel.sandbox.transfer import check_trust
 from fabric_kernel.supervisor import moves
 
-_TARGET = (Argument("target", "target"),)
-_NEW = Flag("new", "start a new sandbox even if cells already run on this target")
+_TARGET = (Argument("target", "target", optional=True),)
+_NEW = Flag("new", "start a new sandbox even on the current target, which is then the default")
 _NOTHING_MOVED = {"carried": [], "not_carried": [], "bytes_sent": 0, "seconds": 0.0}
+
+
+async def _target(call: Call) -> Target:
+    if call.has("target"):
+        return await call.target(call["target"])
+    if not call.has("new") or call.options:
+        raise UsageError("TARGET is missing. Name one that `%fabric providers` lists, or give only --new.")
+    box = await call.supervisor.started()
+    return dataclasses.replace(box.target, name=None) if box else await call.site.starting_target()
 
 
 async def _already_there(call: Call, target: Target) -> Result | None:
@@ -29,7 +39,7 @@ async def _already_there(call: Call, target: Target) -> Result | None:
 
 
 async def _use(call: Call) -> Result:
-    started, target = time.monotonic(), await call.target(call["target"])
+    started, target = time.monotonic(), await _target(call)
     if unchanged := await _already_there(call, target):
         return unchanged
     before = await moves.use(call.supervisor, target)
@@ -41,7 +51,7 @@ async def _use(call: Call) -> Result:
 
 
 async def _handoff(call: Call) -> Result:
-    started, target = time.monotonic(), await call.target(call["target"])
+    started, target = time.monotonic(), await _target(call)
     if call.has("dry-run"):
         return await _dry_run(call, target, started)
     if unchanged := await _already_there(call, target):
