@@ -18,18 +18,14 @@ from fabric_kernel.snapshots.source import ChunkSource
 # Systems write their cache to disk well within this time.
 _WRITE_BACK = 120.0
 _CLOCK_DRIFT = 10.0
+_SPARSE_PACKS = "packs WHERE size - dead * 2 < 0"
 
 
 def sweep(index: Index, *, thorough: bool = False) -> int:
     """Its cost follows the garbage, not the store. Unless `thorough`, small packs wait to be merged."""
+    freed = remove_unused(index)
     with index.transaction() as db:
-        if unused := {chunk for (chunk,) in db.execute("SELECT id FROM chunks WHERE users = 0")}:
-            unused -= index.claims.everyones()
-            index.unplace(unused)
-            db.executemany("DELETE FROM chunks WHERE id = ?", zip(unused))
-    freed = _remove_empty_packs(index)
-    with index.transaction() as db:
-        sparse = db.execute("SELECT name, size FROM packs WHERE dead * 2 > size").fetchall()
+        sparse = db.execute(f"SELECT name, size FROM {_SPARSE_PACKS}").fetchall()
         small = db.execute("SELECT name FROM packs WHERE size < ?", (SMALL_PACK,)).fetchall()
     packs = {name for name, size in sparse if thorough or size >= SMALL_PACK}
     if len(small) > MAX_SMALL_PACKS:
@@ -38,6 +34,17 @@ def sweep(index: Index, *, thorough: bool = False) -> int:
         freed -= _repack(index, packs)
         freed += _remove_empty_packs(index)
     return max(0, freed)
+
+
+def remove_unused(index: Index) -> int:
+    """Works on a full disk too: packs are deleted before the index needs room to record it."""
+    query = "SELECT id FROM chunks WHERE users = 0"
+    with index.transaction() as db:
+        if unused := {chunk for (chunk,) in db.execute(query)}:
+            unused -= index.claims.everyones()
+            index.unplace(unused)
+            db.executemany("DELETE FROM chunks WHERE id = ?", zip(unused))
+        return _remove_empty_packs(index)
 
 
 def remove_strays(index: Index) -> int:
@@ -75,16 +82,15 @@ def _chunks_in(index: Index, packs: Iterable[str]) -> list[str]:
 
 
 def _remove_empty_packs(index: Index) -> int:
-    with index.transaction() as db:
-        empty = db.execute("SELECT name FROM packs WHERE dead * 2 > size AND dead >= size").fetchall()
-        db.executemany("DELETE FROM packs WHERE name = ?", empty)
     freed = 0
-    for (pack,) in empty:
-        # Windows keeps a file that is being read. It is then removed later, as a stray.
-        with contextlib.suppress(OSError):
-            length = index.pack_length(pack)
-            os.unlink(os.path.join(index.packs, pack))
-            freed += length
+    with index.transaction() as db:
+        for (pack,) in db.execute(f"SELECT name FROM {_SPARSE_PACKS} AND dead >= size").fetchall():
+            db.execute("DELETE FROM packs WHERE name = ?", (pack,))
+            # Windows keeps a file that is being read. It is then removed later, as a stray.
+            with contextlib.suppress(OSError):
+                length = index.pack_length(pack)
+                os.unlink(os.path.join(index.packs, pack))
+                freed += length
     return freed
 
 
@@ -111,6 +117,6 @@ def _repack(index: Index, packs: set[str]) -> int:
                     data = source.read(chunk, place)
                     writer.add(chunk, fingerprint(data), data)
     except SnapshotError as error:
-        if not is_disk_full(error.__cause__):
+        if not is_disk_full(error):
             raise
     return sum(lengths)

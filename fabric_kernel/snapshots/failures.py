@@ -33,6 +33,8 @@ def expect(condition: bool, otherwise: str) -> None:
 
 
 def is_disk_full(error: BaseException | None) -> bool:
+    if isinstance(error, SnapshotError):
+        return is_disk_full(error.__cause__)
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")

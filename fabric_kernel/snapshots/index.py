@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import re
 import sqlite3
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT, address
 from fabric_kernel.agent.chunks.packs import SUFFIX, Place, Table, read_table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.claims import claims_of
-from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.database import Database, for_all
 from fabric_kernel.snapshots.manifest import Manifest
 from fabric_kernel.snapshots.shapes import ShapeError, is_id
 
@@ -30,12 +27,12 @@ _SCHEMA = """
 CREATE TABLE packs (name TEXT PRIMARY KEY, size INT, dead INT, written REAL, boot REAL) WITHOUT ROWID;
 CREATE INDEX packs_by_size ON packs (size);
 CREATE INDEX packs_by_boot ON packs (boot);
-CREATE INDEX sparse_packs ON packs (name) WHERE dead * 2 > size;
+CREATE INDEX sparse_packs ON packs (size - dead * 2);
 CREATE TABLE chunks (
     id TEXT PRIMARY KEY, pack TEXT, offset INT, size INT, fingerprint BLOB, users INT DEFAULT 0
 ) WITHOUT ROWID;
 CREATE INDEX chunks_by_pack ON chunks (pack);
-CREATE INDEX unused_chunks ON chunks (id) WHERE users = 0;
+CREATE INDEX unused_chunks ON chunks (users) WHERE users = 0;
 CREATE TABLE snapshots (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, created TEXT, kind TEXT, bytes INT,
     details TEXT, owner BLOB, added REAL, checksum TEXT
@@ -45,9 +42,6 @@ CREATE INDEX snapshots_by_owner ON snapshots (kind, owner);
 CREATE INDEX snapshots_by_age ON snapshots (kind, added);
 CREATE TABLE uses (snapshot TEXT PRIMARY KEY, chunks TEXT)
 """
-_NETWORK_FILE_SYSTEMS = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|afs|9p|fuse\.|virtiofs")
-_PATIENCE = 120.0
-_MAX_PARAMETERS = 900
 
 
 def boot_time() -> float:
@@ -68,32 +62,14 @@ class Index:
         self.packs = str(folder / "packs")
         self.manifests = folder / "manifests"
         self.claims = claims_of(folder / "claims", os.getpid())
-        self._path = str(folder / "index.sqlite")
-        self._lock = threading.RLock()
-        self._connection: sqlite3.Connection | None = None
-        self._inode = 0
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Shuts out other threads and processes. One inside another is part of it."""
-        with self._lock, storing(self.folder):
-            if self._connection and self._connection.in_transaction:
-                yield self._connection
-                return
-            db = self._connect()
-            try:
-                db.execute("BEGIN IMMEDIATE")
-                yield db
-                db.commit()
-            finally:
-                db.rollback()
+        self.transaction = Database(folder / "index.sqlite", self._prepare).transaction
 
     def locate(self, chunks: Iterable[str]) -> Table:
         """The places of those that the store has, in order. A pack that is gone or cut short has none."""
         chunks = list(chunks)
         query = "SELECT id, pack, offset, size, fingerprint FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
-            places = {row[0]: Place._make(row[1:]) for row in _for_all(db, query, chunks)}
+            places = {row[0]: Place._make(row[1:]) for row in for_all(db, query, chunks)}
             lengths = {pack: self.pack_length(pack) for pack in {place.pack for place in places.values()}}
         found = ((chunk, places[chunk]) for chunk in chunks if chunk in places)
         return {chunk: place for chunk, place in found if place.offset + place.size <= lengths[place.pack]}
@@ -132,9 +108,9 @@ class Index:
         """Count their bytes as dead. Whoever has such a chunk next writes it again."""
         query = "SELECT size, pack, id FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
-            rows = _for_all(db, query, list(set(chunks)))
+            rows = for_all(db, query, list(set(chunks)))
             db.executemany("UPDATE packs SET dead = dead + ? WHERE name = ?", [row[:2] for row in rows])
-            _for_all(db, "UPDATE chunks SET pack = NULL WHERE id IN ({})", [row[2] for row in rows])
+            for_all(db, "UPDATE chunks SET pack = NULL WHERE id IN ({})", [row[2] for row in rows])
 
     def add_snapshot(self, manifest: Manifest, checksum: str, chunks: list[str]) -> None:
         autosave = manifest.kind == "autosave"
@@ -155,7 +131,7 @@ class Index:
                 (*summary, owner, time.time(), checksum),
             )
             db.execute("INSERT INTO uses VALUES (?, ?)", (manifest.id, " ".join(chunks)))
-            _for_all(db, "UPDATE chunks SET users = users + 1 WHERE id IN ({})", chunks)
+            for_all(db, "UPDATE chunks SET users = users + 1 WHERE id IN ({})", chunks)
 
     def chunks_of(self, snapshot: str) -> list[str]:
         with self.transaction() as db:
@@ -165,7 +141,7 @@ class Index:
     def remove_snapshot(self, snapshot: str) -> None:
         with self.transaction() as db:
             chunks = self.chunks_of(snapshot)
-            _for_all(db, "UPDATE chunks SET users = users - 1 WHERE id IN ({})", chunks)
+            for_all(db, "UPDATE chunks SET users = users - 1 WHERE id IN ({})", chunks)
             db.execute("DELETE FROM uses WHERE snapshot = ?", (snapshot,))
             db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot,))
             self.manifest_path(snapshot).unlink(missing_ok=True)
@@ -173,35 +149,9 @@ class Index:
     def manifest_path(self, snapshot: str) -> Path:
         return self.manifests / f"{snapshot}.json"
 
-    def _connect(self) -> sqlite3.Connection:
-        with contextlib.suppress(FileNotFoundError):
-            if self._connection and os.stat(self._path).st_ino == self._inode:
-                return self._connection
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (self.folder, self.manifests, Path(self.packs), self.folder / "claims"):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        if self._connection:
-            self._connection.close()
-        db = self._connection = sqlite3.connect(
-            self._path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
-        )
-        try:
-            self._prepare(db)
-            self._inode = os.stat(self._path).st_ino
-        except BaseException:
-            self._connection = None
-            db.close()
-            raise
-        return db
-
     def _prepare(self, db: sqlite3.Connection) -> None:
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA journal_size_limit = 1048576")
-        if not db.execute("PRAGMA user_version").fetchone()[0] and not _is_on_network(self.folder):
-            # This fails if another process is doing the same, and then its choice holds.
-            with contextlib.suppress(sqlite3.OperationalError):
-                db.execute("PRAGMA journal_mode = WAL")
-        db.execute("BEGIN IMMEDIATE")
+        for folder in (self.manifests, Path(self.packs), self.folder / "claims"):
+            folder.mkdir(mode=0o700, exist_ok=True)
         version = db.execute("PRAGMA user_version").fetchone()[0]
         if version > _VERSION:
             raise SnapshotError(
@@ -212,7 +162,6 @@ class Index:
                 db.execute(statement)
             self._rebuild(db)
             db.execute(f"PRAGMA user_version = {_VERSION}")
-        db.commit()
 
     def _rebuild(self, db: sqlite3.Connection) -> None:
         for pack in os.listdir(self.packs):
@@ -236,20 +185,3 @@ class Index:
 def index_of(folder: Path, pid: int) -> Index:
     """Shared within a process, since opening costs more than most uses. A forked child gets its own."""
     return Index(folder)
-
-
-def _for_all(db: sqlite3.Connection, statement: str, chunks: list[str]) -> list[Any]:
-    rows = []
-    for start in range(0, len(chunks), _MAX_PARAMETERS):
-        some = chunks[start : start + _MAX_PARAMETERS]
-        rows += db.execute(statement.format(",".join("?" * len(some))), some).fetchall()
-    return rows
-
-
-def _is_on_network(folder: Path) -> bool:
-    """SQLite's write-ahead log needs shared memory, which machines that share a home folder lack."""
-    import psutil
-
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return bool(nearest and _NETWORK_FILE_SYSTEMS.match(nearest.fstype))

@@ -178,20 +178,23 @@ def _check_fields(value: Any, fields: dict[str, Test], what: str) -> None:
             raise ShapeError(f"'{key}' in {what} is missing or not valid")
 
 
+def _problem_of_file(entry: dict[str, Any]) -> str | None:
+    for key, test in FILE.items():
+        if key not in entry or not test(entry[key]):
+            return "is not a plain path inside the workspace" if key == "path" else f"has no valid '{key}'"
+    count = len(entry["chunks"])
+    if entry["kind"] == "file" and not count <= entry["size"] <= count * CHUNK_SIZE:
+        return "has the wrong size"
+    return "is a link without a target" if entry["kind"] == "link" and not entry["target"] else None
+
+
 def _check_files(files: list[Any]) -> None:
     kinds: dict[str, str] = {}
     for entry in files:
-        path = entry.get("path") if isinstance(entry, dict) else None
-        require(is_text(path), "a file has no path")
-        shown = repr(str(path)[:200])
-        require(is_path(path), f"the path {shown} is not a plain path inside the workspace")
-        _check_fields(entry, FILE, f"the entry for {shown}")
-        require(path not in kinds, f"{shown} is listed twice")
+        require(isinstance(entry, dict) and is_text(entry.get("path")), "a file has no path")
+        if problem := "is listed twice" if entry["path"] in kinds else _problem_of_file(entry):
+            raise ShapeError(f"{entry['path'][:200]!r} {problem}")
         kinds[entry["path"]] = entry["kind"]
-        if entry["kind"] == "file":
-            count = len(entry["chunks"])
-            require(count <= entry["size"] <= count * CHUNK_SIZE, f"the size of {shown} is wrong")
-        require(entry["kind"] != "link" or entry["target"], f"the link {shown} has no target")
     for folder in {path.rpartition("/")[0] for path in kinds}:
         while folder:
             require(

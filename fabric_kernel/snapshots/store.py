@@ -13,7 +13,7 @@ from fabric_kernel.agent.chunks.hashing import address
 from fabric_kernel.config.home import fabric_home, write_atomically
 from fabric_kernel.errors import ConflictError, NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import collection, retention
-from fabric_kernel.snapshots.failures import refusal, storing
+from fabric_kernel.snapshots.failures import is_disk_full, refusal, storing
 from fabric_kernel.snapshots.index import UNVERIFIED, Index, index_of, notebook_key, workspace_key
 from fabric_kernel.snapshots.manifest import Manifest, Summary
 from fabric_kernel.snapshots.shapes import MAX_NAME, ShapeError, check_name, is_name, require
@@ -110,10 +110,17 @@ class Store:
 
     def forget(self, workspace: Path, name_or_id: str) -> None:
         """Delete a snapshot, even a damaged one. `collect` frees its space."""
-        with self._index.transaction():
-            snapshot, _ = self._resolve(workspace, name_or_id)
-            self._index.claims.drop(self._index.chunks_of(snapshot))
-            self._index.remove_snapshot(snapshot)
+        index = self._index
+        snapshot, _ = self._resolve(workspace, name_or_id)
+        index.claims.drop(index.chunks_of(snapshot))
+        try:
+            index.remove_snapshot(snapshot)
+        except SnapshotError as error:
+            if not is_disk_full(error):
+                raise
+            with index.transaction():
+                index.remove_snapshot(snapshot)
+                collection.remove_unused(index)
 
     def prune_autosaves(self, notebook: str, kernel_id: str, disk_limit: int) -> None:
         """Keep this kernel's latest autosaves, as told by `note["kernel_id"]`, and the previous one's last.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import threading
 from collections.abc import Sequence
 from typing import IO
@@ -18,7 +20,8 @@ from fabric_kernel.agent.chunks.hashing import (
 )
 from fabric_kernel.agent.chunks.packs import PackWriter, Table
 from fabric_kernel.errors import SnapshotError
-from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.collection import remove_unused
+from fabric_kernel.snapshots.failures import is_disk_full, storing
 from fabric_kernel.snapshots.index import UNVERIFIED, Index
 from fabric_kernel.snapshots.source import ChunkSource
 
@@ -102,25 +105,33 @@ class ChunkWriter:
         with self._index.transaction():
             return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        keep = False
+    def __exit__(self, _: object, failure: BaseException | None, traceback: object) -> None:
         try:
             self.flush()
-            # Or a saver that outlives one variable's error would report a full disk as that.
-            if self._failure and failure is None:
-                raise self._failure
-            keep = failure is None
+        except SnapshotError as error:
+            self._failure = self._failure or error
         finally:
-            self._index.claims.finish(self, keep=keep)
+            self._index.claims.finish(self, keep=not (failure or self._failure))
+        if is_disk_full(failure) or is_disk_full(self._failure):
+            with contextlib.suppress(SnapshotError):
+                remove_unused(self._index)
+        # Even if it was caught: a saver that outlives one variable's error would blame that variable.
+        if self._failure and not failure:
+            raise self._failure
 
     def _register(self, table: Table) -> None:
-        self.own_packs.add(next(iter(table.values())).pack)
-        with self._index.transaction():
-            # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
-            # One by one, since no helper thread could enter the index now.
-            for chunk in self._index.locate(table):
-                ChunkSource(self._index).reliable([chunk], self.own_packs)
-            self._index.add_pack(table)
+        pack = next(iter(table.values())).pack
+        self.own_packs.add(pack)
+        try:
+            with self._index.transaction():
+                # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
+                # One by one, since no helper thread could enter the index now.
+                for chunk in self._index.locate(table):
+                    ChunkSource(self._index).reliable([chunk], self.own_packs)
+                self._index.add_pack(table)
+        except SnapshotError:
+            os.unlink(os.path.join(self._index.packs, pack))
+            raise
 
     def _name(self, piece: memoryview) -> tuple[str, bytes]:
         mark = fingerprint(piece)

@@ -187,7 +187,6 @@ def test_a_full_disk_fails_one_call(store, tmp_path):
             with contextlib.suppress(SnapshotError):
                 writer.put(noise(2 * MB))
     assert store.find(tmp_path, "earlier") == earlier
-    store.collect()
     assert len(packs(store)) == len(list((store.folder / "manifests").iterdir())) == 1
     store.check(snapshot(store, tmp_path, "data", {"a": noise(2 * MB)}))
 
