@@ -21,7 +21,7 @@ from fabric_kernel.errors import (
 from fabric_kernel.providers import Machine
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
-from tests.support.cli_providers import Starter, destroy_after_a_killed_host
+from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, run, use_engine
 from tests.support.standins import registry as registry_program
 from tests.support.standins.programs import Program
@@ -39,8 +39,12 @@ class Engine:
     """The program that does the work."""
 
     @pytest.fixture
-    def target(self, monkeypatch):
+    def target(self, request, monkeypatch):
+        if is_live(self.name, request):
+            return Target(self.name)
         use_engine(self.real, monkeypatch)
+        if self.name != self.real:
+            request.getfixturevalue("program")
         return Target(self.name, image=KERNEL_IMAGE)
 
     def engine(self, *arguments):
@@ -216,8 +220,8 @@ class TestPodman(DockerLikeTests):
 class TestApple(ContainerTests):
     name, real = "container", "docker"
 
-    @pytest.fixture(autouse=True)
-    def program(self, target, tmp_path_factory, monkeypatch):
+    @pytest.fixture
+    def program(self, tmp_path_factory, monkeypatch):
         return Program.install("container", tmp_path_factory.mktemp("apple"), monkeypatch)
 
     async def test_both_listing_formats_and_a_stopped_service(self, program, provider, machine):

@@ -20,7 +20,7 @@ from fabric_kernel.errors import (
 from fabric_kernel.providers.kubernetes import provider as kubernetes
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import open_provider
-from tests.support.cli_providers import Starter, destroy_after_a_killed_host
+from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.cluster import private_cluster
 from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, point_at, run
 
@@ -64,8 +64,10 @@ def cluster():
 
 class TestKubernetes(Starter, ProviderContract):
     @pytest.fixture
-    def target(self, cluster, monkeypatch):
-        point_at(monkeypatch, cluster)
+    def target(self, request, monkeypatch):
+        if is_live("kubernetes", request):
+            return Target("kubernetes")
+        point_at(monkeypatch, request.getfixturevalue("cluster"))
         return Target("kubernetes", image=KERNEL_IMAGE)
 
     @pytest.fixture

@@ -6,8 +6,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import AuthError, ProviderError, SandboxGoneError
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request
-from tests.support.cli_providers import Starter, destroy_after_a_killed_host
-from tests.support.network import live
+from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.standins.programs import Program
 from tests.support.standins.sbx_cli import UNKNOWN_TEMPLATE
 
@@ -15,15 +14,13 @@ from tests.support.standins.sbx_cli import UNKNOWN_TEMPLATE
 class TestSbx(Starter, ProviderContract):
     @pytest.fixture
     def program(self, tmp_path_factory, monkeypatch):
-        if live("sbx"):
-            pytest.skip("steers the fake")
         program = Program.install("sbx", tmp_path_factory.mktemp("sbx"), monkeypatch)
         yield program
         program.delete_all()
 
     @pytest.fixture
     def target(self, request):
-        if not live("sbx"):
+        if not is_live("sbx", request):
             request.getfixturevalue("program")
         return Target("sbx")
 

@@ -3,23 +3,20 @@ import pytest
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import SandboxGoneError, UnavailableError, UsageError
 from fabric_kernel.testing import ProviderContract
-from tests.support.cli_providers import Starter, destroy_after_a_killed_host
-from tests.support.network import live
+from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.standins.programs import Program
 
 
 class TestSmolvm(Starter, ProviderContract):
     @pytest.fixture
     def program(self, tmp_path_factory, monkeypatch):
-        if live("smolvm"):
-            pytest.skip("steers the fake")
         program = Program.install("smolvm", tmp_path_factory.mktemp("smolvm"), monkeypatch)
         yield program
         program.delete_all()
 
     @pytest.fixture
     def target(self, request):
-        if not live("smolvm"):
+        if not is_live("smolvm", request):
             request.getfixturevalue("program")
         return Target("smolvm")
 

@@ -13,8 +13,17 @@ import pytest
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.providers import Machine, Provider, run_to_end
 from fabric_kernel.reporting import Reporter
+from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.engines import put_on_path, wait_until
+from tests.support.network import live
+
+
+def is_live(name, request):
+    """Whether to use the real thing. Only the contract's own tests run then: the others steer or spoil it."""
+    if live(name) and not hasattr(ProviderContract, request.function.__name__):
+        pytest.skip("needs the tests' own engine")
+    return live(name)
 
 
 class Recorder(Reporter):

@@ -89,6 +89,35 @@ def engine_folder():
                     os.rmdir(path)
 
 
+class _Unpacked:
+    """An engine's images as it stores them. Linking to them takes a tenth of the time of loading them."""
+
+    def __init__(self, engine, store, layers, indexes):
+        recipe = (CACHE / "images" / "recipe").read_text().split()[0]
+        self._kept = CACHE / "images" / "unpacked" / f"{engine}-{recipe}"
+        self._store, self._layers, self._indexes = store, layers, indexes
+
+    def restore(self):
+        return self._copy(self._kept, self._store)
+
+    def keep(self):
+        draft = self._kept.with_suffix(f".{os.getpid()}")
+        if self._copy(self._store, draft):
+            with contextlib.suppress(OSError):  # Another process was first.
+                draft.rename(self._kept)
+        shutil.rmtree(draft, ignore_errors=True)
+
+    def _copy(self, source, destination):
+        """False where there is nothing to copy, or the two are on different file systems."""
+        destination.mkdir(parents=True)
+        try:
+            run({}, "cp", "--archive", "--link", source / self._layers, destination)
+            run({}, "cp", "--archive", *(source / index for index in self._indexes), destination)
+        except RuntimeError:
+            shutil.rmtree(destination)
+        return destination.exists()
+
+
 def _private_network(folder):
     """The variable that holds the command with which to enter a new, empty network."""
     (folder / "net").touch()
@@ -117,15 +146,14 @@ def private_docker():
         if " 20." in run({}, dockerd, "--version").stdout:
             settings["deprecated-key-path"] = f"{folder}/key.json"
         (folder / "daemon.json").write_text(json.dumps(settings))
+        unpacked = _Unpacked("docker", folder / "data", "overlay2", ["image"])
+        restored = unpacked.restore()
         with (folder / "log").open("w") as log:
-            command = [
-                *environment["ENTER_ENGINE_NETWORK"].split(),
-                dockerd,
-                f"--config-file={folder}/daemon.json",
-            ]
-            daemon = subprocess.Popen(
-                ["setpriv", "--pdeathsig=TERM", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            # The daemon stops even if the tests are killed, and keeps its mounts to itself.
+            command = ["setpriv", "--pdeathsig=TERM", "unshare", "--mount", "--propagation=slave"]
+            command += [*environment["ENTER_ENGINE_NETWORK"].split(), dockerd]
+            command.append(f"--config-file={folder}/daemon.json")
+            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
         def answers():
             assert daemon.poll() is None, (folder / "log").read_text()
@@ -133,7 +161,9 @@ def private_docker():
 
         try:
             wait_until(answers, "dockerd")
-            run(environment, "docker", "load", "--input", archive)
+            if not restored:
+                run(environment, "docker", "load", "--input", archive)
+                unpacked.keep()
             yield environment
         finally:
             if left := run(environment, "docker", "ps", "--quiet", check=False).stdout.split():
@@ -179,8 +209,11 @@ exec {network["ENTER_ENGINE_NETWORK"]} {podman} \\
             "CONTAINERS_CONF": f"{folder}/containers.conf",
             "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
         }
+        unpacked = _Unpacked("podman", folder / "root", "overlay", ["overlay-images", "overlay-layers"])
         try:
-            run(environment, "podman", "load", "--input", archive)
+            if not unpacked.restore():
+                run(environment, "podman", "load", "--input", archive)
+                unpacked.keep()
             yield environment
         finally:
             run(environment, "podman", "rm", "--all", "--force", "--time=0", check=False)
