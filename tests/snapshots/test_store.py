@@ -21,12 +21,13 @@ from tests.snapshots.making import (
     snapshot,
     stored_bytes,
 )
+from tests.support.needs import need_program
 
 
-def other_kernel(code):
+def other_kernel(code, *launcher):
     prelude = "from fabric_kernel.snapshots import *; from tests.snapshots.making import *; store = Store()\n"
     return subprocess.Popen(
-        [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {prelude}{code}"],
+        [*launcher, sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {prelude}{code}"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
@@ -189,6 +190,24 @@ def test_a_full_disk_fails_one_call(store, tmp_path):
     assert store.find(tmp_path, "earlier") == earlier
     assert len(packs(store)) == len(list((store.folder / "manifests").iterdir())) == 1
     store.check(snapshot(store, tmp_path, "data", {"a": noise(2 * MB)}))
+
+
+def test_room_can_be_made_on_a_disk_with_no_byte_left(fabric_home):
+    code = """
+import contextlib, os
+from fabric_kernel.snapshots.index import index_of
+snapshot(store, "/w", "big", {"a": noise(2 * MB)})
+kept = snapshot(store, "/w", "kept", {"a": b"1"})
+with store._index.transaction() as db: pass
+db.close(); index_of.cache_clear()  # As if this kernel had ended, and another began.
+with contextlib.suppress(OSError): (store.folder / "filler").write_bytes(bytes(8 * MB))
+store.forget("/w", "big")
+store.check(store.find("/w", "kept"))
+snapshot(store, "/w", "next", {"a": noise(MB, 1)})
+"""
+    small_disk = ("--dev-bind", "/", "/", "--size", str(4 * MB), "--tmpfs", fabric_home)
+    with other_kernel(code, need_program("bwrap"), *small_disk) as kernel:
+        assert kernel.wait() == 0
 
 
 def test_a_manifest_without_its_data_is_not_added(store, tmp_path):
