@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TypeVar, cast
 
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address
 from fabric_kernel.agent.files.sending import OUTWARD, PRIVATE_KEY, reason_of
 from fabric_kernel.agent.files.stamps import Stamp
 from fabric_kernel.agent.files.threads import in_thread
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MAX_NAMED = 200
+_SMALL_BATCH = 4 << 20
 
 
 class _Reader:
@@ -42,6 +44,14 @@ class Archivist:
         self.workspace, self.store = workspace, store
         self._stopped = threading.Event()
         self._bytes = 0
+        self._small: dict[str, bytes] = {}
+        self._small_size = 0
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[ChunkWriter]:
+        with self.store.writer() as writer:
+            yield writer
+            self._store_small(writer)
 
     async def run(self, work: Callable[[Tree], T], label: str = "") -> T:
         def job() -> T:
@@ -73,13 +83,26 @@ class Archivist:
         file, stamp = tree.open(path)
         with file:
             reader = _Reader(file, self.advance)
-            chunks = writer.put_file(cast("IO[bytes]", reader))
+            if 0 < stamp.size <= CHUNK_SIZE and (data := reader.read(stamp.size)):
+                chunks = [address(data)]
+                self._small[chunks[0]] = data
+                self._small_size += len(data)
+                if self._small_size > _SMALL_BATCH:
+                    self._store_small(writer)
+            else:
+                chunks = writer.put_file(cast("IO[bytes]", reader))
         return FileEntry(path, "file", stamp.mode & 0o777, reader.size, stamp.modified, chunks), stamp
+
+    def _store_small(self, writer: ChunkWriter) -> None:
+        """Asking the store costs more than reading a small file, so it is asked about many at once."""
+        for chunk in writer.reserve(list(self._small)):
+            writer.accept(chunk, self._small[chunk])
+        self._small, self._small_size = {}, 0
 
     def keep_safe(self, tree: Tree, paths: Iterable[str], why: str) -> tuple[str | None, dict[str, Stamp]]:
         """Put these files in a safety snapshot. Returns its id, and the versions that it holds."""
         entries, stamps = [], {}
-        with self.store.writer() as writer:
+        with self.writing() as writer:
             for path in paths:
                 with contextlib.suppress(OSError):
                     if (stamp := tree.stamp(path)) and not stamp.is_folder:
@@ -114,7 +137,7 @@ class _Capture(Archivist):
             if not self.store.has(present):
                 unchanged = {}
         entries, facts = [], {}
-        with self.store.writer() as writer:
+        with self.writing() as writer:
             for path, stamp in sorted(stamps.items()):
                 try:
                     if path in unchanged:

@@ -6,6 +6,7 @@ import contextlib
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fabric_kernel.agent.files.stamps import malformed
 from fabric_kernel.config.target import DataLink
@@ -13,8 +14,10 @@ from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.workspace.failures import explained
-from fabric_kernel.workspace.reports import Copied, SyncReport, TransferReport
 from fabric_kernel.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from fabric_kernel.workspace.reports import Copied, SyncReport, TransferReport
 
 PathLike = str | os.PathLike[str]
 _PIECE = 1 << 20
@@ -70,7 +73,7 @@ class Copy(ABC):
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
     ) -> TransferReport:
         """Copy a file, a folder or a glob's matches to the sandbox, by the table in docs/workspace.md."""
-        from fabric_kernel.workspace.transfers import upload
+        from fabric_kernel.workspace.upload import upload
 
         with explained():
             async with self._by_hand(writes=True) as copied:
@@ -80,7 +83,7 @@ class Copy(ABC):
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
     ) -> TransferReport:
         """The reverse of `upload`. Whatever the sandbox answers, only what `source` names is written."""
-        from fabric_kernel.workspace.transfers import download
+        from fabric_kernel.workspace.download import download
 
         with explained():
             async with self._by_hand(writes=False) as copied:

@@ -18,7 +18,8 @@ from fabric_kernel.reporting import format_bytes
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.homecoming import Homecoming, is_replaceable, why_it_stays
 from fabric_kernel.workspace.ledger import Ledger, Level
-from fabric_kernel.workspace.reports import Original, SyncReport, printable, skipped
+from fabric_kernel.workspace.notices import printable
+from fabric_kernel.workspace.reports import Original, SyncReport, skipped
 from fabric_kernel.workspace.twins import copy_originals
 from fabric_kernel.workspace.workspace import Workspace
 
@@ -82,9 +83,9 @@ class Inbound:
         for path, stamp in list(pending.items()):
             if stamp == self._ledger.sandbox(path):
                 del pending[path]
-            elif stamp and (reason := why_it_stays(rules, path, stamp.is_folder)):
+            elif reason := why_it_stays(rules, path, (stamp or self._ledger.levels[path].host).is_folder):
                 del pending[path]
-                if stamp != self._postponed.get(path):
+                if stamp and stamp != self._postponed.get(path):
                     problems[path] = reason
             elif everything or not stamp:
                 due[path] = stamp
@@ -120,7 +121,14 @@ class Inbound:
         everything: bool,
     ) -> None:
         workspace, total = self._workspace, sum(stamp.size for stamp in due.values() if stamp)
-        saved = await self._keep_safe(rules, due)
+        snapshot, saved = await self._keep_safe(rules, due)
+        # Overwriting a file that it could read is a cell's daily work. These may come as a surprise.
+        surprises = {
+            path
+            for path in saved
+            if not workspace.authorship.wrote(path, saved[path])
+            and not (due[path] and path in self._ledger.levels)
+        }
         max_size = None if everything else workspace.settings.large_file
         with Tree(str(workspace.root)) as tree:
             receiver = Homecoming(tree, rules, self._ledger, set(due), saved, self._asides, max_size)
@@ -154,6 +162,10 @@ class Inbound:
             for path in due.keys() - answered:
                 settle(path)
         report.bytes += receiver.bytes
+        way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
+        workspace.notices.about(
+            surprises & {*report.received, *report.deleted}, "A cell deleted or replaced ", way_back
+        )
 
     def _arrived(
         self, rules: Rules, outcome: Outcome, before: Stamp | None, theirs: Stamp | None, report: SyncReport
@@ -169,7 +181,7 @@ class Inbound:
                 (report.received if after else report.deleted).append(path)
         return Level(after, theirs) if after and theirs else None
 
-    async def _keep_safe(self, rules: Rules, due: Pending) -> dict[str, Stamp]:
+    async def _keep_safe(self, rules: Rules, due: Pending) -> tuple[str | None, dict[str, Stamp]]:
         workspace = self._workspace
         found = await in_thread(lambda: {path: look(workspace.root, path) for path in due})
         at_risk = {
@@ -178,7 +190,7 @@ class Inbound:
             if stamp and not stamp.is_folder and is_replaceable(rules, self._ledger, path, stamp)
         }
         if not at_risk:
-            return {}
+            return None, {}
         from fabric_kernel.snapshots import Store
         from fabric_kernel.workspace.capture import Archivist
 
@@ -186,13 +198,9 @@ class Inbound:
         snapshot, saved = await archivist.run(
             lambda tree: archivist.keep_safe(tree, at_risk, "before a sync")
         )
-        users = [path for path, stamp in saved.items() if not workspace.authorship.wrote(path, stamp)]
-        if snapshot and not users:
+        if snapshot and all(workspace.authorship.wrote(path, stamp) for path, stamp in saved.items()):
             self._saved_outputs.append(snapshot)
             if len(self._saved_outputs) > _MAX_SAVED_OUTPUTS:
                 with contextlib.suppress(NotFoundError):
                     await in_thread(store.forget, workspace.root, self._saved_outputs.popleft())
-        if unseen := [path for path in users if due[path] is None or path not in self._ledger.levels]:
-            way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
-            workspace.notices.about(unseen, "A cell deleted or replaced ", way_back)
-        return {path: stamp for path, stamp in saved.items() if stamp == at_risk[path]}
+        return snapshot, {path: stamp for path, stamp in saved.items() if stamp == at_risk[path]}

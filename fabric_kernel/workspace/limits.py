@@ -10,7 +10,7 @@ from fabric_kernel.agent.files.stamps import Stamp
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.errors import TransferError
 from fabric_kernel.reporting import format_bytes
-from fabric_kernel.workspace.reports import printable
+from fabric_kernel.workspace.notices import printable
 
 OVER_THE_LIMIT = "it would put the workspace over its limit"
 # Past a limit the count goes on this long, so that the message can name the true culprits.

@@ -104,7 +104,7 @@ class RemoteCopy(Copy):
         watchers = self._watchers
         if self._closed or watchers is None:
             return
-        unchanged = watchers.version == self.workspace.rules_version()
+        unchanged = watchers.version == self.workspace.rules_version() and not watchers.feed.failure
         if unchanged and not self._examining.locked() and watchers.outbound.quiet():
             return
         try:
@@ -181,7 +181,7 @@ class RemoteCopy(Copy):
         async with self._examining:
             return await in_thread(watchers.outbound.edits) if watchers is self._watchers else {}
 
-    async def _push(self, watchers: _Watchers, report: SyncReport) -> None:
+    async def _push(self, watchers: _Watchers, report: SyncReport) -> bool:
         edits = await self._edits(watchers)
         try:
             watchers.outbound.check_limits(edits)
@@ -193,21 +193,24 @@ class RemoteCopy(Copy):
         if edits:
             await watchers.outbound.push(edits, watchers.feed, report)
         self._sending_failed = False
+        return bool(edits)
 
     async def _level_once(self, report: SyncReport) -> None:
         try:
             watchers = await self._current()
             watchers.outbound.suspect_everything()
-            await self._push(watchers, report)
+            watchers.feed.ask_for_scan()  # Both sides scan at once.
+            pushed = await self._push(watchers, report)
         except (ConfigError, TransferError, SandboxError) as error:
             self._sending_failed = not isinstance(error, ConfigError)
-            await self._pull_everything(report)
+            await self._pull_everything(report, rescan=True)
             raise
-        await self._pull_everything(report)
+        await self._pull_everything(report, rescan=pushed)
 
-    async def _pull_everything(self, report: SyncReport) -> None:
+    async def _pull_everything(self, report: SyncReport, rescan: bool) -> None:
         if watchers := self._watchers:
-            watchers.feed.ask_for_scan()
+            if rescan:
+                watchers.feed.ask_for_scan()
             await watchers.feed.scanned()
             await self._pull(watchers, report, everything=True)
 
@@ -221,14 +224,14 @@ class RemoteCopy(Copy):
         self._news = True
         idle = not (self._pulling or self._turn.locked() or self._closed)
         if idle and self._watchers and self._watchers.feed.pending:
-            self._pulling = asyncio.create_task(self._pull_in_background(self._watchers))
+            self._pulling = asyncio.create_task(self._pull_in_background())
 
-    async def _pull_in_background(self, watchers: _Watchers) -> None:
+    async def _pull_in_background(self) -> None:
         try:
             async with self._turn:
                 with explained():
-                    await watchers.feed.scanned()
-                    while self._news:
+                    while self._news and (watchers := self._watchers):
+                        await watchers.feed.scanned()
                         self._news = False
                         await in_thread(self._ledger.refresh)
                         await self._pull(watchers, SyncReport(), everything=False)

@@ -19,7 +19,8 @@ from fabric_kernel.snapshots import FileEntry, Store
 from fabric_kernel.workspace import limits, memory
 from fabric_kernel.workspace.authorship import Write
 from fabric_kernel.workspace.capture import Archivist
-from fabric_kernel.workspace.reports import RestoredFiles, printable, skipped
+from fabric_kernel.workspace.notices import printable
+from fabric_kernel.workspace.reports import RestoredFiles, skipped
 
 if TYPE_CHECKING:
     from fabric_kernel.workspace.workspace import Workspace
@@ -32,6 +33,8 @@ async def restore(
     written: set[str],
     choice: str | Sequence[str],
 ) -> RestoredFiles:
+    if choice == "none":
+        return RestoredFiles()
     job = _Restore(workspace, store, entries, choice)
     report = await job.run(lambda tree: job.restore(tree, written), "Restoring files")
     workspace.notices.problems("Not restored", job.problems)

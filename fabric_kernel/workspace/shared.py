@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
 from fabric_kernel.agent.files.stamps import walk
@@ -16,8 +17,10 @@ from fabric_kernel.errors import ConfigError
 from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.workspace.copy import Copy
-from fabric_kernel.workspace.reports import Copied, SyncReport
 from fabric_kernel.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from fabric_kernel.workspace.reports import Copied, SyncReport
 
 # An ignored folder with more than this is a data set, and scanning it would hold up the first cell.
 _MAX_IGNORED_ENTRIES = 5000
@@ -53,8 +56,10 @@ class SharedCopy(Copy):
             self._finish(self._look((began, time.time_ns())))
 
     async def level(self) -> SyncReport:
+        from fabric_kernel.workspace import reports
+
         await self._catch_up()
-        return SyncReport()
+        return reports.SyncReport()
 
     async def close(self) -> None:
         await self._wait()

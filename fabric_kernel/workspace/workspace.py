@@ -19,10 +19,11 @@ from fabric_kernel.reporting import Reporter
 from fabric_kernel.workspace import memory, protection
 from fabric_kernel.workspace.authorship import Authorship, look
 from fabric_kernel.workspace.failures import explained
-from fabric_kernel.workspace.reports import CapturedFiles, Notices, RestoredFiles
+from fabric_kernel.workspace.notices import Notices
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import FileEntry, Store
+    from fabric_kernel.workspace.reports import CapturedFiles, RestoredFiles
 
 _DOUBTS = "an ignore file that a cell wrote"
 
@@ -139,8 +140,6 @@ class Workspace:
         """
         from fabric_kernel.workspace.restore import restore
 
-        if choice == "none":
-            return RestoredFiles()
         with explained():
             return await restore(self, store, entries, set(written), choice)
 

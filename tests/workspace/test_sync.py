@@ -11,8 +11,12 @@ import pytest
 
 from fabric_kernel.agent.files import tracker
 from fabric_kernel.config.target import DataLink
-from fabric_kernel.errors import ConfigError, NotFoundError, TransferError
+from fabric_kernel.errors import ConfigError, FabricError, NotFoundError, TransferError
+from fabric_kernel.link import Destination, Link
+from fabric_kernel.testing.machines import new_request, open_provider
+from tests.support.proxy import Proxy
 from tests.support.pythons import need_python
+from tests.support.sshd import Sshd
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nabc\n"
 
@@ -197,7 +201,7 @@ async def test_a_workspace_that_vanishes_deletes_nothing_on_the_other_side(bench
     assert bench.box.read() == {"a": "1"}
     (bench.outside / "moved").rename(bench.host.path)
     shutil.rmtree(bench.box.path)
-    with pytest.raises(Exception, match="No such file"):
+    with pytest.raises(FabricError, match="No such file"):
         await bench.copy.level()
     assert bench.host.read() == {"a": "1"}
 
@@ -222,3 +226,24 @@ async def test_random_edits_on_both_sides_end_level_and_lose_no_last_version(ben
         await bench.copy.level()
         assert bench.host.read() == bench.box.read(), turn
         assert set(last) <= set(bench.host.read().values()), turn
+
+
+async def test_a_transfer_over_ssh_goes_on_after_the_link_drops(bench, tmp_path):
+    data = random.Random(0).randbytes(30_000_000)
+    (bench.host / "big").write_bytes(data)
+    with Sshd() as host, Proxy(host.port) as proxy:
+        provider = open_provider(host.through(proxy).target, tmp_path)
+        machine = await provider.create(new_request())
+        bench.link = Link(provider, machine, Destination(python=sys.executable))
+        bench.machine, bench.shared = tmp_path, False
+        bench.user.progress = lambda _, done, total: done > total / 2 and proxy.accepted == 1 and proxy.cut()
+        try:
+            await bench.link.open()
+            await bench.open().start()
+            assert await bench.copy.read_file("big") == data
+            assert proxy.accepted > 1 and bench.link.bytes_sent < 1.5 * len(data)
+        finally:
+            await bench.copy.close()
+            await bench.link.close()
+            await provider.destroy(machine)
+            await provider.close()

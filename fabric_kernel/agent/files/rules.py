@@ -129,6 +129,8 @@ class Rules:
             return _BY_NAME[name]
         if is_folder and any(os.path.lexists(f"{self._root}/{path}/{mark}") for mark in _ENVIRONMENT_MARKS):
             return ENVIRONMENT
+        if name.startswith(".jupyter_ystore.db"):  # JupyterLab's record of every edit to the notebooks.
+            return NOTEBOOK
         if name.startswith(_SECRET_PREFIXES):
             return SECRET
         _, dot, suffix = name.rpartition(".")

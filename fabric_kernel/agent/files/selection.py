@@ -83,8 +83,8 @@ def sources(tree: Tree, path: str, name: str, include: Filter) -> Iterator[Sourc
         yield Source(tree, path, name)
     if not path or ((stamp := tree.stamp(path)) and stamp.is_folder):
         cut = len(path) + bool(path)
-        for inner, _ in walk(tree.root, include, path):
-            yield Source(tree, inner, f"{name}/{inner[cut:]}" if name else inner[cut:], top=path)
+        for inner, stamp in walk(tree.root, include, path):
+            yield Source(tree, inner, f"{name}/{inner[cut:]}" if name else inner[cut:], None, path, stamp)
 
 
 def sources_anywhere(path: str, name: str) -> Iterator[Source]:

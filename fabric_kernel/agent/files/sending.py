@@ -36,6 +36,8 @@ class Source(NamedTuple):
     """The other end's version that this one is meant to replace."""
     top: str = ""
     """The folder that links must stay in."""
+    seen: Stamp | None = None
+    """From a moment ago, which saves looking again."""
 
 
 class Sender:
@@ -80,7 +82,7 @@ class Sender:
         if source.expected:
             header["expected"] = source.expected
         try:
-            stamp = self.stamps[source.name] = header["stamp"] = tree.stamp(path)
+            stamp = self.stamps[source.name] = header["stamp"] = source.seen or tree.stamp(path)
             if stamp and stamp.is_link:
                 target = tree.inner_target(path, tree.read_link(path), source.top)
                 header.update({"problem": OUTWARD} if target is None else {"target": target})

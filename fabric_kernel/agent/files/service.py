@@ -160,7 +160,9 @@ class Service:
             if outcomes:
                 channel.send_nowait(json.dumps(outcomes).encode())
 
-        async with watch.lock if watch else contextlib.nullcontext():
+        async with contextlib.AsyncExitStack() as paused:
+            for other in list(self._watches.values()):
+                await paused.enter_async_context(other.lock)
             await receiver.receive(channel, report)
 
     def _folder(self, cwd: str | None) -> str:

@@ -134,6 +134,10 @@ class Tree:
 
     def rename(self, path: str, new_path: str) -> None:
         name, folder = self.locate(path)
+        parent, _, new_name = new_path.rpartition("/")
+        if folder is not None and parent == path.rpartition("/")[0]:
+            os.replace(name, new_name, src_dir_fd=folder, dst_dir_fd=folder)
+            return
         folder = None if folder is None else os.dup(folder)
         try:
             new_name, new_folder = self.locate(new_path, create=True)
@@ -254,11 +258,11 @@ class Draft:
 
     def discard(self) -> None:
         """Harmless after `commit`."""
-        with contextlib.suppress(OSError):
-            if self._descriptor is not None:
-                descriptor, self._descriptor = self._descriptor, None
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            with contextlib.suppress(OSError):
                 os.close(descriptor)
-        with contextlib.suppress(OSError):
-            if self._named:
-                self._named = False
+        if self._named:
+            self._named = False
+            with contextlib.suppress(OSError):
                 self._tree.remove(self.path)

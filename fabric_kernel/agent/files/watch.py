@@ -25,7 +25,7 @@ class Watch:
     def __init__(self, root: str, rules: Rules, channel: Channel) -> None:
         self._rules = rules
         self.lock = asyncio.Lock()
-        """Held while the host's own files are written, so that they are not reported back to it."""
+        """Held while a host's files are written: looking would slow that, and report them back to it."""
         self._tracker = Tracker(root, self._include, on_host=False)
         self._channel = channel
         self._wake = asyncio.Event()

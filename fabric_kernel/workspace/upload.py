@@ -1,0 +1,79 @@
+"""Copies what the user names from the host to a sandbox."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import posixpath
+from collections.abc import Iterator
+
+from fabric_kernel.agent.files import selection
+from fabric_kernel.agent.files.rules import SECRET, Rules
+from fabric_kernel.agent.files.sending import Sender, Source
+from fabric_kernel.agent.files.threads import in_thread
+from fabric_kernel.agent.files.tree import Tree, check_path
+from fabric_kernel.workspace.copy import Copy
+from fabric_kernel.workspace.outgoing import outcomes, send_all
+from fabric_kernel.workspace.reports import Copied, Original, Transferred, TransferReport
+from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
+from fabric_kernel.workspace.workspace import Workspace
+
+
+async def upload(
+    copy: Copy, source: str, destination: str, cwd: str | None, copied: Copied
+) -> TransferReport:
+    workspace = copy.workspace
+    paths, is_glob = await in_thread(selection.find, source, str(workspace.folder), "on this computer")
+    contents = selection.means_contents(source)
+    named = {"": paths[0]} if contents else selection.name_each(paths)
+    real = {name: resolve_safely(workspace, path) for name, path in named.items()}
+    total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
+    sender = Sender(on_progress=lambda done: copy.reporter.progress(f"Uploading {source}", done, total))
+    report, problems = TransferReport(), dict[str, str]()
+    request = {
+        "destination": destination,
+        "cwd": cwd,
+        "single": not is_glob and not contents,
+        "file": total is not None,
+    }
+    with copy.link.channel("files.upload", **request) as channel:
+        sources = (_host_sources(workspace, path, name, problems) for name, path in real.items())
+        await send_all(channel, sender, itertools.chain.from_iterable(sources))
+        place = parse_names(await channel.receive_json())
+        folder, inside, new_name = place.get("folder") or "", place.get("inside"), place.get("name")
+        origins = {name: workspace.inside(path) for name, path in real.items()}
+        async for batch in outcomes(channel):
+            for path, stamp, problem, _ in batch:
+                if problem:
+                    problems[path] = problem
+                elif stamp and not stamp.is_folder:
+                    report.paths.append(posixpath.join(folder, path))
+                if stamp and inside is not None:
+                    sent = with_first(path, next(iter(named))) if new_name else path
+                    arrived = check_path(posixpath.join(inside, path))
+                    ours = sender.stamps.get(sent)
+                    if origin_of(origins, sent) == arrived:
+                        copied[arrived] = Transferred(stamp, ours)
+                    else:
+                        far = origin_of(real, sent) if ours and ours.is_file else None
+                        copied[arrived] = Transferred(
+                            stamp, None, Original(far, ours) if far and ours else None
+                        )
+    report.bytes = sender.bytes
+    return conclude(copy, "uploaded", report, problems)
+
+
+def _host_sources(workspace: Workspace, real: str, name: str, problems: dict[str, str]) -> Iterator[Source]:
+    inside = workspace.inside(real)
+    folder, top = os.path.split(real) if inside is None else (str(workspace.root), inside)
+    hidden = {os.path.relpath(path, folder).replace(os.sep, "/") for path in workspace.hidden_paths()}
+    defaults, cut = Rules(real), len(top) + bool(top)
+
+    def include(path: str, is_folder: bool) -> bool:
+        if path not in hidden and defaults.why_not_sent(path[cut:], is_folder) != SECRET:
+            return True
+        problems[posixpath.join(name, path[cut:])] = f"it is {SECRET}, which goes only when it is named"
+        return False
+
+    with Tree(folder) as tree:
+        yield from selection.sources(tree, top, name, include)
