@@ -8,6 +8,12 @@ from typing import Any, NamedTuple
 from fabric_kernel.agent.errors import AgentError
 
 
+def socket_folder(sandbox_id: str) -> str:
+    """Socket paths allow about a hundred bytes, so it can't be under the home folder."""
+    temporary = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/dev/shm")
+    return os.path.join(temporary, f"{sandbox_id}-{os.getuid()}")
+
+
 class Layout(NamedTuple):
     workspace: str
     private: str
@@ -24,9 +30,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_request(cls, request: dict[str, Any]) -> Layout:
-        # Socket paths allow about a hundred bytes, so these can't be under the home folder.
-        temporary = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/dev/shm")
-        sockets = os.path.join(temporary, f"{request['id']}-{os.getuid()}")
+        sockets = socket_folder(request["id"])
         if shared := request.get("folders"):
             return cls(**shared, cache=os.path.join(shared["private"], "cache"), sockets=sockets, local=True)
         home = request["home"]

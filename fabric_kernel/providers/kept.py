@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabric_kernel.agent.layout import socket_folder
 from fabric_kernel.agent.processes import descendants, kill_descendants, send_signal
 from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError
 from fabric_kernel.providers.contract import Listing, Machine, Process, Provider, Request
@@ -119,6 +121,7 @@ class KeptProvider(Provider):
             await _until_ended([keeper, *doomed])
         for suffix in _FILES:
             self._file(machine.id, suffix).unlink(missing_ok=True)
+        shutil.rmtree(socket_folder(machine.id), ignore_errors=True)  # A killed agent leaves it.
 
     def _keeper(self, sandbox_id: str) -> int | None:
         import psutil

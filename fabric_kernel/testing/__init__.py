@@ -5,12 +5,12 @@ Subclass `ProviderContract` in a test module and give it a `target` fixture.
 
 import pytest
 
-pytest.register_assert_rewrite("fabric_kernel.testing.machines")
+pytest.register_assert_rewrite("fabric_kernel.testing.kernels", "fabric_kernel.testing.machines")
 
-from fabric_kernel.testing.machines import MachineContract  # noqa: E402
+from fabric_kernel.testing.kernels import KernelContract  # noqa: E402
 
 
-class ProviderContract(MachineContract):
+class ProviderContract(KernelContract):
     """Every test that a provider must pass."""
 
 

@@ -70,7 +70,7 @@ class MachineContract:
         self, provider: Provider, machine: Machine
     ) -> None:
         assert provider.why_unusable() is None
-        awkward = "it's \"é\" $HOME `x`; 名前\nline"
+        awkward = 'it\'s "é" $HOME `x`; 名前\nline'
         script = 'printf %s "$1"; printf problem >&2; exit 7'
         finished = await run_to_end(await provider.spawn(machine, ["sh", "-c", script, "sh", awkward]))
         assert (finished.code, finished.stdout.decode()) == (7, awkward)

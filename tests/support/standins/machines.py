@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from fabric_kernel.agent.layout import socket_folder
+
 MARK = "STANDIN_MACHINE"
 
 
@@ -51,4 +53,7 @@ class FakeMachine:
     def destroy(self):
         while self.processes():
             self._each(psutil.Process.kill)
+        # A real machine takes its /tmp along.
+        for sandbox in self.home.glob(".cache/fabric-kernel/sandboxes/*"):
+            shutil.rmtree(socket_folder(sandbox.name), ignore_errors=True)
         shutil.rmtree(self.home, ignore_errors=True)
