@@ -129,14 +129,14 @@ class Acquirer:
         here = self._present.get(name)
         offers: dict[str, Source | None] = {}
         if wanted:
-            if here and want.entry.is_same_project(here):
+            if here and not want.entry.chunks and want.entry.is_same_project(here):
                 offers[here.version] = None
             for source in self._sources:
                 if source.may_have(Requirement(name)):
                     offers = dict.fromkeys(await source.versions(name, str(wanted)), source) | offers
             allowed = [text for text in by_nearness(offers, wanted) if want.limits.contains(text, True)]
             for version in allowed[:2]:
-                if here and not offers[version]:
+                if here and offers[version] is None:
                     self.got[name] = here
                     return True
                 if await self._one(offers[version], want, version):

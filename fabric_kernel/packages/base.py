@@ -31,7 +31,7 @@ async def build_there(installation: Installation, platform: Platform, needs: lis
 
 async def build_here(bases: Path, platform: Platform, needs: list[str]) -> None:
     """For local sandboxes, which share their bases and so must have no part in making one."""
-    scratch = tempfile.mkdtemp(prefix=".staging-", dir=bases)
+    scratch = placing.new_scratch(str(bases))
     draft = str(Path(scratch, "base"))
 
     def place(distributions: Sequence[Distribution]) -> None:

@@ -70,9 +70,14 @@ class Entry:
 
     def is_same_project(self, other: Entry) -> bool:
         """Whether `other`, which has the same name, is a release of this and not a namesake."""
-        if self.marks or other.marks:
-            return not set(self.marks).isdisjoint(other.marks)
-        return self.version != other.version or self.digest == other.digest
+        if (self.marks or other.marks) and set(self.marks).isdisjoint(other.marks):
+            return False
+        if not self.digest or not self.version:
+            return True
+        # It may be private and can be copied, so it takes more to believe in a likeness.
+        if self.version == other.version:
+            return self.digest == other.digest
+        return self.version.partition(".")[0] == other.version.partition(".")[0]
 
 
 def parse_entries(items: Any) -> dict[str, Entry]:

@@ -12,8 +12,8 @@ from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.packages.host import CATALOG_FORMAT
 from fabric_kernel.packages.place import Place
 
-# These look for a companion once, as they are imported, and fail much later if it was missing.
-_COMPANIONS = {"plotly": ("nbformat",)}
+# These look for a companion once, as they are imported, and fail or do less without it.
+_COMPANIONS = {"plotly": ("nbformat",), "tqdm": ("ipywidgets",)}
 
 
 class Offer:

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent.packages.pip_settings import mirrors
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import KernelDiedError
 from fabric_kernel.link import Link
@@ -119,15 +121,19 @@ class Packages:
             case _:
                 raise nonsense()
         names = {}
+        has_wheels = any(variable.name.endswith("_FIND_LINKS") for variable in self._target.env)
+        online = self._target.network is not False or has_wheels
         for role in ("agent", "cells"):
             if role in interpreters:
-                platform, online = Platform.of(interpreters[role]), self._target.network is not False
+                platform = Platform.of(interpreters[role])
                 place = Place(
                     self._link, platform, self._layers.workspace, self._local, online, self._reporter
                 )
                 if needs := _needs(role, interpreters[role], bool(has_uv)):
                     names[role] = await self._ensure_base(place, role, needs, bases)
-        await self._link.call("packages.activate", bases=names)
+        # bubblewrap hides pip's settings, which may hold logins.
+        defaults = mirrors(os.environ) if self._target.provider == "bubblewrap" else {}
+        await self._link.call("packages.activate", bases=names, defaults=defaults)
         self._place = place
         return place
 

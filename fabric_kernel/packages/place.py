@@ -22,7 +22,7 @@ class Place(NamedTuple):
     """On the host."""
     local: bool
     online: bool
-    """False where the sandbox is known to have no network."""
+    """False where the sandbox has neither a network nor a folder of wheels."""
     reporter: Reporter
 
     @contextlib.contextmanager

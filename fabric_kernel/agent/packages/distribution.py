@@ -47,7 +47,7 @@ class Distribution:
         """`info` is its dist-info, or an egg-info that may be `linked`. Files outside `root` are left out."""
         self.info, self.site = info, os.path.dirname(info)
         self.name = canonical(os.path.splitext(os.path.basename(info))[0].partition("-")[0])
-        self._root, self._linked = root, linked
+        self._root, self._linked = root and os.path.realpath(root) + os.sep, linked
 
     def read(self, name: str) -> str:
         with contextlib.suppress(OSError), open(os.path.join(self.info, name), "rb") as file:
@@ -56,6 +56,11 @@ class Distribution:
 
     def field(self, name: str) -> list[str]:
         return self._headers.get(name, [])
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """An installation that was cut short leaves a dist-info without its metadata."""
+        return any(os.path.exists(os.path.join(self.info, name)) for name in ("METADATA", "PKG-INFO"))
 
     @property
     def version(self) -> str:
@@ -110,6 +115,12 @@ class Distribution:
     def modules(self) -> list[str]:
         """What can be imported from it. Under a namespace package these are dotted, as `ruamel.yaml`."""
         return sorted(self.sources()) if self.editable else self._recorded_modules
+
+    def provides(self, tops: set[str]) -> bool:
+        """Whether it has one of these top-level modules. Quicker than `modules`: snapshots ask it of all."""
+        if not self.editable and tops.isdisjoint(self._recorded_tops):
+            return False
+        return any(module.partition(".")[0] in tops for module in self.modules())
 
     def sources(self) -> dict[str, str]:
         """Where each module of an editable install is."""
@@ -175,12 +186,16 @@ class Distribution:
     def _stays_inside(self, name: str, path: str) -> bool:
         if name.startswith("/") or "../" in name.removeprefix(OUTSIDE):
             return False
-        return not self._root or os.path.realpath(path).startswith(os.path.realpath(self._root) + os.sep)
+        return not self._root or os.path.realpath(path).startswith(self._root)
 
     @cached_property
     def _recorded_digest(self) -> str:
         code = sorted((file.name, file.hash) for file in self._recorded if ".dist-info/" not in file.name)
         return str(self._note.get("digest") or short_hash(repr([row for row in code if row[0][:3] != "../"])))
+
+    @cached_property
+    def _recorded_tops(self) -> set[str]:
+        return set(re.findall(r"\n(\w+)", f"\n{self.read('top_level.txt').strip() or self.read('RECORD')}"))
 
     @cached_property
     def _recorded_modules(self) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import configparser
 import contextlib
 import glob
 import os
@@ -11,23 +10,12 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from fabric_kernel.agent.packages import pip_settings
 from fabric_kernel.agent.packages.distribution import Distribution
 from fabric_kernel.agent.packages.inventory import distributions_in
 
 _WHEELS_ONLY = ("--only-binary", ":all:")
 _SITES = ("lib*/*/*-packages", "local/lib*/*/*-packages", "Lib/site-packages")
-_PIP_FILES = (
-    *("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf"),
-    *("~/Library/Application Support/pip/pip.conf", "~/AppData/Roaming/pip/pip.ini"),
-)
-_PIP_TO_UV = {
-    "index-url": "UV_INDEX_URL",
-    "extra-index-url": "UV_EXTRA_INDEX_URL",
-    "find-links": "UV_FIND_LINKS",
-    "no-index": "UV_NO_INDEX",
-    "cert": "SSL_CERT_FILE",
-    "trusted-host": "UV_INSECURE_HOST",
-}
 # A machine without a network should say so in seconds.
 _IMPATIENT = {"PIP_RETRIES": "1", "PIP_TIMEOUT": "10", "UV_HTTP_RETRIES": "1"}
 _PLAIN = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_NO_INPUT": "1", "NO_COLOR": "1"}
@@ -55,7 +43,7 @@ class Installer:
     ) -> None:
         """Uses `uv` with `flags` if there is one, else `python` with the arguments in `pip`."""
         self._uv = bool(uv)
-        self._env = {**_IMPATIENT, **(_pip_settings_for_uv(env) if uv else {}), **env, **_PLAIN}
+        self._env = {**_IMPATIENT, **(pip_settings.for_uv(env) if uv else {}), **env, **_PLAIN}
         if uv:
             self._command, self._flags = [uv, "pip"], ["--quiet", "--python", python, *flags]
             if self._env.get("UV_NO_INDEX", "").lower() in ("1", "true", "yes", "on"):
@@ -116,24 +104,3 @@ class Installer:
         if child.returncode:
             raise InstallError(re.sub(r"://[^/\s]*@", "://", said)[-4000:])
         return said
-
-
-def _pip_settings_for_uv(env: Mapping[str, str]) -> dict[str, str]:
-    """uv does not read pip's settings, and a company's mirror is usually named only there."""
-    files = configparser.RawConfigParser(strict=False)
-    if (chosen := env.get("PIP_CONFIG_FILE", "")) != os.devnull:
-        with contextlib.suppress(configparser.Error, UnicodeError):
-            files.read([*map(os.path.expanduser, _PIP_FILES), chosen])
-    settings = {}
-    for option, variable in _PIP_TO_UV.items():
-        value = files.get("install", option, fallback=files.get("global", option, fallback=""))
-        value = env.get("PIP_" + option.upper().replace("-", "_"), value)
-        if value and not (option == "index-url" and "UV_DEFAULT_INDEX" in env):
-            settings[variable] = value if option == "cert" else " ".join(value.split())
-    # pip only warns of a folder that is missing, where uv fails.
-    places = [
-        place
-        for place in settings.pop("UV_FIND_LINKS", "").split()
-        if "://" in place or os.path.exists(place)
-    ]
-    return settings | ({"UV_FIND_LINKS": ",".join(places)} if places else {})

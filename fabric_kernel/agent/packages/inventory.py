@@ -50,7 +50,7 @@ class Inventory:
                 now = stamp(found.info)
                 then, known = self._read.get(found.info, (None, found))
                 distribution = known if then == now else found
-                if distribution.version:
+                if distribution.is_whole:
                     read[found.info] = (now, distribution)
                     visible[found.name] = distribution
         self._read = read
@@ -61,11 +61,7 @@ class Inventory:
         visible = self.visible()
         imported = {module for module in modules if not module.startswith("_")}
         installed = self._installed_by_notebook(visible)
-        providers = {
-            name
-            for name, distribution in visible.items()
-            if any(module.partition(".")[0] in imported for module in distribution.modules())
-        }
+        providers = {name for name, distribution in visible.items() if distribution.provides(imported)}
         machinery = _closure(["ipykernel"], visible) | {"xxhash"}
         chosen = ((providers - machinery) | installed).difference(_TOOLS)
         entries = []

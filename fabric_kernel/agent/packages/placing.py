@@ -9,6 +9,8 @@ import glob
 import os
 import re
 import shutil
+import tempfile
+import time
 from collections.abc import Collection, Iterable, Iterator
 
 from fabric_kernel.agent.packages.archive import info_folder, record
@@ -17,6 +19,18 @@ from fabric_kernel.agent.packages.inventory import distributions_in
 
 # The layer is first on PATH, and its own path may hold a space, which this line can't.
 _SHEBANG = "#!/usr/bin/env python\n"
+_SCRATCH = ".staging-"
+_ABANDONED_AFTER = 24 * 3600
+
+
+def new_scratch(folder: str) -> str:
+    """A folder to gather distributions in. Those that a killed process left there are removed."""
+    os.makedirs(folder, exist_ok=True)
+    for old in glob.glob(os.path.join(glob.escape(folder), f"{_SCRATCH}*")):
+        with contextlib.suppress(OSError):
+            if time.time() - os.lstat(old).st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(old)
+    return tempfile.mkdtemp(prefix=_SCRATCH, dir=folder)
 
 
 def place_in_layer(distributions: Iterable[Distribution], site: str, requested: Collection[str]) -> None:

@@ -49,8 +49,11 @@ class Service:
         bases = interpreter.list_folder(self._agent.layout.base)
         return {"interpreters": self._interpreters, "bases": bases, "uv": bool(self._uv)}
 
-    async def activate(self, channel: Channel, bases: dict[str, str]) -> None:
-        """Make the writable layer over the base named for `cells`, and have cells and commands use it."""
+    async def activate(self, channel: Channel, bases: dict[str, str], defaults: dict[str, str]) -> None:
+        """Make the writable layer over the base named for `cells`, and have cells and commands use it.
+
+        `defaults` are variables for them, unless the user has set others.
+        """
         agent, cells = self._agent, self._interpreters["cells"]
         folders = {role: os.path.join(agent.layout.base, name) for role, name in bases.items()}
         layer = Layer(agent.layout.layer, cells, folders.get("cells"))
@@ -59,7 +62,7 @@ class Service:
         except OSError as error:
             raise AgentError(f"Can't write the package layer {layer.prefix}: {error.strerror}.") from error
         self._layer, agent.python = layer, layer.python
-        agent.env.update(layer.environment(agent.env, agent.layout.workspace))
+        agent.env |= defaults | agent.env | layer.environment(agent.env, agent.layout.workspace)
         # The agent needs pyzmq too, but nothing that a cell could install or remove.
         if "agent" in folders:
             sys.path += {folders["agent"]}.difference(sys.path)
@@ -90,13 +93,11 @@ class Service:
 
     async def install(self, channel: Channel, base_for: str | None = None) -> None:
         """Converse as `Staging` says, about the writable layer or about a base for that interpreter."""
-        import tempfile
-
+        from fabric_kernel.agent.packages.placing import new_scratch
         from fabric_kernel.agent.packages.staging import Staging
 
         destination = self._agent.layout.base if base_for else self._layer.site
-        os.makedirs(destination, exist_ok=True)
-        scratch = tempfile.mkdtemp(prefix=".staging-", dir=destination if base_for else self._layer.prefix)
+        scratch = new_scratch(destination if base_for else self._layer.prefix)
         try:
             await Staging(channel, self._installer(base_for), scratch, destination).serve()
         finally:
