@@ -25,6 +25,7 @@ from fabric_kernel.workspace.workspace import Workspace
 
 Pending = dict[str, Stamp | None]
 _BATCH = 20_000
+_MAX_TOLD = 10
 # The store keeps only so many safety snapshots. Those of cells' output must not crowd out the user's files.
 _MAX_SAVED_OUTPUTS = 20
 
@@ -37,7 +38,9 @@ def deletions_first(stamps: Pending) -> list[str]:
 
 def tell_of_conflict(workspace: Workspace, report: SyncReport, path: str, aside: str) -> None:
     report.conflicts.append(path)
-    if aside == path:
+    if len(report.conflicts) > _MAX_TOLD:
+        workspace.notices.once("More files changed on both sides. Look for names with `.sandbox-conflict`.")
+    elif aside == path:
         workspace.notices.about(
             [path], "", " was deleted on one side and changed on the other, so it is kept."
         )

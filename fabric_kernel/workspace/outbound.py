@@ -67,7 +67,7 @@ class Outbound:
             stamp and stamp.size >= (self._ledger.host(path) or Stamp(0)).size
             for path, stamp in edits.items()
         ):
-            wrote, known = self._workspace.authorship.wrote, self._tracker.known
+            wrote, known = self._workspace.authorship.wrote, self._tracker.known.copy()
             if not limits.fit(known, self._workspace.settings):
                 counted = {
                     path: stamp

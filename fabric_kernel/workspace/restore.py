@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.files.receiving import DISK_FULL
-from fabric_kernel.agent.files.rules import SECRET, is_control, is_notebook
+from fabric_kernel.agent.files.rules import IGNORED, SECRET, is_control, is_notebook
 from fabric_kernel.agent.files.sending import OUTWARD, reason_of
 from fabric_kernel.agent.files.stamps import Stamp, parents
 from fabric_kernel.agent.files.tree import Draft, Tree, check_path
@@ -32,11 +32,12 @@ async def restore(
     entries: Sequence[FileEntry],
     written: set[str],
     choice: str | Sequence[str],
+    partial: bool,
 ) -> RestoredFiles:
     if choice == "none":
         return RestoredFiles()
     job = _Restore(workspace, store, entries, choice)
-    report = await job.run(lambda tree: job.restore(tree, written), "Restoring files")
+    report = await job.run(lambda tree: job.restore(tree, written, partial), "Restoring files")
     workspace.notices.problems("Not restored", job.problems)
     return report
 
@@ -60,13 +61,13 @@ class _Restore(Archivist):
         self._writes: dict[str, Write] = {}
         self._remembered: dict[str, Any] = {}
 
-    def restore(self, tree: Tree, written: set[str]) -> RestoredFiles:
+    def restore(self, tree: Tree, written: set[str], partial: bool) -> RestoredFiles:
         authorship = self.workspace.authorship
         inherited = authorship.inherited()
         self._writes = {p: w for p, w in inherited.items() if self.workspace.notebook or p in written}
         self._writes |= authorship.current()
         self._remembered = memory.recall(self.workspace.root, "chunks")
-        present = self._present()
+        present = {} if partial else self._present()
         self._check_names(present)
         changes = {}
         for path in sorted(self._entries.keys() | present.keys()):
@@ -115,6 +116,13 @@ class _Restore(Archivist):
         if not entry and stamp and not self._could_be_saved(tree, path, stamp):
             return False
         write = self._writes.get(path)
+        # An ignored file may be absent from the snapshot only because it was not travelling yet.
+        if (
+            not entry
+            and reason == IGNORED
+            and not (write and write.created and path in self.workspace.carried)
+        ):
+            return False
         if stamp is None or self._forced or (write and (entry or write.created)):
             return True
         if stamp and not stamp.is_folder:

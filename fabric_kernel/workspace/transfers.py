@@ -15,15 +15,20 @@ from fabric_kernel.workspace.workspace import Workspace
 
 
 def resolve_safely(workspace: Workspace, path: str) -> str:
-    """A sandbox may have made any link in the workspace, so one that leads out is not followed."""
+    """A sandbox may have made any link in the workspace, so none is followed out of it, or to what is guarded."""
     real = os.path.realpath(path)
-    if workspace.inside(path) is not None and workspace.inside(real) is None:
+    if real != path and workspace.inside(path) is not None and not _is_ordinary(workspace, real):
         typed = printable(os.path.relpath(path, workspace.folder))
         raise TrustError(
-            f"{typed} leads out of the workspace through a link. "
+            f"{typed} leads through a link to a place that the sandbox may not use. "
             f"If you mean {printable(real)}, name it by that path."
         )
     return real
+
+
+def _is_ordinary(workspace: Workspace, path: str) -> bool:
+    inside = workspace.inside(path)
+    return inside is not None and workspace.rules().returns(inside, os.path.isdir(path))
 
 
 def parse_names(value: Any) -> dict[str, str | None]:

@@ -132,16 +132,21 @@ class Workspace:
         entries: Sequence[FileEntry],
         written: Iterable[str] = (),
         choice: str | Sequence[str] = "cells",
+        *,
+        partial: bool = False,
     ) -> RestoredFiles:
         """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
 
         `choice` is `cells`, `all`, `none`, or paths within the workspace. `written` is the snapshot's own
         list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
+        A `partial` snapshot, as its note says, holds only files that were replaced. Nothing else is touched.
         """
         from fabric_kernel.workspace.restore import restore
 
         with explained():
-            return await restore(self, store, entries, set(written), choice)
+            if partial and choice in ("cells", "all"):
+                choice = [entry.path for entry in entries]
+            return await restore(self, store, entries, set(written), choice, partial)
 
     def host_only_hint(self, error_text: str, sandbox_workspace: str = "") -> str | None:
         """How to bring in a missing path that exists on the host. Show it to the user, never to a sandbox."""

@@ -37,10 +37,13 @@ async def test_a_restore_rewinds_what_cells_wrote_and_keeps_what_people_did(benc
     assert not (await bench.workspace.restore(Store(), captured.entries, (), "none")).restored
     with pytest.raises(NotFoundError, match="Did you mean 'result'"):
         await bench.workspace.restore(Store(), captured.entries, (), ["reslut"])
+    await bench.copy.upload("data/raw", "data/raw")
     await bench.workspace.restore(Store(), captured.entries, (), "all")
     untouched = {".fabricignore": "data/", "data/raw": "r", "n.ipynb": "3", "data/out": "1"}
     assert bench.host.read() == BEFORE | untouched
-    assert bench.recoverable("notes") == ["3"]
+    safety = Store().find(bench.host.path, Store().list(bench.host.path)[-1].id)
+    await bench.workspace.restore(Store(), safety.files, (), "all", partial=safety.note["partial"])
+    assert bench.host.read() == BEFORE | untouched | {"notes": "3", "both": "3"}
 
 
 async def test_a_later_kernel_knows_its_own_notebooks_writes_and_reads_no_file_again(bench, monkeypatch):

@@ -119,14 +119,16 @@ async def test_links_that_a_sandbox_planted_lead_no_transfer_out_of_the_workspac
         "d/leak": "-> ../../outside",
         "d/ok": "1",
     }
+    files |= {".env": "k", "key.csv": "-> .env", ".git/hooks/": "", "plots": "-> .git/hooks"}
     copy = await bench.start(files, shared=True)
     far = type(bench.host)(bench.outside.path.parent / "far")
     far.write({"out/planted": "p", "leak": "new", "repo/.git/hooks/x": "h", "repo/code": "c"})
-    for source in ("leak", "out/secret", "l*"):
+    for source in ("leak", "out/secret", "l*", "*.csv"):
         with pytest.raises(TrustError, match="through a link"):
             await copy.upload(source, far.path)
-    with pytest.raises(TrustError):
-        await copy.download(far / "leak", "out/")
+    for destination in ("out/", "plots"):
+        with pytest.raises(TrustError):
+            await copy.download(far / "leak", destination)
     assert (await copy.upload("d", far.path)).skipped[0]["name"] == "d/leak"
     report = await copy.download(f"{far.path}/.")
     assert {"out/planted", "repo/.git/hooks/x"} <= {entry["name"] for entry in report.skipped}

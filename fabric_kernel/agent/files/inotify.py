@@ -69,7 +69,8 @@ class Inotify:
                 if mask & _OVERFLOW:
                     yield "", True
                 elif mask & _REMOVED:
-                    self._prefixes.pop(number, None)
+                    if self._prefixes.pop(number, None) == "":
+                        yield "", True
                 elif length and number in self._prefixes:
                     name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
                     yield self._prefixes[number] + name, bool(mask & _IS_FOLDER)

@@ -80,14 +80,15 @@ class Rules:
         self._folders: dict[str, str | None] = {"": None}
 
     def why_not_sent(self, path: str, is_folder: bool = False) -> str | None:
-        if is_folder and path in self._folders:
-            return self._folders[path]
+        folders = self._folders  # Another thread may replace it.
+        if is_folder and path in folders:
+            return folders[path]
         parent, _, name = path.rpartition("/")
         reason = self.why_not_sent(parent, True)
         if reason is None or reason == IGNORED:
             reason = self._own_reason(path, _fold(name), is_folder) or reason
         if is_folder:
-            self._folders[path] = reason
+            folders[path] = reason
         return reason
 
     def sends(self, path: str, is_folder: bool = False) -> bool:

@@ -27,16 +27,15 @@ class Tracker:
         self._inotify: Inotify | None = None
         with contextlib.suppress(OSError):
             self._inotify = Inotify(root, other_machines=on_host)
-        self._watching = self._inotify is not None
 
     @property
     def descriptor(self) -> int | None:
         """Readable when something has changed. None where only a scan can tell."""
-        return self._inotify.descriptor if self._inotify and self._watching else None
+        return self._inotify.descriptor if self._inotify else None
 
     def quiet(self) -> bool:
         """Whether it is certain that nothing has changed. One system call, if so."""
-        if self._inotify is None or not self._watching:
+        if self._inotify is None:
             return False
         for path, is_folder in self._inotify.read():
             if path not in self._touched and (not path or self._include(path, is_folder)):
@@ -47,7 +46,7 @@ class Tracker:
         """Whether `changes` has only a few files to look at, so that it needs no thread."""
         if self.quiet():
             return True
-        if not self._watching or len(self._touched) > 32:
+        if self._inotify is None or len(self._touched) > 32:
             return False
         return not any(
             os.path.isdir(os.path.join(self._root, path)) or self._was_folder(path) for path in self._touched
@@ -62,7 +61,7 @@ class Tracker:
         self.quiet()
         with Tree(self._root) as tree:
             touched, self._touched = self._touched, set()
-            if "" in touched or not self._watching:
+            if "" in touched or self._inotify is None:
                 found, looked_at = self._scan(""), list(self.known)
             else:
                 found, looked_at = self._examine(tree, touched)
@@ -81,7 +80,6 @@ class Tracker:
         if self._inotify:
             self._inotify.close()
             self._inotify = None
-        self._watching = False
 
     def _examine(self, tree: Tree, touched: set[str]) -> tuple[dict[str, Stamp], list[str]]:
         found: dict[str, Stamp] = {}
@@ -110,11 +108,11 @@ class Tracker:
         return found
 
     def _watch(self, folder: str) -> None:
-        if self._inotify and self._watching:
+        if self._inotify:
             try:
                 self._inotify.watch(folder)
             except OSError:
-                self._watching = False
+                self.close()  # Out of watches. Other programs need those that it holds.
 
 
 def _is_gone(tree: Tree, path: str) -> bool:
