@@ -19,3 +19,12 @@ def folder(tmp_path):
     path = tmp_path / "project"
     path.mkdir()
     return path
+
+
+@pytest.fixture(scope="module")
+def module_home(tmp_path_factory):
+    """A `FABRIC_HOME` for a kernel that a module's tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FABRIC_HOME", str(home := tmp_path_factory.mktemp("home")))
+        patch.delenv("FABRIC_PROVIDER", raising=False)
+        yield home

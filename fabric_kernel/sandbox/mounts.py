@@ -59,6 +59,8 @@ def _checked(mounts: Sequence[Mount]) -> list[Mount]:
 def _with_guards(mounts: Sequence[Mount], workspace: Workspace) -> list[Mount]:
     """Each mount, followed by what keeps the host's own files within it read-only or out of sight."""
     protected = {*workspace.protected_paths(), PACKAGE}
+    if (keys := workspace.root / ".env").is_file() and not keys.is_symlink():
+        protected.add(keys)  # It tells the host which account to use, and at which address.
     guarded = []
     for mount in mounts:
         guarded.append(mount)
