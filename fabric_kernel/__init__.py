@@ -11,17 +11,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fabric_kernel.agent.state import register_reducer
     from fabric_kernel.errors import FabricError
+    from fabric_kernel.sandbox.api import AsyncSandbox, Sandbox
 
 __version__ = "0.1.0"
-__all__ = ["FabricError", "load_ipython_extension", "register_reducer"]
+__all__ = ["AsyncSandbox", "FabricError", "Sandbox", "load_ipython_extension", "register_reducer"]
 
-_HOMES = {"FabricError": "errors", "register_reducer": "agent.state"}
+_HOMES = {
+    "AsyncSandbox": "sandbox.api",
+    "FabricError": "errors",
+    "Sandbox": "sandbox.api",
+    "register_reducer": "agent.state",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in (f"{__name__}.errors", f"{__name__}.sandbox"):
+            raise
+        raise ImportError(
+            f"{name} is for the host, and this code runs in a sandbox. Use the %fabric commands here, "
+            "or run it on an ordinary Python kernel."
+        ) from None
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]
 
 
 def load_ipython_extension(shell: Any) -> None:

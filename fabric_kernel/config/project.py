@@ -68,14 +68,14 @@ class Project:
         trust.confirm(self._content, sorted({*earlier, *reasons}))
         return reasons
 
-    def starting_target(self) -> Target | None:
+    def starting_target(self, options: Iterable[Pair] = ()) -> Target | None:
         """Where a kernel starts. On None, choose a default and `resolve` it."""
         if chosen := self._chosen_by_environment():
-            return self.resolve(*chosen)
+            return self.resolve(chosen[0], [*chosen[1], *options])
         if self._content is None or self._content.provider is None:
             return None
         self._refuse(self.unconfirmed)
-        return self.resolve(self._content.provider)
+        return self.resolve(self._content.provider, options)
 
     def resolve(self, name: str, options: Iterable[Pair] = ()) -> Target:
         """The named target or provider `name`: the file's options that hold there, then `options`.

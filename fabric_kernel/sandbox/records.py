@@ -16,6 +16,7 @@ from fabric_kernel.config.home import home_folder, write_atomically
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, NotFoundError, did_you_mean
 from fabric_kernel.providers import Machine
+from fabric_kernel.sandbox.scratch import is_scratch
 
 FORMAT = 1
 _ID = re.compile(r"fab-[0-9a-f]{8}")
@@ -84,6 +85,11 @@ class Record:
         overdue = self.until is not None and self.until < time.time()
         return not self.owner_lives and (not self.kept or overdue)
 
+    @property
+    def is_bare(self) -> bool:
+        """It runs without an agent, because its image has no Python."""
+        return self.kept and self.destination is None
+
     def write(self) -> None:
         self.home.mkdir(exist_ok=True)
         self._store()
@@ -105,6 +111,7 @@ class Record:
     def remove(self) -> None:
         (self.home / "record.json").unlink(missing_ok=True)
         remove_tree(str(self.home))
+        remove_unused_scratch(self.workspace)
 
     def _store(self) -> None:
         content = {"format": FORMAT, **dataclasses.asdict(self)}
@@ -136,6 +143,11 @@ def all_records() -> list[Record]:
         except FabricError:
             continue
     return sorted(filter(None, records), key=lambda record: record.created)
+
+
+def remove_unused_scratch(workspace: str) -> None:
+    if is_scratch(workspace) and all(record.workspace != workspace for record in all_records()):
+        remove_tree(workspace)
 
 
 def find_record(id_or_name: str) -> Record:

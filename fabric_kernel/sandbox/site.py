@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,19 +56,19 @@ class Site:
     async def resolve(self, name: str, options: Iterable[Pair] = ()) -> Target:
         return await self._settle(self._reread().resolve(name, options))
 
-    async def starting_target(self) -> Target:
+    async def starting_target(self, options: Sequence[Pair] = ()) -> Target:
         """What `FABRIC_PROVIDER` or `.fabric` says, else the most isolated that needs no image."""
         project = self._reread()
-        if target := project.starting_target():
+        if target := project.starting_target(options):
             return await self._settle(target)
-        if project.file and project.resolve("local").image:
-            return await self.resolve("local")
+        if (project.file or options) and project.resolve("local", options).image:
+            return await self.resolve("local", options)
         if (problem := why_unusable("bubblewrap", self.root)) and not self._told_of_isolation:
             self._told_of_isolation = True
             self.reporter.notice(
                 f"Cells are not isolated from this computer. {problem} Then run `%fabric handoff local`."
             )
-        return project.resolve("subprocess" if problem else "bubblewrap")
+        return project.resolve("subprocess" if problem else "bubblewrap", options)
 
     def workspace(self, *, on_host: bool) -> Workspace:
         """The folder that a sandbox gets. `on_host` is for cells that see all of this computer anyway."""

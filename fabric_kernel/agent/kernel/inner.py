@@ -32,6 +32,10 @@ class RelayedKernel(IPythonKernel):
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         wishes = parent["metadata"].pop("fabric", {})
+        if wishes.get("charts"):
+            from fabric_kernel.agent.kernel.charts import describe_figures
+
+            describe_figures(self.shell)
         if "count" in wishes:
             self._continue_at(wishes["count"])
         with self._hiding_last_value() if wishes.get("partial") else contextlib.nullcontext():

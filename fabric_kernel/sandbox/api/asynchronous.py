@@ -1,0 +1,266 @@
+"""`AsyncSandbox`: a sandbox for a program, on the caller's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from fabric_kernel.config.quantities import parse_duration
+from fabric_kernel.errors import DetachedError, FabricError, SandboxGoneError, UsageError
+from fabric_kernel.sandbox import ending, restoring
+from fabric_kernel.sandbox.api import opening
+from fabric_kernel.sandbox.api.entering import Entering
+from fabric_kernel.sandbox.api.opening import PathLike
+from fabric_kernel.sandbox.api.results import ExecResult, Execution, ExecutionError, SandboxInfo, Snapshot
+from fabric_kernel.sandbox.api.running import (
+    Collector,
+    OnResult,
+    OnText,
+    check_timeout,
+    run_program,
+    run_python,
+)
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.inventory import describe_record
+from fabric_kernel.sandbox.keeping import time_when_detached
+from fabric_kernel.sandbox.languages import language_named, script_for
+from fabric_kernel.sandbox.records import all_records, find_record
+from fabric_kernel.sandbox.release import stop_recorded
+from fabric_kernel.sandbox.scratch import is_scratch
+from fabric_kernel.sandbox.shell import in_shell
+from fabric_kernel.sandbox.transfer import FileChoice, Moved, take_snapshot
+
+held: dict[tuple[asyncio.AbstractEventLoop, str], AsyncSandbox] = {}
+"""A sandbox runs until it is stopped, even if the program drops its last reference."""
+
+
+class AsyncSandbox:
+    """Get one from `create` or `resume`. Commands and transfers may overlap; Python code takes turns."""
+
+    def __init__(self, box: Box, *, keep: bool = False, moved: Moved | None = None) -> None:
+        self.box, self.id, self.provider = box, box.id, box.target.provider
+        self.moved = moved
+        """What the `handoff` or `delegate` that made this sandbox carried, and what it could not."""
+        self._keep, self._left = keep, ""
+        self._turn, self._ending = asyncio.Lock(), asyncio.Lock()
+        self._key = asyncio.get_running_loop(), box.id
+        box.kernel.listen(lambda message: None)
+        held[self._key] = self
+
+    @classmethod
+    def create(
+        cls,
+        target: str | None = None,
+        *,
+        workspace: PathLike | None = None,
+        keep: bool = False,
+        **options: Any,
+    ) -> Entering[AsyncSandbox]:
+        """A new sandbox, which ends with this process unless `keep`. Await it, or use `async with`.
+
+        Its workspace is private and empty, unless `workspace` names a folder to share or sync.
+        """
+
+        async def create() -> AsyncSandbox:
+            return cls(await opening.create(target, workspace, keep, options), keep=keep)
+
+        return Entering(create())
+
+    @classmethod
+    def resume(cls, id: str, *, force: bool = False) -> Entering[AsyncSandbox]:
+        """The live sandbox with this id or name. It never creates one."""
+
+        async def resume() -> AsyncSandbox:
+            record = find_record(id)
+            known = held.get((asyncio.get_running_loop(), record.id))
+            if known and known.box.claim.is_mine:
+                return known
+            return cls(await opening.resume(record, force=force))
+
+        return Entering(resume())
+
+    @staticmethod
+    async def list() -> builtins.list[SandboxInfo]:
+        """The live sandboxes of every process, oldest first."""
+        return [SandboxInfo(describe_record(record)) for record in all_records()]
+
+    @property
+    def status(self) -> str:
+        """`running`, `reconnecting`, `detached`, `stopped` or `gone`."""
+        if self._left:
+            return self._left
+        return self.box.status()["status"] if self.box.record.home.exists() else "stopped"
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: PathLike | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+    ) -> ExecResult:
+        """Run a shell command, or a program and its arguments. A timeout kills all that it started."""
+        check_timeout(timeout)
+        argv = in_shell(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+        if not argv:
+            raise UsageError("The command is empty. Name a program.")
+        collector, folder = Collector(on_stdout, on_stderr), None if cwd is None else os.fspath(cwd)
+        done = await run_program(self._live(), argv, collector, timeout, folder, env, stdin)
+        return ExecResult(done.exit_code, done.stdout, done.stderr, done.truncated)
+
+    async def run_code(
+        self,
+        code: str,
+        language: str = "python",
+        *,
+        timeout: float | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        on_result: OnResult | None = None,
+    ) -> Execution:
+        """Python runs as a cell, whose variables stay; a timeout interrupts it. Other code runs as a program."""
+        check_timeout(timeout)
+        collector = Collector(on_stdout, on_stderr, on_result)
+        if language_named(language) != "python":
+            done = await run_program(self._live(), script_for(language, code), collector, timeout)
+            if done.exit_code:
+                done.error = ExecutionError("ExitCode", str(done.exit_code), done.stderr)
+            return done
+        async with self._kernel() as box:
+            return await run_python(box, code, collector, timeout)
+
+    async def write_file(self, path: PathLike, data: bytes | str) -> None:
+        """Atomically, making its folders. Text is written as UTF-8."""
+        if not isinstance(data, bytes | bytearray | memoryview | str):
+            raise UsageError(f"A file's content can't be a {type(data).__name__}. Pass bytes or text.")
+        await self._live().files.write_file(path, data)
+
+    async def read_file(self, path: PathLike) -> bytes:
+        return await self._live().files.read_file(path)
+
+    async def list_files(self, path: PathLike = ".") -> builtins.list[str]:
+        """The names in one folder, sorted."""
+        return await self._live().files.list_files(path)
+
+    async def upload(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
+        """Copy a file, a folder or a glob's matches in. Returns the files written."""
+        return (await self._live().files.upload(_on_host(source), destination)).paths
+
+    async def download(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
+        """The reverse of `upload`, by default into this process's current folder."""
+        box = self._live()
+        report = await box.files.download(source, _on_host(destination or "."))
+        return [os.path.join(box.workspace.folder, path) for path in report.paths]
+
+    async def snapshot(self, name: str = "") -> Snapshot:
+        """Save the files, variables and packages. The snapshot outlives the sandbox."""
+        from fabric_kernel.snapshots.shapes import check_name
+
+        check_name(name)
+        async with self._kernel() as box:
+            return Snapshot.of(await take_snapshot(box.site, box, name=name))
+
+    async def restore(
+        self, snapshot: Snapshot | str, *, files: FileChoice | None = None, trust: bool = False
+    ) -> Moved:
+        """Go back to a snapshot, given also by id or name. If that fails, the state is as it was."""
+        wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+        async with self._kernel() as box:
+            manifest = await asyncio.to_thread(box.site.store.find, box.site.root, wanted)
+            choice = files or ("all" if is_scratch(box.workspace.root) else "cells")
+            if isinstance(choice, str) and choice not in ("cells", "all", "none"):
+                choice = [choice]
+            moved, _ = await restoring.restore(box.site, manifest, box, choice, trust=trust)
+        return opening.tell(moved)
+
+    async def handoff(
+        self, target: str, *, strict: bool = False, trust: bool = False, **options: Any
+    ) -> AsyncSandbox:
+        """A new sandbox with the files and variables of this one, which stops. After a failure it runs on."""
+        async with self._kernel() as box:
+            other, moved = await opening.copy_to(
+                box, target, options, apart=False, strict=strict, trust=trust
+            )
+            arrived = AsyncSandbox(other, moved=opening.tell(moved))
+            try:
+                await self.stop()
+            except FabricError as error:
+                box.site.reporter.notice(f"{error} Fabric keeps trying to stop it.")
+        return arrived
+
+    async def delegate(
+        self, target: str, *, strict: bool = False, trust: bool = False, **options: Any
+    ) -> AsyncSandbox:
+        """Like `handoff`, but this sandbox keeps running."""
+        async with self._kernel() as box:
+            other, moved = await opening.copy_to(box, target, options, apart=True, strict=strict, trust=trust)
+        return AsyncSandbox(other, moved=opening.tell(moved))
+
+    async def detach(self, duration: float | str | None = None) -> None:
+        """Leave the sandbox running for `resume`: by default for 1 h where it is billed, else 24 h."""
+        async with self._ending:
+            box = self._live()
+            seconds = time_when_detached(box.record) if duration is None else parse_duration(str(duration))
+            await ending.detach(box, seconds)
+            self._leave("detached")
+
+    async def stop(self) -> None:
+        """Bring a shared workspace's last files home, and end the sandbox. Harmless twice."""
+        async with self._ending:
+            box, was = self.box, self._left
+            if was == "stopped":
+                return
+            self._leave("stopped")
+            try:
+                if not was and box.claim.is_mine and not box.link.failure:
+                    box.record.update(kept=False)
+                    await (ending.discard(box) if is_scratch(box.workspace.root) else ending.stop(box))
+                    return
+                await ending.leave(box)
+                if box.record.refresh():
+                    await stop_recorded(box.site, box.record)
+            finally:
+                box.workspace.close()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if not self._keep and self._left != "detached":
+            await self.stop()
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id} on {self.box.label}, {self.status}>"
+
+    def _leave(self, status: str) -> None:
+        self._left = status
+        if held.get(self._key) is self:
+            del held[self._key]
+
+    def _live(self) -> Box:
+        if self._left == "detached":
+            raise DetachedError(f"Sandbox {self.id} was detached. `Sandbox.resume` goes back to it.")
+        if self.status == "stopped":
+            raise SandboxGoneError(f"Sandbox {self.id} is stopped. Create another.")
+        return self.box
+
+    @contextlib.asynccontextmanager
+    async def _kernel(self) -> AsyncIterator[Box]:
+        """A turn in the kernel, which is replaced if it has crashed."""
+        async with self._turn:
+            box = self._live()
+            if box.kernel.death:
+                await box.start_kernel()
+            yield box
+
+
+def _on_host(path: PathLike) -> str:
+    text = os.fspath(path)
+    return text and os.path.join(os.getcwd(), os.path.expanduser(text))

@@ -1,0 +1,160 @@
+"""Runs a command or a piece of Python in a sandbox, and collects what it gives."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+
+from fabric_kernel.errors import FabricError, SandboxTimeoutError, UsageError
+from fabric_kernel.sandbox.api.results import Execution, ExecutionError, Result
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.messages import Message, encode
+from fabric_kernel.sandbox.shell import as_text, run_command
+
+OnText = Callable[[str], object]
+OnResult = Callable[[Result], object]
+
+MAX_OUTPUT = 128 << 20
+_INTERRUPT_SECONDS = 5.0
+_PIECE = 1 << 20
+
+
+class Collector:
+    def __init__(self, on_stdout: OnText | None, on_stderr: OnText | None, on_result: OnResult | None = None):
+        self._callbacks, self._on_result = {"stdout": on_stdout, "stderr": on_stderr}, on_result
+        self._pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._displays: dict[str, Result] = {}
+        self._room = MAX_OUTPUT
+        self._execution = Execution()
+
+    def text(self, stream: str, text: str) -> None:
+        if self._fits(len(text)):
+            self._pieces[stream].append(text)
+        if callback := self._callbacks[stream]:
+            callback(text)
+
+    def message(self, message: Message) -> None:
+        match message.kind, message.read():
+            case "stream", {"name": "stdout" | "stderr" as stream, "text": str() as text}:
+                self.text(stream, text)
+            case "error", content:
+                self._execution.error = ExecutionError.from_content(content)
+            case "update_display_data", {"data": dict() as data, "transient": {"display_id": str() as name}}:
+                if name in self._displays:
+                    self._displays[name].data = data
+            case "display_data" | "execute_result", {"data": dict() as data} as content:
+                self._add(Result(data, message.kind == "execute_result"), content, len(message.content))
+
+    def finish(self, exit_code: int) -> Execution:
+        execution = self._execution
+        execution.exit_code = exit_code
+        execution.stdout, execution.stderr = map("".join, self._pieces.values())
+        return execution
+
+    def _add(self, result: Result, content: dict[str, Any], size: int) -> None:
+        if self._fits(size):
+            self._execution.results.append(result)
+            match content:
+                case {"transient": {"display_id": str() as name}}:
+                    self._displays[name] = result
+        if self._on_result:
+            self._on_result(result)
+
+    def _fits(self, size: int) -> bool:
+        self._room -= size
+        self._execution.truncated = self._room < 0
+        return self._room >= 0
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"The timeout is {timeout!r}. Give seconds above zero, or None for no limit.")
+
+
+async def run_program(
+    box: Box,
+    argv: Sequence[str],
+    collector: Collector,
+    timeout: float | None,
+    cwd: str | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: bytes | str | None = None,
+) -> Execution:
+    env = {name: str(value) for name, value in (env or {}).items()}
+    if any("\0" in text for text in (*argv, *env, *env.values())) or any("=" in n or not n for n in env):
+        raise UsageError("A command and its variables can't hold NUL, nor a variable's name '='. Remove it.")
+    await box.files.before_cell()
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            on_output, feed = as_text(collector.text), _pieces(stdin or b"")
+            return collector.finish(
+                await run_command(box.link, argv, on_output, cwd=cwd, env=env, stdin=feed)
+            )
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        with contextlib.suppress(FabricError, TimeoutError):
+            # The answer follows the kill.
+            await asyncio.wait_for(box.link.call("kernel.activity"), _INTERRUPT_SECONDS)
+        raise SandboxTimeoutError(
+            f"The command timed out after {timeout:g} s, and was killed with all that it started. "
+            "Give it a longer timeout, or end it with `&` to leave it running."
+        ) from None
+    finally:
+        box.files.after_cell()
+
+
+async def _pieces(content: bytes | str) -> AsyncIterator[bytes]:
+    data = content.encode() if isinstance(content, str) else content
+    for start in range(0, len(data), _PIECE):
+        yield data[start : start + _PIECE]
+
+
+async def run_python(box: Box, code: str, collector: Collector, timeout: float | None) -> Execution:
+    """The caller sees to it that no other code of its own is running."""
+    callback_failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    def on_output(message: Message) -> None:
+        if not callback_failed.done():
+            try:
+                collector.message(message)
+            except Exception as error:
+                callback_failed.set_result(error)
+
+    await box.files.before_cell()
+    options = {"silent": False, "store_history": True, "allow_stdin": False, "stop_on_error": False}
+    request = Message.new("shell", "execute_request", {"code": code, "user_expressions": {}, **options})
+    reply = box.kernel.request(request._replace(metadata=encode({"fabric": {"charts": True}})), on_output)
+    try:
+        endings: list[asyncio.Future[Any]] = [reply, callback_failed]
+        await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        finished = reply.done()
+        kept_variables = finished or await _halt(box, reply)
+        box.files.after_cell()
+    if callback_failed.done():
+        raise callback_failed.result()
+    if not finished:
+        outcome = "was interrupted" if kept_variables else "ignored an interrupt, so its variables are lost"
+        raise SandboxTimeoutError(f"The code timed out after {timeout:g} s and {outcome}. Give it longer.")
+    content = reply.result().read()
+    execution = collector.finish(int(content.get("status") != "ok"))
+    if execution.exit_code and not execution.error:
+        execution.error = ExecutionError.from_content(content)
+    return execution
+
+
+async def _halt(box: Box, reply: asyncio.Future[Message]) -> bool:
+    """Interrupt the code, and replace a kernel that ignores that. Returns whether the variables are left."""
+    reply.add_done_callback(lambda done: done.exception())
+    for _ in range(int(_INTERRUPT_SECONDS)):  # One that comes before the code has begun is lost.
+        box.kernel.interrupt()
+        if (await asyncio.wait([reply], timeout=1))[0]:
+            return reply.exception() is None
+    if box.link.trouble:
+        return True  # The interrupt takes effect when the link is back.
+    box.kernel.fail(SandboxTimeoutError("The code ignored an interrupt."))
+    await box.start_kernel(fresh=True)
+    return False

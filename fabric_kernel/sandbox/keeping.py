@@ -1,0 +1,28 @@
+"""How long a sandbox runs when no process owns it."""
+
+from __future__ import annotations
+
+import time
+
+from fabric_kernel.providers.registry import load_provider
+from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
+from fabric_kernel.sandbox.records import Record
+
+_BILLED_SECONDS = 3600.0
+_FREE_SECONDS = 24 * 3600.0
+
+
+def time_when_detached(record: Record) -> float:
+    """The default, which is short where the sandbox is billed."""
+    billed = load_provider(record.target.provider).billed
+    return record.target.keep_running or (_BILLED_SECONDS if billed else _FREE_SECONDS)
+
+
+async def keep_new(claim: Claim) -> float | None:
+    """Let a new sandbox outlive this process, and return for how long. None is until it is stopped."""
+    provider = claim.provider
+    seconds = provider.target.ttl or (_BILLED_SECONDS if provider.billed or provider.leased else None)
+    if seconds and provider.leased:
+        await provider.renew(claim.machine, seconds + LAST_WORDS)
+    claim.record.update(kept=True, until=seconds and time.time() + seconds)
+    return seconds
