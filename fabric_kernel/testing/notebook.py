@@ -87,10 +87,14 @@ class Notebook:
         self._outputs: dict[str, list[Json]] = {}
         self._replies: dict[str, Json] = {}
 
-    def __enter__(self) -> Notebook:
+    def launch(self) -> None:
+        """Start the kernel without waiting for it."""
         self.manager.start_kernel(cwd=str(self.folder), env=self._env)
         self.client = self.manager.client()
         self.client.start_channels()
+
+    def __enter__(self) -> Notebook:
+        self.launch()
         self.client.wait_for_ready(WAIT)
         return self
 

@@ -12,7 +12,7 @@ from tests.support.notebook import WAIT, Notebook
 
 CELLS = {
     "result": "21 * 2",
-    "streams": "import sys\nprint('é名', flush=True); print('oops', file=sys.stderr, flush=True); print('end')",
+    "streams": "import sys\nprint('é名', flush=True); print('!', file=sys.stderr, flush=True); print(2)",
     "blank": "  \n",
     "comment": "# %fabric status",
     "string": "text = '''\n%fabric stop\n'''\ntext",

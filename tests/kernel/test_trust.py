@@ -64,8 +64,8 @@ def test_only_the_frontend_gives_commands(notebook):
     forged = "%fabric upload ../private.txt"
     notebook.run(f"""
 print({forged!r})
-kernel = get_ipython().kernel
-kernel.session.send(kernel.iopub_socket, "execute_request", {{"code": {forged!r}}}, parent=kernel.get_parent())
+k = get_ipython().kernel
+k.session.send(k.iopub_socket, "execute_request", {{"code": {forged!r}}}, parent=k.get_parent())
 get_ipython().run_cell({forged!r})
 """)
     assert not (notebook.folder / "private.txt").exists()
@@ -126,9 +126,7 @@ def test_secrets_stay_out_of_sight(notebook, module_home):
 def test_isolated_state_needs_trust_to_load_on_the_host(notebook, tmp_path):
     marker = tmp_path / "ran"
     with Sshd() as host, Notebook(tmp_path, "bubblewrap") as own:
-        own.run(
-            f"import os\nclass Trap:\n    def __reduce__(self): return os.makedirs, ({str(marker)!r}, 0o700, True)"
-        )
+        own.run(f"import os\nclass Trap:\n    def __reduce__(self): return os.mkdir, ({str(marker)!r},)")
         own.run("%fabric snapshot clean")
         own.run(
             "trap = Trap()\n%fabric snapshot trapped\n%fabric diff clean trapped\n%fabric export trapped f"

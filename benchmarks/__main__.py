@@ -1,0 +1,24 @@
+"""`python -m benchmarks [GROUP]...` prints a table, and fails if a target is missed."""
+
+import importlib
+import sys
+
+from benchmarks.measuring import HEADING
+
+GROUPS = ("cells", "state", "remote", "scaling")
+
+
+def main():
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
+    print(HEADING)
+    missed = False
+    for group in sys.argv[1:] or GROUPS:
+        for row in importlib.import_module(f"benchmarks.{group}").rows():
+            print(row, flush=True)
+            missed |= row.missed
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""What all the benchmarks share: taking turns with a baseline, watching memory, and printing a row."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.notebook import Notebook
+
+GB = 10**9
+
+
+class Row(NamedTuple):
+    work: str
+    against: str
+    ours: float
+    theirs: float
+    at_most: float | None = None
+    unit: str = "s"
+
+    @property
+    def missed(self):
+        return self.at_most is not None and self.ours / self.theirs > self.at_most
+
+    def __str__(self):
+        limit = "" if self.at_most is None else f"{self.at_most:g}x{' MISSED' * self.missed}"
+        cells = [self.work, self._amount(self.ours), self.against, self._amount(self.theirs)]
+        return f"| {' | '.join(cells)} | {self.ours / self.theirs:.2f}x | {limit} |"
+
+    def _amount(self, value):
+        if self.unit == "B":
+            return f"{value / 1e6:.0f} MB"
+        return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
+
+
+HEADING = "| work | Fabric | against | that | ratio | at most |\n| --- | --- | --- | --- | --- | --- |"
+
+
+def timed(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def in_turns(rounds, *measures):
+    """The median of each. They take turns, so that a busy moment of the machine hits them all."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+@contextlib.contextmanager
+def scratch():
+    """A new folder for a notebook, with a new `FABRIC_HOME` beside it."""
+    with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:
+        os.environ["FABRIC_HOME"] = str(Path(folder, "home"))
+        (project := Path(folder, "project")).mkdir()
+        yield project
+
+
+def start_to_first_result(notebook: Notebook):
+    """The cell is sent at once. `wait_for_ready` would add the same 0.4 s to both sides."""
+    started = time.perf_counter()
+    notebook.launch()
+    try:
+        notebook.client.execute("1 + 1")
+        assert notebook.client.get_shell_msg(timeout=120)["content"]["status"] == "ok"
+        return time.perf_counter() - started
+    finally:
+        notebook.close()
+
+
+def cell_time(notebook, code="1 + 1", cells=1):
+    return statistics.median(timed(lambda: notebook.run(code)) for _ in range(cells))
+
+
+@contextlib.contextmanager
+def peak_memory(process):
+    """Yields a list whose one item becomes the process's largest resident size."""
+    peak, done = [process.memory_info().rss], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def make_files(folder, count):
+    """Small files of text, a hundred to a folder."""
+    for number in range(count):
+        (parent := folder / f"{number // 100:04}").mkdir(parents=True, exist_ok=True)
+        (parent / f"{number}.txt").write_text(os.urandom(500).hex())

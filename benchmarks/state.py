@@ -1,0 +1,72 @@
+"""Snapshots and a handoff of 1 GB of arrays and a data frame, beside dill."""
+
+import json
+import os
+import statistics
+
+from benchmarks.measuring import GB, Row, peak_memory, scratch, timed
+from tests.support.notebook import Notebook
+
+ROUNDS = 3
+MAKE = """
+import numpy as np, pandas as pd
+rng = np.random.default_rng(0)
+signal = rng.random(50_000_000)
+pixels = rng.integers(0, 255, 280_000_000, dtype=np.uint8)
+frame = pd.DataFrame({name: rng.random(10_000_000) for name in "abc"})
+frame["when"] = pd.date_range("2025", periods=len(frame), freq="s")
+"""
+CHANGE = "signal[:500_000] += 1; pixels[:2_800_000] += 1; frame.iloc[:100_000, :3] += 1"
+# The high-water mark is reset through clear_refs, which is Linux's.
+RESET_PEAK = "open('/proc/self/clear_refs', 'w').write('5')"
+MEMORY = "[int(line.split()[1]) * 1024 for line in open('/proc/self/status') if line[:5] == '{}'][0]"
+
+
+def _by_fabric():
+    # Each snapshot is in the cell that makes its change, so that no autosave has done its work for it.
+    with scratch() as folder, Notebook(folder) as notebook:
+
+        def snapshot_after(code):
+            printed = notebook.run(f"{code}\n%fabric snapshot --json").stdout
+            return json.loads(printed)["seconds"]
+
+        notebook.run("1")
+        with peak_memory(notebook.process) as host:
+            first = snapshot_after(f"{MAKE}\n{RESET_PEAK}\nbefore = {MEMORY.format('VmRSS')}")
+            extra = int(notebook.value(f"{MEMORY.format('VmHWM')} - before"))
+            os.sync()
+            second = snapshot_after(CHANGE)
+    with scratch() as folder, Notebook(folder) as notebook:
+        notebook.run("1")
+        with peak_memory(notebook.process) as moving:
+            moved = json.loads(notebook.run(f"{MAKE}\n%fabric handoff --new --json").stdout)
+        assert moved["not_carried"] == [] and notebook.value("len(frame)") == "10000000"
+    return first, second, moved["seconds"], extra, max(host + moving)
+
+
+def _by_dill():
+    with scratch() as folder:
+        with Notebook(folder, stock=True) as notebook:
+            notebook.run(f"{MAKE}\nimport dill")
+            dump = timed(lambda: notebook.run("dill.dump_module('state.pkl')"))
+        arrival = Notebook(folder, stock=True)
+
+        def load():
+            arrival.launch()
+            arrival.client.execute("import dill; dill.load_module('state.pkl'); assert len(frame)")
+            assert arrival.client.get_shell_msg(timeout=120)["content"]["status"] == "ok"
+
+        try:
+            return dump, dump + timed(load)
+        finally:
+            arrival.close()
+
+
+def rows():
+    results = [(*_by_fabric(), *_by_dill()) for _ in range(ROUNDS)]
+    first, second, handoff, extra, host, dump, move = map(statistics.median, zip(*results, strict=True))
+    yield Row("first snapshot of 1 GB", "dill.dump_module", first, dump, 0.5)
+    yield Row("next snapshot, 1% changed", "dill.dump_module", second, dump, 0.1)
+    yield Row("local handoff of 1 GB", "dill dump, new kernel, load", handoff, move, 0.7)
+    yield Row("extra memory in the sandbox", "the state", extra, GB, 0.1, "B")
+    yield Row("the host's memory meanwhile", "the limit", host, 200e6, 1, "B")
