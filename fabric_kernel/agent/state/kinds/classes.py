@@ -1,0 +1,131 @@
+"""Classes that can't be imported: an empty one is made first, then filled, so that cycles resolve."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from fabric_kernel.agent.state.context import Saving
+from fabric_kernel.agent.state.kinds import generated, references
+from fabric_kernel.agent.state.kinds.containers import new_tuple
+from fabric_kernel.agent.state.kinds.functions import annotation_steps, is_from_notebook
+from fabric_kernel.agent.state.kinds.instances import HEAP_TYPE, IMMUTABLE_TYPE, is_written_in_python
+from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, kind_name, optional, reducer
+
+MADE_BY_PYTHON = frozenset(
+    [
+        *(
+            "__dict__",
+            "__weakref__",
+            "__module__",
+            "__slots__",
+            "__slotnames__",
+            "__orig_bases__",
+            "_abc_impl",
+        ),
+        *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
+        *("__static_attributes__", "__protocol_attrs__", "__non_callable_proto_members__"),
+    ]
+)
+METHOD_KINDS = (types.FunctionType, classmethod, staticmethod, property)
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(owners: list[type]) -> Iterator[None]:
+    hooks = {owner: vars(owner)["__init_subclass__"] for owner in owners}
+    try:
+        for owner in hooks:
+            type.__delattr__(owner, "__init_subclass__")
+        yield
+    finally:
+        for owner, hook in hooks.items():
+            type.__setattr__(owner, "__init_subclass__", hook)
+
+
+@builder
+def new_class(meta: Any, name: str, bases: tuple[type, ...], *names_and_values: Any) -> type:
+    """The notebook's own metaclasses and `__init_subclass__` have had their say, and don't run again."""
+    namespace = dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
+    ancestors = dict.fromkeys(kind for base in bases for kind in base.__mro__[:-1])
+    hooked = [kind for kind in ancestors if "__init_subclass__" in vars(kind) and kind.__flags__ & HEAP_TYPE]
+    library_meta = next(kind for kind in meta.__mro__ if references.name_of(kind))
+    plain_meta: Any = abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type
+    if not generated.is_model(bases):
+        # A library may keep a register of its subclasses, but may also refuse one that is still empty.
+        own = [kind for kind in hooked if not references.name_of(kind)]
+        with contextlib.suppress(Exception), _without_subclass_hooks(own):
+            made = library_meta.__new__(meta, name, bases, dict(namespace))
+            library_meta.__init__(made, name, bases, dict(namespace))
+            return made
+    with _without_subclass_hooks(hooked):
+        return plain_meta.__new__(meta, name, bases, namespace)
+
+
+@builder
+def set_member(kind: type, name: str, value: Any) -> None:
+    # A metaclass written in C, such as that of ctypes, has work to do. One in Python has done its work.
+    native = next(meta for meta in type(kind).__mro__ if not is_written_in_python(meta))
+    native.__setattr__(kind, name, value)  # type: ignore[call-arg, arg-type]
+
+
+@builder
+def register_virtual(kind: abc.ABCMeta, subclass: type | None) -> None:
+    if subclass is not None:
+        abc.ABCMeta.register(kind, subclass)
+
+
+def virtual_subclasses(kind: type) -> list[type]:
+    registry = abc._get_dump(kind)[0] if "_abc_impl" in vars(kind) else ()  # type: ignore[attr-defined]
+    return sorted(filter(None, (reference() for reference in registry)), key=kind_name)
+
+
+def _is_made_with_class(kind: type, name: str, member: Any) -> bool:
+    if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return member.__objclass__ is kind
+    if name in ("__init__", "__subclasshook__"):
+        return getattr(getattr(member, "__func__", member), "__module__", None) == "typing"
+    return name in MADE_BY_PYTHON or type(member).__name__ == "CField"
+
+
+def _skeleton(kind: type) -> Recipe:
+    namespace = ["__module__", kind.__module__, "__qualname__", kind.__qualname__]
+    for name in ("__slots__", "__orig_bases__", "_type_", "_length_"):
+        if name in vars(kind):
+            namespace += [name, vars(kind)[name]]
+    return Recipe(new_class, type(kind), kind.__name__, Recipe(new_tuple, *kind.__bases__), *namespace)
+
+
+def _by_value(saving: Saving, kind: type) -> Recipe:
+    members = {name: held for name, held in vars(kind).items() if not _is_made_with_class(kind, name, held)}
+    if issubclass(kind, enum.Enum):
+        recipe = generated.reduce_enum(saving, kind, members)
+    elif "_field_defaults" in members and tuple in kind.__bases__:
+        recipe = generated.reduce_named_tuple(saving, kind, members)
+    else:
+        recipe = _skeleton(kind)
+    last_steps = generated.take_dataclass_methods(kind, members) + generated.take_model_schema(kind, members)
+    # Methods come first: an attribute may be an instance, which needs them to load.
+    ordered = sorted(members.items(), key=lambda item: not isinstance(item[1], METHOD_KINDS))
+    recipe.steps += [(set_member, name, member) for name, member in ordered]
+    recipe.steps += annotation_steps(kind) + last_steps
+    recipe.steps += [(register_virtual, Recipe(optional, subclass)) for subclass in virtual_subclasses(kind)]
+    return recipe
+
+
+@reducer("builtins.type", subclasses=True)
+def _class(saving: Saving, kind: type) -> Recipe:
+    if not is_from_notebook(saving, kind):
+        if name := references.name_of(kind):
+            return references.by_name(saving, *name)
+        for home in ("types", kind.__module__):
+            if references.is_importable(home) and (alias := references.name_in(home, kind)):
+                return references.by_name(saving, home, alias)
+        if recipe := references.by_replaced_name(saving, kind) or generated.reduce_specialised(kind):
+            return recipe
+    if kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
+        raise Unmovable(f"the built-in class {kind.__name__}, which no module has")
+    return _by_value(saving, kind)

@@ -1,0 +1,243 @@
+"""Files, opened again where they were and never truncated."""
+
+from __future__ import annotations
+
+import codecs
+import gc
+import io
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.kinds.instances import attribute_steps
+from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call, call_method, reducer
+from fabric_kernel.agent.state.storage import CHUNK, Data, Stream
+
+NEWLINES = ("", "\n", "\r", "\r\n")
+
+
+def _path_of(file: Any) -> str | None:
+    """Where an open file is now, whichever folder its name was relative to."""
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode) and file.name != os.devnull:
+        raise Unmovable("a pipe or a device, which belongs to its machine")
+    for path in (os.path.realpath(f"/proc/self/fd/{file.fileno()}"), file.name):
+        if isinstance(path, str | bytes | os.PathLike) and os.path.exists(path):
+            if os.path.samestat(os.stat(path), status):
+                return os.fsdecode(os.path.abspath(path))
+    return None
+
+
+def _content(saving: Saving, descriptor: int) -> Data:
+    stream, position = Stream(saving.store), 0
+    while block := os.pread(descriptor, CHUNK, position):
+        stream.write(block)
+        position += len(block)
+    return stream.finish()
+
+
+@builder
+def reopened(
+    loading: Loading, path: str | None, name: Any, mode: str, position: int, content: Data | None
+) -> Any:
+    def keep_content(_: Any, flags: int) -> int:
+        if path and (content is None or os.path.exists(path)):
+            return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL | os.O_CREAT))
+        with tempfile.TemporaryFile() as file:
+            file.write(loading.fetcher.read(content or b""))
+            return os.dup(file.fileno())
+
+    try:
+        file = io.FileIO(os.devnull, mode, opener=keep_content)
+    except FileNotFoundError:
+        raise Unmovable(f"it is the open file {path}, which is not here") from None
+    file.name = file.fileno() if isinstance(name, int) else name
+    file.seek(position)
+    return file
+
+
+@builder
+def closed_file(name: Any, mode: str, encoding: str | None) -> Any:
+    raw = io.FileIO(os.devnull, mode.replace("x", "w").replace("t", ""))
+    raw.name = name
+    file: Any = (
+        io.BufferedRandom(raw)
+        if "+" in mode
+        else (io.BufferedReader if "r" in mode else io.BufferedWriter)(raw)
+    )
+    if encoding:
+        file = io.TextIOWrapper(file, encoding)
+        file.mode = mode
+    file.close()
+    return file
+
+
+def _closed(file: Any) -> Recipe:
+    mode = getattr(file, "mode", "r")
+    described = (
+        getattr(file, "name", ""),
+        mode if isinstance(mode, str) else "r",
+        getattr(file, "encoding", None),
+    )
+    return Recipe(closed_file, *described)
+
+
+@reducer("_io.FileIO")
+def _raw(saving: Saving, file: io.FileIO) -> Recipe:
+    if file.closed:
+        return _closed(file)
+    path = _path_of(file)
+    is_temporary = path is None or (
+        path.startswith(tempfile.gettempdir() + os.sep) and not saving.session.holds(path)
+    )
+    content = (
+        _content(saving, file.fileno()) if is_temporary and file.readable() and file.writable() else None
+    )
+    if path is None and content is None:
+        raise Unmovable(f"the open file {file.name}, which has been deleted")
+    return Recipe(reopened, path, file.name, file.mode, 0 if path == os.devnull else file.tell(), content)
+
+
+@reducer("_io.BufferedReader", "_io.BufferedWriter", "_io.BufferedRandom")
+def _buffered(saving: Saving, file: Any) -> Recipe:
+    if file.closed:
+        return _closed(file)
+    if not file.seekable():
+        raise Unmovable("a pipe or a stream, which belongs to its machine")
+    if file.writable():
+        file.flush()
+    return Recipe(call, type(file), file.raw, steps=[(call_method, "seek", file.tell())])
+
+
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Signal handlers run only in the main thread, so another always finishes what it began."""
+    worker = threading.Thread(target=work)
+    worker.start()
+    try:
+        worker.join()
+    finally:
+        worker.join()
+
+
+def _find_place_in_loop(file: Any) -> None:
+    """`next(file)` disables `tell`. Reading past the text decoded so far, then back, enables it again."""
+    buffer, overhead = file.buffer, len("".encode(file.encoding))
+    decoded_to = buffer.tell()
+    ahead = buffer.read(CHUNK)
+    buffer.seek(decoded_to)
+    if file.errors not in ("strict", "surrogateescape") or "\n".encode(file.encoding)[overhead:] != b"\n":
+        raise Unmovable(f"a {file.encoding} file in the middle of a loop, where its position is unknown")
+    # Text that can't be decoded must fail now, before anything has moved.
+    ahead = ahead.lstrip(bytes(range(0x80, 0xC0)))
+    codecs.getincrementaldecoder(file.encoding)(file.errors).decode(ahead)
+
+    def go_there_and_back() -> None:
+        file.flush()
+        lines = []
+        while buffer.tell() == decoded_to and (line := file.readline()):
+            lines.append(line)
+        position = file.tell() & (2**64 - 1)
+        for line in reversed(lines):
+            buffer.seek(max(position - 2, 0))
+            was_translated = buffer.read(2) == b"\r\n" and line.endswith("\n") and not line.endswith("\r\n")
+            position -= len(line.encode(file.encoding, file.errors)) - overhead + was_translated
+        file.seek(position)
+
+    _uninterrupted(go_there_and_back)
+
+
+def _newline(file: Any) -> str | None:
+    """No attribute tells this argument of `open`; but it is the text that the file holds after its encoding."""
+    texts = [held for held in gc.get_referents(file) if type(held) is str]
+    return texts[1] if len(texts) > 2 and texts[1] in NEWLINES else None
+
+
+@builder
+def text_file(buffer: Any, encoding: str, errors: str, newline: Any, by_line: bool, position: int) -> Any:
+    file = io.TextIOWrapper(buffer, encoding, errors, newline, by_line)
+    file.seek(position)
+    return file
+
+
+@reducer("_io.TextIOWrapper")
+def _text(saving: Saving, file: Any) -> Recipe:
+    if file.closed:
+        return _closed(file)
+    if not file.seekable():
+        raise Unmovable("a pipe or a stream, which belongs to its machine")
+    try:
+        position = file.tell()
+    except OSError:
+        _find_place_in_loop(file)
+        position = file.tell()
+    settings = file.encoding, file.errors, _newline(file), file.line_buffering, position
+    return Recipe(text_file, file.buffer, *settings, steps=attribute_steps(saving, file))
+
+
+@reducer("_io.BytesIO", "_io.StringIO", "gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile")
+def _other_file(saving: Saving, file: Any) -> Recipe | None:
+    if not file.closed:
+        return None
+    if isinstance(file, io.BytesIO | io.StringIO):
+        return Recipe(call, type(file), steps=[(call_method, "close")])
+    return Recipe(closed_file, getattr(file, "__dict__", {}).get("name", ""), "rb", None)
+
+
+@reducer("tempfile._TemporaryFileWrapper")
+def _named_temporary(saving: Saving, wrapper: Any) -> Recipe:
+    return Recipe(call, type(wrapper), wrapper.file, wrapper.name, False)
+
+
+class Lines:
+    """Feeds a CSV reader, first with blank lines until its `line_num` is what it was."""
+
+    def __init__(self, blanks: int, lines: Iterator[str]) -> None:
+        self.blanks, self.lines = blanks, lines
+
+    def __iter__(self) -> Lines:
+        return self
+
+    def __next__(self) -> str:
+        if not self.blanks:
+            return next(self.lines)
+        self.blanks -= 1
+        return ""
+
+
+def _dialect(owner: Any) -> dict[str, Any]:
+    return {name: getattr(owner.dialect, name) for name in dir(owner.dialect) if name[0] != "_"}
+
+
+@builder
+def csv_reader(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> Any:
+    import csv
+
+    reader = csv.reader(Lines(line_number, lines), **dialect)
+    for _ in range(line_number):
+        next(reader)
+    return reader
+
+
+@builder
+def csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
+    import csv
+
+    return csv.writer(file, **dialect)
+
+
+@reducer("_csv.reader")
+def _csv_reader(saving: Saving, reader: Any) -> Recipe:
+    lines = next(held for held in gc.get_referents(reader) if hasattr(type(held), "__next__"))
+    return Recipe(
+        csv_reader, lines.lines if type(lines) is Lines else lines, reader.line_num, _dialect(reader)
+    )
+
+
+@reducer("_csv.writer")
+def _csv_writer(saving: Saving, writer: Any) -> Recipe:
+    write = next(held for held in gc.get_referents(writer) if hasattr(held, "__self__"))
+    return Recipe(csv_writer, write.__self__, _dialect(writer))

@@ -1,0 +1,248 @@
+"""Instances of any class, by pickle's protocol, without the constructors that it would run needlessly."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import sys
+import types
+from itertools import chain
+from typing import Any, NamedTuple
+
+from fabric_kernel.agent.state.context import Saving
+from fabric_kernel.agent.state.kinds import references
+from fabric_kernel.agent.state.kinds.containers import listed, members, pairs
+from fabric_kernel.agent.state.recipes import Items, Recipe, Unmovable, builder, call, optional, reducer
+from fabric_kernel.agent.state.storage import PROTOCOL
+
+HEAP_TYPE = 1 << 9
+IMMUTABLE_TYPE = 1 << 8
+PICKLE_HOOKS = frozenset(
+    f"__{name}__" for name in ("reduce", "reduce_ex", "getstate", "setstate", "getnewargs", "getnewargs_ex")
+)
+OTHER_HOOKS = frozenset({"__new__", "__getattr__", "__getattribute__", "__class__"})
+VALUE_BASES = (tuple, str, bytes, int, float, frozenset)
+POINTER = 8
+
+
+class Layout(NamedTuple):
+    base: Any
+    """The built-in type that holds all but the attributes, or None if the class has its own ways."""
+    slots: list[tuple[str, Any]]
+    is_ordinary: bool
+
+
+def is_written_in_python(kind: type) -> bool:
+    if kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
+        return False
+    slots = sum(isinstance(member, types.MemberDescriptorType) for member in vars(kind).values())
+    inherited = getattr(kind.__base__, "__basicsize__", 0)
+    has_c_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return not has_c_constructor and kind.__basicsize__ - inherited <= POINTER * (slots + 2)
+
+
+def _find_layout(kind: type) -> Layout:
+    written = [base for base in kind.__mro__ if is_written_in_python(base)]
+    native = next(base for base in kind.__mro__ if not is_written_in_python(base))
+    slots = [
+        (name, member)
+        for base in written
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and member.__objclass__ is base
+    ]
+    # What `namedtuple` adds only repeats what the tuple holds.
+    custom = [base for base in written if not (native is tuple and "_field_defaults" in vars(base))]
+    defined = {name for base in custom for name in vars(base)}
+    library_new = any("__new__" in vars(base) and references.name_of(base) for base in custom)
+    if defined & PICKLE_HOOKS or library_new or native not in (object, list, dict, set, *VALUE_BASES):
+        return Layout(None, slots, False)
+    is_ordinary = (
+        bool(written)
+        and (native is object or (native is tuple and len(custom) < len(written)))
+        and not defined & OTHER_HOOKS
+        and not (slots and "__setattr__" in defined)
+    )
+    return Layout(native, slots, is_ordinary)
+
+
+def layout_of(saving: Saving, kind: type) -> Layout:
+    key = ("layout", id(kind))
+    if key not in saving.memo:
+        saving.memo[key] = _find_layout(kind), kind
+    return saving.memo[key][0]
+
+
+@builder
+def new_instance(kind: Any, base: Any = object, *value: Any) -> Any:
+    return base.__new__(kind, *value)
+
+
+@builder
+def new_by_protocol(kind: Any, keywords: dict[str, Any] | None, *arguments: Any) -> Any:
+    return kind.__new__(kind, *arguments, **keywords or {})
+
+
+@builder
+def adopt_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(target, "__dict__", attributes)
+
+
+@builder
+def add_attributes(target: Any, *names_and_values: Any) -> None:
+    attributes = object.__getattribute__(target, "__dict__")
+    for name, value in zip(names_and_values[::2], names_and_values[1::2], strict=True):
+        attributes[sys.intern(name) if type(name) is str else name] = value
+
+
+@builder
+def set_slot(target: Any, name: str, value: Any) -> None:
+    object.__setattr__(target, name, value)
+
+
+@builder
+def set_state(target: Any, state: Any) -> None:
+    if hasattr(type(target), "__setstate__"):
+        target.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in (slots or {}).items():
+        setattr(target, name, value)
+
+
+@builder
+def set_state_with(target: Any, setter: Any, state: Any) -> None:
+    setter(target, state)
+
+
+def _references_to_attributes(value: Any) -> int:
+    return sys.getrefcount(object.__getattribute__(value, "__dict__"))
+
+
+UNSHARED = _references_to_attributes(types.SimpleNamespace())
+
+
+def attribute_steps(saving: Saving, value: Any) -> list[Any]:
+    """Steps that restore an object's `__dict__` and slots directly."""
+    steps: list[Any] = []
+    if type(value).__dictoffset__:
+        is_shared = _references_to_attributes(value) > UNSHARED
+        attributes = object.__getattribute__(value, "__dict__")
+        if (is_shared or len(attributes) > 1000) and is_written_in_python(type(value)):
+            steps.append((adopt_attributes, attributes))
+        elif attributes:
+            steps.append((add_attributes, *chain.from_iterable(list(attributes.items()))))
+    for name, slot in layout_of(saving, type(value)).slots:
+        try:
+            steps.append((set_slot, name, slot.__get__(value)))
+        except AttributeError:
+            continue
+    return steps
+
+
+def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
+    kind, steps = type(value), attribute_steps(saving, value)
+    if base is object:
+        return Recipe(new_instance, kind, steps=steps)
+    if base in VALUE_BASES:
+        content = frozenset(value) if base is frozenset else base.__getnewargs__(value)[0]
+        return Recipe(new_instance, kind, base, content, steps=steps)
+    if base is list:
+        steps.append(Items("list", (listed(list.__iter__(value)),), copied=True))
+    else:
+        steps.append(pairs("dict", value) if base is dict else members(set.__iter__(value)))
+    return Recipe(new_instance, kind, base, steps=steps)
+
+
+def _constant_name(saving: Saving, value: Any) -> Recipe | None:
+    """Libraries compare their markers, such as `dataclasses.MISSING`, by identity."""
+    kind = type(value)
+    if kind is object:
+        found = references.search_modules(saving, value)
+        return found and references.by_name(saving, *found)
+    key = ("constants", id(kind))
+    if key not in saving.memo:
+        home = sys.modules[kind.__module__] if references.is_importable(kind.__module__) else None
+        is_library = home is not None and not references.is_local_module(saving, home)
+        names = list(vars(home).items()) if is_library else []
+        saving.memo[key] = {id(held): name for name, held in names if type(held) is kind}
+    name = saving.memo[key].get(id(value))
+    if name and (name.isupper() or kind.__module__ == "typing" or not getattr(value, "__dict__", None)):
+        return references.by_name(saving, kind.__module__, name)
+    return None
+
+
+def reduce_instance(saving: Saving, value: Any) -> Recipe:
+    kind = type(value)
+    if constant := _constant_name(saving, value):
+        return constant
+    if type(kind).__hash__ is not None and (registered := copyreg.dispatch_table.get(kind)):
+        return from_reduction(saving, value, registered(value))
+    if base := layout_of(saving, kind).base:
+        return _by_layout(saving, value, base)
+    return from_reduction(saving, value, kind.__reduce_ex__(value, PROTOCOL))
+
+
+def from_reduction(saving: Saving, value: Any, reduction: Any) -> Recipe:
+    """The recipe for what a `__reduce__` returned."""
+    if isinstance(reduction, str):
+        return _global(saving, value, reduction)
+    if not isinstance(reduction, tuple) or not 2 <= len(reduction) <= 6 or not callable(reduction[0]):
+        raise Unmovable(f"a {type(value).__name__} whose reducer did not return (function, arguments)")
+    function, arguments, state, items, entries, setter = (*reduction, None, None, None, None)[:6]
+    steps: list[Any] = []
+    is_container = isinstance(value, list | dict | collections.deque)
+    if items is not None:
+        steps.append(Items("append", (listed(items),), is_container))
+    if entries is not None:
+        entries = listed(entries)
+        columns = [key for key, _ in entries], [held for _, held in entries]
+        steps.append(Items("setitem", columns, is_container))
+    if state is not None:
+        steps.append((set_state_with, setter, state) if setter else (set_state, state))
+    name = getattr(function, "__name__", "")
+    if name == "__newobj__":
+        return Recipe(new_by_protocol, arguments[0], None, *arguments[1:], steps=steps)
+    if name == "__newobj_ex__":
+        return Recipe(new_by_protocol, arguments[0], arguments[2], *arguments[1], steps=steps)
+    return Recipe(call, function, *arguments, steps=steps)
+
+
+def _global(saving: Saving, value: Any, name: str) -> Recipe:
+    if found := references.name_of(value, name) or references.search_modules(saving, value, name):
+        return references.by_name(saving, *found)
+    if recipe := references.by_replaced_name(saving, value):
+        return recipe
+    if all(map(is_written_in_python, type(value).__mro__[:-1])):
+        return _by_layout(saving, value, object)
+    raise Unmovable(f"a {type(value).__name__} called {name}, which no module has")
+
+
+@builder
+def new_exception(kind: Any, base: Any, *arguments: Any) -> Any:
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    return error
+
+
+@reducer("builtins.BaseException", subclasses=True)
+def _exception(saving: Saving, error: BaseException) -> Recipe:
+    """Pickle would call the class with `args`, which few constructors take, and forget the cause."""
+    kind = type(error)
+    base: Any = next(base for base in kind.__mro__ if not is_written_in_python(base))
+    written = kind.__mro__[: kind.__mro__.index(base)]
+    if base.__module__ != "builtins" or any(PICKLE_HOOKS & vars(own).keys() for own in written):
+        recipe = reduce_instance(saving, error)
+    else:
+        recipe = Recipe(
+            new_exception, kind, base, *base.__reduce__(error)[1], steps=attribute_steps(saving, error)
+        )
+        for name in ("name", "path") if issubclass(base, ImportError | NameError | AttributeError) else ():
+            if isinstance(getattr(error, name, None), str):
+                recipe.steps.append((set_slot, name, getattr(error, name)))
+    for name in ("__cause__", "__context__", "__traceback__"):
+        if (link := getattr(error, name)) is not None:
+            recipe.steps.append((set_slot, name, Recipe(optional, link)))
+    recipe.steps.append((set_slot, "__suppress_context__", error.__suppress_context__))
+    return recipe

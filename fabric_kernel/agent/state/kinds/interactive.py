@@ -1,0 +1,62 @@
+"""Widgets, and the parts of Matplotlib that pickling would change."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from typing import Any
+
+from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.kinds import references
+from fabric_kernel.agent.state.kinds.instances import add_attributes, new_instance, reduce_instance
+from fabric_kernel.agent.state.recipes import Recipe, attribute, builder, reducer
+
+
+def live_widgets() -> dict[str, Any]:
+    module = sys.modules.get("ipywidgets.widgets.widget")
+    return getattr(module, "_instances", {})
+
+
+def silence_widget(widget: Any) -> None:
+    """Retires a widget without telling the frontend, whose model goes on serving its successor."""
+    if comm := widget._trait_values.get("comm"):
+        comm._closed = True
+        widget._trait_values["comm"] = None
+
+
+@builder
+def open_widget(loading: Loading, widget: Any, model_id: str) -> None:
+    def open_comm() -> None:
+        # Under its old id, the views that are already on the page still reach it.
+        if predecessor := live_widgets().pop(model_id, None):
+            silence_widget(predecessor)
+        widget._model_id = model_id
+        widget.open()
+
+    loading.later(open_comm)
+
+
+@reducer("ipywidgets.Widget", subclasses=True)
+def _widget(saving: Saving, widget: Any) -> Recipe:
+    """Unlike traitlets' own pickling, this keeps observers."""
+    names = vars(widget) | {"_trait_values": widget._trait_values | {"comm": None}}
+    steps: list[Any] = [(add_attributes, *itertools.chain(*names.items()))]
+    if widget.comm is not None:
+        steps.append((open_widget, widget.model_id))
+    return Recipe(new_instance, type(widget), steps=steps)
+
+
+@reducer("traitlets.BaseDescriptor", subclasses=True)
+def _trait(saving: Saving, trait: Any) -> Recipe | None:
+    owner, name = trait.this_class, getattr(trait, "name", None)
+    if owner and references.name_of(owner) and vars(owner).get(name) is trait:
+        return Recipe(attribute, owner, name, keeps_identity=False)
+    return None
+
+
+@reducer("matplotlib.CallbackRegistry")
+def _callbacks(saving: Saving, registry: Any) -> Recipe:
+    # Its `__getstate__` draws a number from the counter.
+    twin = object.__new__(type(registry))
+    vars(twin).update(vars(registry), _cid_gen=itertools.count(int(repr(registry._cid_gen)[6:-1])))
+    return reduce_instance(saving, twin)

@@ -1,0 +1,70 @@
+"""One load: each record in turn, and the report."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.state import process
+from fabric_kernel.agent.state.context import Loading, silenced, undisturbed
+from fabric_kernel.agent.state.namespace import variables_of
+from fabric_kernel.agent.state.reader import Failed, Reader
+from fabric_kernel.agent.state.saving import FORMAT
+from fabric_kernel.agent.state.storage import Fetcher, Source
+from fabric_kernel.agent.state.tracking import session_of
+
+
+def load_state(
+    shell: Any, saved: dict[str, Any], source: Source, replace: bool, on_variable: Callable[[str], None]
+) -> dict[str, Any]:
+    if saved.get("format") != FORMAT:
+        raise AgentError(
+            f"These variables are in format {saved.get('format')!r}, and this Fabric reads format {FORMAT}. "
+            "Upgrade fabric-kernel to load them.",
+            "snapshot",
+        )
+    session = session_of(shell)
+    fetcher = Fetcher(source, saved["workspace"], session.workspace)
+    loading = Loading(session, fetcher, replace)
+    reader = Reader(loading)
+    lost = {entry["name"]: entry for entry in saved["not_carried"]}
+    with undisturbed():
+        records = [record for group in saved["index"] for record in fetcher.unpickle(group)]
+        if replace:
+            _clear(loading)
+        importlib.invalidate_caches()
+        for key, pages, links, is_whole, cell, text in records:
+            is_variable = key in saved["variables"] or key in lost
+            loading.variable = key
+            on_variable(key if is_variable else process.label(key))
+            with silenced():
+                value = reader.read(key, pages, links)
+            if not is_whole:
+                continue
+            if type(value) is Failed and is_variable:
+                lost[key] = {"name": key, "reason": value.reason, "cell": cell, "source": text}
+            elif type(value) is Failed:
+                process.report_loss(loading, key, value.reason)
+            elif is_variable:
+                shell.user_ns[key] = value
+                session.origins[key] = (cell, text)
+            else:
+                process.apply(loading, key, value)
+    session.note_bindings(None)
+    return {
+        "carried": [name for name in saved["carried"] if name not in lost],
+        "not_carried": list(lost.values()),
+        "notices": list(dict.fromkeys(saved["notices"] + loading.notices())),
+    }
+
+
+def _clear(loading: Loading) -> None:
+    shell = loading.shell
+    for name in variables_of(loading.session):
+        if name in loading.session.first_hidden and name in shell.user_ns_hidden:
+            shell.user_ns[name] = shell.user_ns_hidden[name]
+        else:
+            shell.user_ns.pop(name, None)
+    loading.session.origins.clear()

@@ -1,0 +1,67 @@
+"""What cells change outside their variables. Each aspect is a record, under a key that no variable has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fabric_kernel.agent.state.context import Context, Loading, Saving
+from fabric_kernel.agent.state.process import environment, libraries, modules, settings, shell
+from fabric_kernel.agent.state.process.aspect import Aspect
+from fabric_kernel.agent.state.recipes import explain
+from fabric_kernel.agent.state.storage import STOPS
+
+BEFORE_VARIABLES = [
+    *environment.ASPECTS,
+    modules.IMPORTS,
+    shell.EXTENSIONS,
+    *libraries.EARLY,
+    modules.REDUCERS,
+]
+# Random state is last, since anything before it may draw numbers.
+AFTER_VARIABLES = [*modules.ASPECTS, *shell.ASPECTS, *settings.ASPECTS, *libraries.ASPECTS]
+BY_NAME = {aspect.name: aspect for aspect in BEFORE_VARIABLES + AFTER_VARIABLES}
+
+
+def _capture(saving: Saving, aspects: list[Aspect]) -> dict[str, Any]:
+    values = {}
+    for aspect in aspects:
+        if not aspect.is_present():
+            continue
+        try:
+            value = aspect.capture(saving)
+        except Exception as error:
+            report_loss(saving, f"%{aspect.name}", explain(error))
+            continue
+        if aspect.in_parts:
+            values.update({f"%{aspect.name}:{part}": held for part, held in value.items()})
+        else:
+            values[f"%{aspect.name}"] = value
+    return values
+
+
+def capture(saving: Saving) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values to load before the variables, and those to load after them."""
+    return _capture(saving, BEFORE_VARIABLES), _capture(saving, AFTER_VARIABLES)
+
+
+def apply(loading: Loading, key: str, value: Any) -> None:
+    name, _, part = key[1:].partition(":")
+    try:
+        aspect = BY_NAME[name]
+        aspect.apply(loading, (part, value) if aspect.in_parts else value)
+    except STOPS:
+        raise
+    except BaseException as error:
+        report_loss(loading, key, explain(error))
+
+
+def label(key: str) -> str:
+    name, _, part = key[1:].partition(":")
+    return f"{name} ({part})" if part else name
+
+
+def report_loss(context: Context, key: str, reason: str) -> None:
+    aspect = BY_NAME.get(key[1:].partition(":")[0])
+    if aspect is None or not aspect.is_expendable:
+        context.variable = key
+        context.notice(f"not carried: {label(key)}, as {reason}.")

@@ -1,0 +1,104 @@
+"""Settings of the interpreter and of the standard library."""
+
+from __future__ import annotations
+
+import array
+import importlib
+import sys
+import warnings
+from typing import Any
+
+from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.process.aspect import Aspect
+
+# For each setting, its module, its getter and its setter.
+SIMPLE = {
+    "recursion limit": ("sys", "getrecursionlimit", "setrecursionlimit"),
+    "digits": ("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "CSV field size": ("csv", "field_size_limit", "field_size_limit"),
+    "socket timeout": ("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "first weekday": ("calendar", "firstweekday", "setfirstweekday"),
+}
+DECIMAL_SETTINGS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+
+
+def _capture_simple(saving: Saving) -> dict[str, Any]:
+    getters = {name: getattr(sys.modules.get(module), get, None) for name, (module, get, _) in SIMPLE.items()}
+    return {name: get() for name, get in getters.items() if get}
+
+
+def _apply_simple(loading: Loading, values: dict[str, Any]) -> None:
+    for name in values.keys() & SIMPLE.keys():
+        module, _, setter = SIMPLE[name]
+        if put := getattr(importlib.import_module(module), setter, None):
+            put(values[name])
+
+
+def _capture_decimal(saving: Saving) -> tuple[Any, ...]:
+    context = sys.modules["decimal"].getcontext()
+    traps = " ".join(signal.__name__ for signal, is_set in context.traps.items() if is_set)
+    return traps, *(getattr(context, name) for name in DECIMAL_SETTINGS)
+
+
+def _apply_decimal(loading: Loading, saved: tuple[Any, ...]) -> None:
+    import decimal
+
+    context = decimal.getcontext()
+    for name, value in zip(DECIMAL_SETTINGS, saved[1:], strict=True):
+        setattr(context, name, value)
+    for signal in list(context.traps):
+        context.traps[signal] = signal.__name__ in saved[0].split()
+
+
+def _capture_filters(saving: Saving) -> list[Any]:
+    """Those that libraries add as they are imported come too, since their order decides."""
+    first = saving.session.first_filters
+    return [entry for entry in warnings.filters if entry not in first]
+
+
+def _apply_filters(loading: Loading, added: list[Any]) -> None:
+    kept = loading.session.first_filters if loading.replace else warnings.filters
+    filters = added + [entry for entry in kept if entry not in added]
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)  # type: ignore[attr-defined]
+
+
+def _capture_loggers(saving: Saving) -> dict[str, Any]:
+    logging = sys.modules["logging"]
+    named = [logging.root.manager.loggerDict.get(name) for name in (*saving.facts.loggers, "__main__")]
+    loggers = [logging.root, *named, *saving.variables.values()]
+    return {
+        logger.name: (
+            logger,
+            logger.level,
+            logger.propagate,
+            logger.disabled,
+            logger.handlers,
+            logger.filters,
+        )
+        for logger in loggers
+        if issubclass(type(logger), logging.Logger)
+    }
+
+
+def _apply_logger(loading: Loading, part: tuple[str, Any]) -> None:
+    logger, level, logger.propagate, logger.disabled, logger.handlers, logger.filters = part[1]
+    logger.setLevel(level)
+
+
+def _capture_random(saving: Saving) -> tuple[Any, ...]:
+    version, words, next_gaussian = sys.modules["random"].getstate()
+    return version, array.array("I", words).tobytes(), next_gaussian
+
+
+def _apply_random(loading: Loading, state: tuple[Any, ...]) -> None:
+    importlib.import_module("random").setstate((state[0], tuple(array.array("I", state[1])), state[2]))
+
+
+ASPECTS = [
+    Aspect("interpreter settings", _capture_simple, _apply_simple),
+    Aspect("decimal context", _capture_decimal, _apply_decimal, "decimal"),
+    Aspect("warning filters", _capture_filters, _apply_filters),
+    Aspect("logger", _capture_loggers, _apply_logger, "logging", in_parts=True),
+    Aspect("random state", _capture_random, _apply_random, "random"),
+]

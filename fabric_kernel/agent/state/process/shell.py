@@ -1,0 +1,159 @@
+"""IPython's own state: history, extensions, magics, formatters and hooks."""
+
+from __future__ import annotations
+import __future__
+
+import sys
+from typing import Any
+
+from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.kinds.functions import is_from_notebook
+from fabric_kernel.agent.state.kinds.interactive import live_widgets
+from fabric_kernel.agent.state.namespace import HISTORY_NAME, variables_of
+from fabric_kernel.agent.state.process.aspect import Aspect
+
+LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+RECENT_OUTPUTS = ("_", "__", "___")
+RELOADER_SETTINGS = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
+
+
+def _capture_extensions(saving: Saving) -> dict[str, None]:
+    loaded = saving.shell.extension_manager.loaded - saving.session.first_extensions
+    names = sorted(name for name in loaded if name.partition(".")[0] != "fabric_kernel")
+    saving.modules.update(name for name in names if name in sys.modules)
+    return dict.fromkeys(names)
+
+
+def _capture_inputs(saving: Saving) -> tuple[list[str], list[str]]:
+    history = saving.shell.history_manager
+    if not saving.secrets:
+        return history.input_hist_parsed[:], history.input_hist_raw[:]
+    return [*map(saving.redact, history.input_hist_parsed)], [*map(saving.redact, history.input_hist_raw)]
+
+
+def _push_hidden(loading: Loading, names: dict[str, Any]) -> None:
+    """Leaves alone a name such as `_` that the notebook uses as a variable."""
+    namespace, hidden = loading.shell.user_ns, loading.shell.user_ns_hidden
+    for name, value in names.items():
+        if name not in namespace or (name in hidden and hidden[name] is namespace[name]):
+            namespace[name] = hidden[name] = value
+
+
+def _apply_inputs(loading: Loading, inputs: tuple[list[str], list[str]]) -> None:
+    if not loading.replace:
+        return
+    shell, (parsed, raw) = loading.shell, inputs
+    history = shell.history_manager
+    history.input_hist_parsed[:], history.input_hist_raw[:] = parsed, raw
+    history.output_hist.clear()
+    for name in (
+        set(filter(HISTORY_NAME.fullmatch, shell.user_ns_hidden)) - variables_of(loading.session).keys()
+    ):
+        shell.user_ns.pop(name, None)
+        del shell.user_ns_hidden[name]
+    history._iii, history._ii, history._i, history._i00 = ["", "", "", "", *raw][-4:]
+    _push_hidden(loading, {f"_i{number}": text for number, text in enumerate(raw) if number})
+    _push_hidden(loading, {name: getattr(history, name) for name in ("_i", "_ii", "_iii")})
+    for name in RECENT_OUTPUTS:
+        _apply_output(loading, (name, ""))
+    if not hasattr(shell, "is_fabric_sandbox"):
+        shell.execution_count = len(raw)
+
+
+def _capture_outputs(saving: Saving) -> dict[str, Any]:
+    outputs = {str(number): value for number, value in saving.shell.history_manager.output_hist.items()}
+    recent = {name: getattr(saving.shell.displayhook, name, "") for name in RECENT_OUTPUTS}
+    return outputs | {name: value for name, value in recent.items() if type(value) is not str or value}
+
+
+def _apply_output(loading: Loading, part: tuple[str, Any]) -> None:
+    name, value = part
+    if not loading.replace:
+        return
+    if name in RECENT_OUTPUTS:
+        setattr(loading.shell.displayhook, name, value)
+        _push_hidden(loading, {name: value})
+    else:
+        loading.shell.history_manager.output_hist[int(name)] = value
+        _push_hidden(loading, {f"_{name}": value})
+
+
+def _capture_hooks(saving: Saving) -> dict[str, Any]:
+    shell = saving.shell
+    hooks: dict[str, Any] = {}
+    for kind, magics in shell.magics_manager.magics.items():
+        for name, function in magics.items():
+            if type(function).__name__ == "Alias":
+                if (name, function.cmd) not in shell.alias_manager.default_aliases:
+                    hooks[f"%{name}"] = ("alias", name, function.cmd)
+            elif is_from_notebook(saving, function):
+                hooks[f"%{name} {kind}"] = ("magic", function, kind, name)
+    for mime, formatter in shell.display_formatter.formatters.items():
+        for kind, function in formatter.type_printers.items():
+            if is_from_notebook(saving, function):
+                hooks[f"{mime} of {kind.__qualname__}"] = ("formatter", mime, kind, function)
+    for event, callbacks in shell.events.callbacks.items():
+        hooks[event] = (
+            "event",
+            event,
+            [function for function in callbacks if is_from_notebook(saving, function)],
+        )
+    return {name: hook for name, hook in hooks.items() if hook[-1] != []}
+
+
+def _apply_hook(loading: Loading, part: tuple[str, Any]) -> None:
+    shell, (kind, *arguments) = loading.shell, part[1]
+    if kind == "alias":
+        shell.alias_manager.soft_define_alias(*arguments)
+    elif kind == "magic":
+        shell.magics_manager.magics[arguments[1]][arguments[2]] = arguments[0]
+    elif kind == "formatter":
+        shell.display_formatter.formatters[arguments[0]].for_type(*arguments[1:])
+    else:
+        callbacks = shell.events.callbacks[arguments[0]]
+        callbacks[:] = [
+            function for function in callbacks if not is_from_notebook(loading, function)
+        ] + arguments[1]
+
+
+def _reloader(shell: Any) -> Any:
+    return getattr(dict.get(shell.magics_manager.registry, "AutoreloadMagics"), "_reloader", None)
+
+
+def _capture_settings(saving: Saving) -> dict[str, Any]:
+    shell, reloader = saving.shell, _reloader(saving.shell)
+    return {
+        "shown": shell.ast_node_interactivity,
+        "tracebacks": shell.InteractiveTB.mode,
+        "precision": shell.display_formatter.formatters["text/plain"].float_precision,
+        "lazy annotations": bool(shell.compile.flags & LAZY_ANNOTATIONS),
+        "autoreload": reloader
+        and {name: getattr(reloader, name) for name in RELOADER_SETTINGS if hasattr(reloader, name)},
+    }
+
+
+def _apply_settings(loading: Loading, settings: dict[str, Any]) -> None:
+    shell = loading.shell
+    shell.ast_node_interactivity = settings["shown"]
+    shell.InteractiveTB.set_mode(settings["tracebacks"])
+    shell.display_formatter.formatters["text/plain"].float_precision = settings["precision"]
+    shell.compile.flags &= ~LAZY_ANNOTATIONS
+    shell.compile.flags |= LAZY_ANNOTATIONS * settings["lazy annotations"]
+    if settings["autoreload"] and (reloader := _reloader(shell)):
+        vars(reloader).update(settings["autoreload"])
+
+
+EXTENSIONS = Aspect(
+    "extension",
+    _capture_extensions,
+    lambda loading, part: loading.shell.extension_manager.load_extension(part[0]),
+    in_parts=True,
+)
+ASPECTS = [
+    Aspect("In", _capture_inputs, _apply_inputs),
+    Aspect("Out", _capture_outputs, _apply_output, in_parts=True, is_expendable=True),
+    Aspect("hook", _capture_hooks, _apply_hook, in_parts=True),
+    Aspect("shell settings", _capture_settings, _apply_settings),
+    # Those that are on the page but in no variable, as `interact` leaves them. Loading opens them.
+    Aspect("widget", lambda saving: dict(live_widgets()), lambda loading, part: None, in_parts=True),
+]

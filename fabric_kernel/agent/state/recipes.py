@@ -1,0 +1,128 @@
+"""The language in which objects are described: a builder to call, its arguments, and steps to finish.
+
+Builders are stored by name. Their names and arguments are part of the stored format: add, never change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+# An instruction is `(operation, count, detail)`. Anything else in a record is a constant to push.
+MAKE = 0  # Pop `count` arguments, and push what the builder `detail` makes of them.
+STEP = 1  # Pop `count` arguments, and call the builder `detail` with the top object and them.
+LINK = 2  # Push the earlier object that entry `detail` of the record's links points to.
+FAIL = 3  # Push an object that could not be saved, for the reason `detail`.
+DROP = 4  # Pop `count` objects.
+
+builders: dict[str, Callable[..., Any]] = {}
+reducers: dict[str, tuple[Callable[..., Any], bool]] = {}
+
+
+class Unmovable(Exception):
+    """Says what an object is that can't be carried, as a noun: "a running thread"."""
+
+
+class Items(NamedTuple):
+    """A step that fills a container. `columns` is its items, or its keys and its values."""
+
+    how: str
+    columns: tuple[Any, ...]
+    copied: bool = False
+    """Whether the columns are copies, each adding a reference to every item."""
+
+
+class Recipe:
+    """`build(*arguments)` makes the object. Then each step `(builder, *arguments)` is applied to it.
+
+    Only steps may lead back to the object. A recipe can stand among arguments for what it makes.
+    With `keeps_identity=False`, each variable gets its own, and so doesn't depend on another.
+    """
+
+    __slots__ = ("arguments", "build", "keeps_identity", "steps")
+
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        *arguments: Any,
+        steps: Iterable[Sequence[Any]] = (),
+        keeps_identity: bool = True,
+    ) -> None:
+        self.build, self.arguments, self.steps = build, arguments, list(steps)
+        self.keeps_identity = keeps_identity
+
+
+def builder(function: Function) -> Function:
+    """Registers `function` by its name. A first parameter called `loading` is supplied on load."""
+    known = builders.get(function.__name__, function)
+    assert known.__module__ == function.__module__, f"two builders are called {function.__name__}"
+    builders[function.__name__] = function
+    return function
+
+
+def reducer(*kinds: str, subclasses: bool = False) -> Callable[[Function], Function]:
+    """Registers `function(saving, value) -> Recipe | None` for types given as `package.Class`.
+
+    Types are named so that no library is imported. None leaves the value to the usual treatment.
+    """
+
+    def register(function: Function) -> Function:
+        reducers.update(dict.fromkeys(kinds, (function, subclasses)))
+        return function
+
+    return register
+
+
+def kind_name(kind: type) -> str:
+    return f"{str(getattr(kind, '__module__', '')).partition('.')[0]}.{kind.__name__}"
+
+
+def explain(error: BaseException) -> str:
+    try:
+        text = " ".join(str(error).split())[:200]
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def spread(failed: dict[Any, str], seeds: Iterable[Any], edges: Iterable[tuple[Any, Any]]) -> None:
+    """Marks as failed all that holds a failed object. An edge is `(holder, held)`."""
+    holders: dict[Any, list[Any]] = {}
+    for holder, held in edges:
+        holders.setdefault(held, []).append(holder)
+    pending = list(seeds)
+    while pending:
+        held = pending.pop()
+        for holder in holders.pop(held, ()):
+            failed.setdefault(holder, failed[held])
+            pending.append(holder)
+
+
+@builder
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@builder
+def optional(value: Any) -> Any:
+    """Gives None in place of a value that can't be carried, so that its holder still is."""
+    return value
+
+
+@builder
+def attribute(owner: Any, name: str) -> Any:
+    return getattr(owner, name)
+
+
+@builder
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    setattr(owner, name, value)
+
+
+@builder
+def call_method(owner: Any, name: str, *arguments: Any) -> Any:
+    return getattr(owner, name)(*arguments)

@@ -1,0 +1,12 @@
+"""Steps for the `notebook` fixture, besides cells."""
+
+SAVE = {"do": "save"}
+
+
+def save(*names):
+    return {"do": "save", "names": names}
+
+
+def load(saved, replace=True):
+    """`saved` is a save's result, or its number among the saves of this run."""
+    return {"do": "load", "saved": saved, "replace": replace}
