@@ -15,7 +15,7 @@ from fabric_kernel.workspace.workspace import Workspace
 
 
 def resolve_safely(workspace: Workspace, path: str) -> str:
-    """A sandbox may have made any link in the workspace, so none is followed out of it, or to what is guarded."""
+    """A sandbox may have made any link in the workspace: none is followed out, or to what is guarded."""
     real = os.path.realpath(path)
     if real != path and workspace.inside(path) is not None and not _is_ordinary(workspace, real):
         typed = printable(os.path.relpath(path, workspace.folder))
