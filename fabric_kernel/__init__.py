@@ -46,3 +46,8 @@ def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fabric_kernel`. On the Fabric kernel it does nothing, so one notebook runs on both."""
     if not getattr(shell, "is_fabric_sandbox", False):
         importlib.import_module(f"{__name__}.extension").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    if not getattr(shell, "is_fabric_sandbox", False):
+        importlib.import_module(f"{__name__}.extension").unload(shell)

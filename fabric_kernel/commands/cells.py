@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
@@ -74,6 +75,14 @@ def split_cell(source: str) -> list[Piece]:
         pieces += [*_as_code(code), Line(match[3].replace("\\\n", " ").strip())]
         code, last_command = [], statement
     return pieces + _as_code(code) if pieces else [Code(source)]
+
+
+def split_around(code: Code, pattern: re.Pattern[str]) -> list[Piece]:
+    """Make each top-level statement that `pattern` matches a piece of its own."""
+    if not pattern.search(code.source) or code.source.lstrip().startswith("%%"):
+        return [code]
+    runs = itertools.groupby(_statements(code.source), lambda each: pattern.fullmatch(each.text))
+    return [piece for _, statements in runs for piece in _as_code(list(statements))]
 
 
 def _as_code(statements: list[_Statement]) -> list[Piece]:

@@ -9,6 +9,7 @@ import re
 import shlex
 from typing import NamedTuple
 
+from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.parsing import all_flags
 from fabric_kernel.commands.spec import Command, Kind
 from fabric_kernel.commands.table import COMMANDS
@@ -36,7 +37,7 @@ def complete(supervisor: Supervisor, code: str, cursor: int) -> Completion | Non
     with contextlib.suppress(FabricError, OSError):
         words = split_words(match[2])
         if match[1] == "%%":
-            choices = [] if words else _values(supervisor, "target", typed)
+            choices = _after(supervisor, BURST, words, typed)
         elif not words:
             choices = list(COMMANDS)
         elif command := COMMANDS.get(words[0]):
@@ -50,7 +51,7 @@ def _quoted(choice: str) -> str:
 
 
 def _after(supervisor: Supervisor, command: Command, words: list[str], typed: str) -> list[str]:
-    flags = {f"--{flag.name}": flag for flag in all_flags(command)}
+    flags = {spelling: flag for flag in all_flags(command) for spelling in flag.spellings}
     waiting, expected = list(command.arguments), None
     for word in words:
         if expected:
@@ -71,7 +72,7 @@ def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
     site = supervisor.site
     match kind:
         case "command":
-            return list(COMMANDS)
+            return [*COMMANDS, BURST.name]
         case "target":
             providers = ["ssh://" if name == "ssh" else name for name in provider_names()]
             return [*site.project().target_names, "local", *(["host"] if supervisor.host else []), *providers]

@@ -53,7 +53,7 @@ def parse(command: Command, text: str, call: Call) -> None:
             _take_flag(command, flags, _unquoted(word[0]), words, call)
         elif not waiting:
             raise UsageError(
-                f"{word[0][:80]} is one word too many: it is `%fabric {command.usage}`. "
+                f"{word[0][:80]} is one word too many: it is `{command.magic}`. "
                 "Put quotes around a name with spaces."
             )
         elif waiting[0].kind == "shell":
@@ -62,7 +62,7 @@ def parse(command: Command, text: str, call: Call) -> None:
         else:
             call.values[waiting.pop(0).name] = [_unquoted(word[0])]
     if waiting and not waiting[0].optional and not call.has("help"):
-        raise UsageError(f"{waiting[0].name.upper()} is missing: it is `%fabric {command.usage}`.")
+        raise UsageError(f"{waiting[0].name.upper()} is missing: it is `{command.magic}`.")
     for name, values in call.values.items():
         if not all(values):
             raise UsageError(f"{name.upper()} is empty. Give a value, or leave it out.")

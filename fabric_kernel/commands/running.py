@@ -6,35 +6,48 @@ import json
 import os
 import traceback
 
+from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.commands.expansion import expand
 from fabric_kernel.commands.parsing import first_word, parse
-from fabric_kernel.commands.spec import Call, Command
+from fabric_kernel.commands.spec import Call, Command, Execute
 from fabric_kernel.commands.table import find_command
 from fabric_kernel.errors import FabricError
 from fabric_kernel.supervisor import Supervisor
 
 
-async def run_line(supervisor: Supervisor, line: Line | Burst) -> None:
+async def run_line(supervisor: Supervisor, line: Line | Burst, execute: Execute | None = None) -> None:
     """Show the result through the supervisor's frontend. Raises only `FabricError`."""
+    call = Call(supervisor, execute=execute)
     name, rest = first_word(line.text)
-    call = Call(supervisor)
+    if isinstance(line, Burst):
+        command, call.body = BURST, line.body
+        parse(command, line.text, call)
+    else:
+        command = _parse_line(name, rest, call)
+    if call.has("help"):
+        command, call.values["command"] = find_command("help"), [command.name]
+    await run_command(command, call)
+
+
+def _parse_line(name: str, rest: str, call: Call) -> Command:
     if name in ("--help", "-h", "?"):
         name = "help"
     elif name == "--json" and first_word(rest)[0]:
         (name, rest), call.values["json"] = first_word(rest), ["true"]
     command = find_command("" if name == "--json" else name)
-    parse(command, line.text if name == "--json" else rest, call)
-    if call.has("help"):
-        command, call.values["command"] = find_command("help"), [command.name]
-    await run_command(command, call)
+    parse(command, f"{name}{rest}" if name == "--json" else rest, call)
+    return command
 
 
 async def run_command(command: Command, call: Call) -> None:
     frontend = call.supervisor.frontend
     try:
         await expand(command, call)
+        before = call.supervisor.box
         result = await command.run(call)
+        if call.supervisor.box is not before:
+            await call.supervisor.forwards.follow()
     except FabricError:
         raise
     except Exception as error:

@@ -17,6 +17,9 @@ from fabric_kernel.supervisor import Supervisor
 Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "command", "shell"]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 
+Execute = Callable[[Box, str], Awaitable[bool]]
+"""A door's way to run code in a sandbox as part of the present cell. Returns whether it succeeded."""
+
 
 class Argument(NamedTuple):
     name: str
@@ -59,6 +62,7 @@ class Call:
     """The arguments that a variable's value went into."""
     body: str = ""
     """The rest of a `%%fabric` cell."""
+    execute: Execute | None = None
 
     @property
     def site(self) -> Site:
@@ -108,3 +112,8 @@ class Command:
     def usage(self) -> str:
         words = [f"[{each.name.upper()}]" if each.optional else each.name.upper() for each in self.arguments]
         return " ".join([self.name, *words])
+
+    @property
+    def magic(self) -> str:
+        """The usage, as it is typed in a cell."""
+        return self.usage if self.name.startswith("%") else f"%fabric {self.usage}"

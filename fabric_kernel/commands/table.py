@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fabric_kernel.commands import files, lifetimes, places, snapshots, status
+from fabric_kernel.commands import files, lifetimes, places, ports, snapshots, status
+from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cards import Card, Table
 from fabric_kernel.commands.parsing import all_flags
 from fabric_kernel.commands.spec import Argument, Call, Command, Result
@@ -11,20 +12,26 @@ from fabric_kernel.errors import UsageError, did_you_mean
 
 async def _help(call: Call) -> Result:
     if name := call.get("command"):
-        return _help_on(find_command(name))
-    data = [{"name": each.name, "usage": each.usage, "summary": each.summary} for each in COMMANDS.values()]
+        return _help_on(BURST if name.lower() in (BURST.name, "%%", "burst") else find_command(name))
+    data = [{"name": each.name, "usage": each.usage, "summary": each.summary} for each in _listed()]
     return Result({"commands": data}, Card("Fabric runs cells in a sandbox", [_overview()], [_MORE]))
 
 
 def _help_on(command: Command) -> Result:
-    flags = {f"--{flag.name} {flag.metavar or ''}".strip(): flag.help for flag in all_flags(command)}
+    flags = {
+        f"{', '.join(flag.spellings)} {flag.metavar or ''}".strip(): flag.help for flag in all_flags(command)
+    }
     rows = [(f"`{flag}`", text) for flag, text in flags.items()]
     data = {"name": command.name, "usage": command.usage, "summary": command.summary, "options": flags}
-    return Result(data, Card(f"`%fabric {command.usage}`: {command.summary}", [Table(None, rows)]))
+    return Result(data, Card(f"`{command.magic}`: {command.summary}", [Table(None, rows)]))
+
+
+def _listed() -> list[Command]:
+    return [*COMMANDS.values(), BURST]
 
 
 def _overview() -> Table:
-    return Table(None, [(f"`{each.usage}`", each.summary) for each in COMMANDS.values()], "Commands")
+    return Table(None, [(f"`{each.usage}`", each.summary) for each in _listed()], "Commands")
 
 
 async def _status_and_help(call: Call) -> Result:
@@ -39,7 +46,7 @@ _HELP = Command("help", "these commands, or one's options", _help, (Argument("co
 
 COMMANDS = {
     command.name: command
-    for group in (status, places, files, snapshots, lifetimes)
+    for group in (status, places, files, snapshots, lifetimes, ports)
     for command in group.COMMANDS
 } | {"help": _HELP}
 

@@ -35,11 +35,15 @@ def is_home_or_above(folder: Path) -> bool:
 
 def drop_from_import_path(root: Path) -> None:
     """Import nothing that a sandbox could write, even if PYTHONPATH or an editable install leads there."""
+    sys.path[:] = without_workspace(sys.path, root)
+
+
+def without_workspace(import_path: list[str], root: Path) -> list[str]:
     if is_home_or_above(root):
-        return
+        return import_path
     own = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
 
     def is_writable(entry: Path) -> bool:
         return entry.is_relative_to(root) and not any(map(entry.is_relative_to, own))
 
-    sys.path[:] = [entry for entry in sys.path if not is_writable(Path(entry).resolve())]
+    return [entry for entry in import_path if not is_writable(Path(entry).resolve())]

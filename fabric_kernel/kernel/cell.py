@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 from fabric_kernel.commands.cards import printable
@@ -103,21 +104,29 @@ class Cell:
             if isinstance(piece, Code):
                 wishes = {"count": number, "partial": index < len(pieces) - 1}
                 await self._run_code(piece.source, wishes, is_last=index == last_code)
-                if self.reply["status"] != "ok":
-                    return
             else:
                 from fabric_kernel.commands.running import run_line
 
-                await run_line(self._supervisor, piece)
+                await run_line(self._supervisor, piece, functools.partial(self._run_burst, number))
+            if self.reply["status"] != "ok":
+                return
+
+    async def _run_burst(self, number: int, box: Box, source: str) -> bool:
+        await self._execute(box, source, {"count": number}, is_last=True)
+        return self.reply["status"] == "ok"
 
     async def _run_code(self, source: str, wishes: dict[str, Any], *, is_last: bool) -> None:
-        supervisor, console = self._supervisor, self._console
+        supervisor = self._supervisor
         can_wait = self.is_from_editor or not (source.strip() or self._content.get("user_expressions"))
         if can_wait and not await supervisor.started():
             return  # An editor's own code must not start a bill. It runs when a sandbox does.
         box = await supervisor.ready()
         assert isinstance(box, Box)
         await box.files.before_cell()
+        await self._execute(box, source, wishes, is_last=is_last)
+
+    async def _execute(self, box: Box, source: str, wishes: dict[str, Any], *, is_last: bool) -> None:
+        supervisor, console = self._supervisor, self._console
         console.end_progress()
         content = self._content | {"code": source, "stop_on_error": False}
         if not is_last:
@@ -127,7 +136,8 @@ class Cell:
         message = message._replace(metadata=encode(metadata), content=encode(content))
         self._running_in, console.code_is_running = box, True
         try:
-            reply = await (box.kernel.request(message) if self.is_hidden else supervisor.run(box, message))
+            is_aside = self.is_hidden or box is not supervisor.box
+            reply = await (box.kernel.request(message) if is_aside else supervisor.run(box, message))
         finally:
             console.code_is_running = False
         self._running_in = None

@@ -100,6 +100,9 @@ class Box(Place):
         self._offered = catalog
         await self.packages.offer(catalog)
 
+    async def operate(self, function: str, /, **params: Any) -> Any:
+        return await self.link.operate(function, **params)
+
     async def look_up(self, names: Sequence[str]) -> Surroundings:
         if not self.kernel.running:
             return Surroundings(None, {})

@@ -43,6 +43,10 @@ class Place(ABC):
         """The JSON of `%fabric status`."""
 
     @abstractmethod
+    async def operate(self, function: str, /, **params: Any) -> Any:
+        """Call the agent's `module:name` on the shell that holds the variables. Check what it returns."""
+
+    @abstractmethod
     async def look_up(self, names: Sequence[str]) -> Surroundings:
         """The text of those of these variables that exist."""
 

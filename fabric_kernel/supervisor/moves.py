@@ -156,6 +156,8 @@ def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
     if wanted and wanted[0].is_saved:
         return wanted[0]
     why = "the next cell came before it could be" if supervisor.site.settings.autosave else "autosave is off"
+    if supervisor.current is supervisor.host:
+        why = "cells on the host are not autosaved, so take a `%fabric snapshot` before a risky one"
     what = f"The state after cell {wanted[0].cell} was not saved: {why}." if wanted else ""
     nearest = supervisor.history.newest_saved(before_present=True)
     way_on = f"Undo can go back to {nearest}: `%fabric undo --to {nearest.cell}`." if nearest else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ from fabric_kernel.supervisor.upkeep import Upkeep
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
+    from fabric_kernel.supervisor.bursts import Bursts
+    from fabric_kernel.supervisor.forwards import Forwards
 
 _LAST_SAVE_SECONDS = 0.8
 
@@ -58,6 +61,18 @@ class Supervisor:
     @property
     def current(self) -> Place | None:
         return self.box or self.host
+
+    @functools.cached_property
+    def bursts(self) -> Bursts:
+        from fabric_kernel.supervisor.bursts import Bursts
+
+        return Bursts(self)
+
+    @functools.cached_property
+    def forwards(self) -> Forwards:
+        from fabric_kernel.supervisor.forwards import Forwards
+
+        return Forwards(self)
 
     def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""

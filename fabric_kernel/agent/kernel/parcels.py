@@ -1,0 +1,60 @@
+"""Plain data in files, on its way from a sandbox that isn't trusted to a shell on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import hashlib
+import os
+import shutil
+from typing import Any
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.kernel.operations import Context
+from fabric_kernel.agent.state.plain import dump_plain, load_plain
+
+
+def pack(context: Context, names: list[str]) -> dict[str, Any]:
+    """For each name, the `path` and `digest` of its data, or null if it is not plain."""
+    parcels: dict[str, Any] = dict.fromkeys(names)
+    for name in names:
+        with contextlib.suppress(AgentError):
+            data = dump_plain(context.shell.user_ns[name])
+            path = _path(context, "out", name, "")
+            with open(path, "wb") as file:
+                file.write(data)
+            parcels[name] = {"path": path, "digest": hashlib.sha256(data).hexdigest()}
+    return parcels
+
+
+def discard(context: Context) -> None:
+    shutil.rmtree(os.path.join(context.layout.private, "plain-out"), ignore_errors=True)
+
+
+def make_room(context: Context, digests: dict[str, str]) -> dict[str, str]:
+    """Where to write each of these that is not here from the last time."""
+    paths = {name: _path(context, "in", name, digest) for name, digest in digests.items()}
+    lacking = {name: path for name, path in paths.items() if not os.path.exists(path)}
+    for name in lacking:
+        for older in glob.glob(glob.escape(_path(context, "in", name, "")) + "*"):
+            os.unlink(older)
+    return lacking
+
+
+def unpack(context: Context, digests: dict[str, str]) -> None:
+    parcels = {}
+    for name, digest in digests.items():
+        with open(_path(context, "in", name, digest), "rb") as file:
+            parcels[name] = file.read()
+    assign(context, parcels)
+
+
+def assign(context: Context, parcels: dict[str, bytes]) -> None:
+    """All of them, or none."""
+    context.shell.user_ns.update({name: load_plain(data) for name, data in parcels.items()})
+
+
+def _path(context: Context, side: str, name: str, digest: str) -> str:
+    folder = os.path.join(context.layout.private, f"plain-{side}")
+    os.makedirs(folder, exist_ok=True)
+    return os.path.join(folder, f"{hashlib.sha256(name.encode()).hexdigest()[:32]}-{digest}")

@@ -1,0 +1,125 @@
+"""The shell that loaded the extension, as a place that state can leave and come back to."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import platform
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from fabric_kernel.agent import state
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.kernel.operations import Context
+from fabric_kernel.config.folders import is_home_or_above
+from fabric_kernel.errors import UsageError
+from fabric_kernel.extension.bridge import Bridge
+from fabric_kernel.extension.imports import ImportGuard
+from fabric_kernel.link.failures import translate
+from fabric_kernel.packages import host_catalog, host_packages
+from fabric_kernel.sandbox.place import Place, Saved, Surroundings
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.workspace.shared import SharedCopy
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest
+
+T = TypeVar("T")
+
+
+class HostPlace(Place):
+    """It saves straight into the store and loads straight from it, so nothing is fetched or stocked."""
+
+    def __init__(self, shell: Any, site: Site, bridge: Bridge, guard: ImportGuard) -> None:
+        self.label, self.python = "host", platform.python_version()
+        self.workspace = site.workspace(on_host=True)
+        self._shell, self._site, self._bridge, self._guard = shell, site, bridge, guard
+        self._bytes_new = 0
+        # It tells which files the cells wrote, for `restore`. Only a transfer would need a link.
+        self._files = SharedCopy(self.workspace, cast(Any, None), site.reporter)
+        state.track(shell, str(self.workspace.root), [])
+
+    async def start(self) -> None:
+        if not is_home_or_above(self.workspace.root):
+            await self._files.start()
+
+    async def before_cell(self) -> None:
+        await self._files.before_cell()
+
+    def after_cell(self) -> None:
+        self._files.after_cell()
+
+    async def close(self) -> None:
+        await self._files.close()
+
+    @property
+    def untrusted(self) -> bool:
+        return False
+
+    def distrust(self) -> None:
+        """What the user lets load here has had its chance to do harm."""
+
+    def status(self) -> dict[str, Any]:
+        return {
+            **dict.fromkeys(("provider", "target"), self.label),
+            **dict.fromkeys(("isolated", "billed"), False),
+            "sandbox_id": None,
+            "status": "running",
+            "python": self.python,
+            "workspace": str(self.workspace.root),
+        }
+
+    async def operate(self, function: str, /, **params: Any) -> Any:
+        module, _, name = function.partition(":")
+        operation = getattr(importlib.import_module(f"fabric_kernel.agent.{module}"), name)
+        context = Context(self._shell, cast(Any, None), lambda text: None)
+        return await self._in_shell(lambda: operation(context, **params))
+
+    async def look_up(self, names: Sequence[str]) -> Surroundings:
+        return Surroundings(**await self.operate("kernel.questions:look_up", names=list(names)))
+
+    async def level(self) -> int:
+        return (await self._files.level()).bytes
+
+    async def save(self, names: Sequence[str] | None = None) -> Saved:
+        def save() -> Saved:
+            with self._site.store.writer() as writer:
+                saved = state.save(self._shell, writer, None if names is None else list(names))
+            self._bytes_new += writer.bytes_new
+            return {**saved, "pin": os.urandom(8).hex()}
+
+        return await self._in_shell(save)
+
+    async def fetch(self, saved: Saved) -> int:
+        bytes_new, self._bytes_new = self._bytes_new, 0
+        return bytes_new
+
+    async def release(self, saved: Saved) -> None:
+        pass
+
+    async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(host_packages, list(modules), self._site.store)
+
+    async def catalog(self) -> dict[str, Any]:
+        return await asyncio.to_thread(host_catalog)
+
+    async def stock(self, manifest: Manifest) -> tuple[int, list[str]]:
+        """Fabric installs nothing in the user's own environment. The load names what lacks a package."""
+        return 0, []
+
+    async def clear(self) -> None:
+        raise UsageError("Fabric never empties the host's shell. `%reset` does.")
+
+    async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
+        def load() -> dict[str, Any]:
+            with self._guard.switched(on=False):  # Trusted state may need the user's own modules.
+                return state.load(self._shell, saved, self._site.store.source(), replace=replace)
+
+        return await self._in_shell(load)
+
+    async def _in_shell(self, function: Callable[[], T]) -> T:
+        try:
+            return await self._bridge.in_shell(function)
+        except AgentError as error:
+            raise translate(error) from error

@@ -1,0 +1,133 @@
+"""Copies some variables from one place to another, and leaves all else there as it is."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.errors import FabricError, SandboxError, TrustError
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.place import ON_HOST, Place, Saved
+from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.transfer import Moved, describe_load
+
+if TYPE_CHECKING:
+    from fabric_kernel.snapshots import Manifest
+
+_SHARE_OF_AUTOSAVE_DISK = 4
+
+
+async def ask_for_names(place: Place, function: str, **params: Any) -> list[str]:
+    """The answer of one of the agent's `kernel.reads` operations."""
+    names = await place.operate(f"kernel.reads:{function}", **params)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise SandboxError("The sandbox gave a list of names that makes no sense. Start a new one.")
+    return [name for name in names if name.isidentifier()]
+
+
+async def carry(
+    site: Site,
+    names: Sequence[str],
+    source: Place,
+    destination: Place,
+    *,
+    trust: bool,
+    hold: Callable[[Saved], Awaitable[None]] | None = None,
+) -> Moved:
+    """From an untrusted place to the host without `trust`, only plain data goes: all of `names`, or none.
+
+    `hold` takes over the state that `destination` was given, which is otherwise released there.
+    """
+    if not names:
+        return Moved()
+    if source.untrusted and destination.label in ON_HOST and not trust:
+        assert isinstance(source, Box)
+        return await _carry_plain(names, source, destination)
+    manifest = await _store(site, names, source)
+    saved = manifest.variables
+    assert saved
+    if source.untrusted:
+        destination.distrust()
+    try:
+        sent, notices = await destination.stock(manifest)
+        site.reporter.progress(f"Loading variables on {destination.label}")
+        moved = describe_load(saved, await destination.load(saved, replace=False))
+    finally:
+        await (hold or destination.release)(saved)
+    moved.bytes_sent, moved.notices = sent, notices + moved.notices
+    return moved
+
+
+async def _store(site: Site, names: Sequence[str], source: Place) -> Manifest:
+    """The store keeps the last few, apart from the notebook's autosaves, to spare the source's link."""
+    from fabric_kernel.snapshots import Manifest
+
+    site.reporter.progress("Saving variables")
+    saved = await source.save(names)
+    try:
+        packages = await source.packages_in_use(saved["modules"])
+        await source.fetch(saved)
+    finally:
+        await source.release(saved)
+    owner, process = f"{site.notebook}#carried", str(os.getpid())
+    manifest = Manifest(
+        kind="autosave",
+        note={"kernel_id": process},
+        workspace=str(site.root),
+        notebook=owner,
+        provider=source.label,
+        python=source.python,
+        untrusted=source.untrusted,
+        variables={**saved, "pin": os.urandom(8).hex()},
+        packages=packages,
+    )
+    await asyncio.to_thread(site.store.add, manifest)
+    room = site.settings.autosave_disk // _SHARE_OF_AUTOSAVE_DISK
+    await asyncio.to_thread(site.store.prune_autosaves, owner, process, room)
+    return manifest
+
+
+async def _carry_plain(names: Sequence[str], source: Box, destination: Place) -> Moved:
+    async with _packed(names, source, destination.label) as (paths, digests):
+        if not isinstance(destination, Box):
+            parcels = {name: await source.files.read_file(paths[name]) for name in names}
+            await destination.operate("kernel.parcels:assign", parcels=parcels)
+            return Moved(list(names), bytes_sent=sum(map(len, parcels.values())))
+        moved = Moved(list(names))
+        for name, path in (await destination.operate("kernel.parcels:make_room", digests=digests)).items():
+            data = await source.files.read_file(paths[name])
+            await destination.files.write_file(path, data)
+            moved.bytes_sent += len(data)
+    await destination.operate("kernel.parcels:unpack", digests=digests)
+    return moved
+
+
+@contextlib.asynccontextmanager
+async def _packed(
+    names: Sequence[str], source: Box, bound_for: str
+) -> AsyncIterator[tuple[dict[str, str], dict[str, str]]]:
+    """The path in `source` and the digest of each variable's data."""
+    try:
+        parcels = await source.operate("kernel.parcels:pack", names=list(names))
+        paths, digests = {}, {}
+        for name in names:
+            match parcels.get(name) if isinstance(parcels, dict) else None:
+                case {"path": str() as path, "digest": str() as digest} if re.fullmatch(
+                    "[0-9a-f]{64}", digest
+                ):
+                    paths[name], digests[name] = path, digest
+        if refused := [name for name in names if name not in paths]:
+            raise TrustError(
+                f"Not plain data (numbers, text, containers, arrays, frames): {', '.join(refused[:12])}. "
+                f"Loading anything else from an isolated sandbox on {bound_for} can run any code as you. "
+                "Convert it, or add --trust if you trust all that ran there."
+            )
+        yield paths, digests
+    finally:
+        if source.link.trouble is None:
+            with contextlib.suppress(FabricError):
+                await source.operate("kernel.parcels:discard")

@@ -1,0 +1,126 @@
+"""The sandboxes that `%%fabric` cells run in: one for each target, kept warm between such cells."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import FabricError
+from fabric_kernel.reporting import format_duration
+from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.place import Saved
+from fabric_kernel.sandbox.tasks import cancel
+
+if TYPE_CHECKING:
+    from fabric_kernel.supervisor.supervisor import Supervisor
+
+
+@dataclass(eq=False)
+class Warm:
+    box: Box
+    cells: int = 0
+    """How many have begun there."""
+    inputs: set[str] = field(default_factory=set)
+    """The variables there that are copies of the notebook's."""
+    held: dict[str, Saved] = field(default_factory=dict)
+    """By variable, the state that it last came in. The sandbox keeps that, so it need not come again."""
+    has_catalog: bool = False
+    watching: asyncio.Task[None] | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        claim = self.box.claim
+        return claim.is_mine and not self.box.link.failure and time.time() < (claim.deadline or float("inf"))
+
+    async def hold(self, saved: Saved) -> None:
+        earlier = {each["pin"]: each for each in self.held.values()}
+        self.held |= dict.fromkeys(saved["carried"], saved)
+        for pin in (earlier.keys() | {saved["pin"]}) - {each["pin"] for each in self.held.values()}:
+            await self.box.release(earlier.get(pin, saved))
+
+
+class Bursts:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._site = supervisor, supervisor.site
+        self._warm: dict[Target, Warm] = {}
+        supervisor.on_close.append(self.close)
+
+    @contextlib.asynccontextmanager
+    async def using(self, target: Target, *, python: bool, new: bool) -> AsyncIterator[Warm]:
+        """The sandbox for `target`, with files level before and after. `python` asks for a kernel too."""
+        if warm := self._warm.get(target):
+            await cancel(warm.watching)
+            if not warm.is_alive:
+                self._site.reporter.notice(f"Sandbox {warm.box.id} has ended, so this cell gets a new one.")
+            if new or not warm.is_alive:
+                await asyncio.shield(self._retire(warm))
+        warm = self._warm.get(target) or await self._start(target, python=python)
+        box = warm.box
+        try:
+            await box.while_reachable(box.level())
+            if python and not box.kernel.running:
+                await self._start_kernel(warm)
+            await box.files.before_cell()
+            try:
+                yield warm
+            finally:
+                box.files.after_cell()
+                if not (box.link.failure or box.link.trouble):
+                    await box.while_reachable(box.level())
+        finally:
+            if self._warm.get(target) is warm:
+                warm.watching = asyncio.create_task(self._watch(warm))
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._retire, list(self._warm.values())))
+
+    async def _start(self, target: Target, *, python: bool) -> Warm:
+        async with starting.new_machine(self._site, target) as claim:
+            box = await starting.furnish(self._site, claim, kernel=python)
+        box.kernel.listen(self._supervisor.frontend.relay)
+        warm = self._warm[target] = Warm(box)
+        return warm
+
+    async def _start_kernel(self, warm: Warm) -> None:
+        box = warm.box
+        if box.kernel.death:
+            self._site.reporter.notice(
+                f"The kernel on {box.label} {box.kernel.death}. This is a new one, "
+                "without what earlier %%fabric cells left there."
+            )
+        await box.start_kernel(fresh=True)
+        warm.inputs.clear()
+
+    async def _watch(self, warm: Warm) -> None:
+        """Stop a sandbox that is billed once it has been idle, and let go of one that has ended."""
+        box, since = warm.box, time.time()
+        limit = self._site.settings.idle_stop
+        if limit is None or not box.provider.billed or box.record.machine.persistent:
+            limit = float("inf")
+        while warm.is_alive and time.time() - since < limit:
+            await asyncio.sleep(min(5.0, limit / 10))
+        if warm.is_alive:
+            self._site.reporter.warn(
+                f"Sandbox {box.id} on {box.label} was stopped after {format_duration(limit)} without a "
+                "%%fabric cell. The next one starts another, without what earlier ones left there."
+            )
+        warm.watching = None
+        with self._site.reporter.quietly():
+            self._retire(warm)
+
+    def _retire(self, warm: Warm) -> asyncio.Task[None]:
+        del self._warm[warm.box.target]
+        return self._supervisor.in_background(self._end(warm))
+
+    async def _end(self, warm: Warm) -> None:
+        await cancel(warm.watching)
+        try:
+            await (ending.stop if warm.is_alive else ending.leave)(warm.box)
+        except (FabricError, OSError) as error:
+            self._site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")

@@ -1,0 +1,149 @@
+"""Ports on this computer's loopback that lead to wherever cells run now."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.agent.ports import PIECE, network_name, open_loopback, splice
+from fabric_kernel.errors import ConflictError, FabricError, NotFoundError
+from fabric_kernel.sandbox.tasks import cancel, together
+
+if TYPE_CHECKING:
+    from fabric_kernel.supervisor.supervisor import Supervisor
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class Forward:
+    port: int
+    local_port: int
+    listener: asyncio.Server | None = None
+    """None while the server itself is on this computer's network, at this very port."""
+    connections: set[asyncio.Task[None]] = field(default_factory=set)
+    told_of_refusal: bool = False
+
+    @property
+    def url(self) -> str:
+        return f"http://{_LOOPBACK}:{self.local_port}"
+
+    def stop_listening(self) -> None:
+        if self.listener:
+            self.listener.close()
+        self.listener = None
+
+
+class Forwards:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.by_port: dict[int, Forward] = {}
+        self._supervisor = supervisor
+        self._shared: dict[str, bool] = {}
+        supervisor.on_close.append(self.close)
+
+    async def open(self, port: int, local_port: int | None) -> Forward:
+        """Without `local_port`: the one in use already, else the same number, else any free one."""
+        earlier = self.by_port.get(port)
+        if earlier and local_port in (None, earlier.local_port):
+            return earlier
+        forward, shared = Forward(port, local_port or port), await self._shares_network()
+        if not (shared and forward.local_port == port):
+            try:
+                await self._listen(forward, forward.local_port)
+            except OSError as error:
+                if local_port:
+                    cause = os.strerror(error.errno or 0).lower()
+                    raise ConflictError(
+                        f"Port {local_port} of this computer can't be used: {cause}. "
+                        "Name another, or leave LOCAL out to get a free one."
+                    ) from error
+        if not (forward.listener or local_port):
+            await self._listen(forward, 0)
+        await self.stop(port)
+        self.by_port[port] = forward
+        return forward
+
+    async def stop(self, port: int) -> None:
+        if forward := self.by_port.pop(port, None):
+            forward.stop_listening()
+            await cancel(*forward.connections)
+
+    async def close(self) -> None:
+        for port in list(self.by_port):
+            await self.stop(port)
+
+    async def follow(self) -> None:
+        """After a move: leave a port to a server that now needs it here, or take it back."""
+        for forward in list(self.by_port.values()):
+            if forward.local_port != forward.port or self._supervisor.current is None:
+                continue
+            if await self._shares_network():
+                forward.stop_listening()
+            elif forward.listener is None:
+                try:
+                    await self._listen(forward, forward.port)
+                except OSError:
+                    await self._listen(forward, 0)
+                    self._supervisor.site.reporter.notice(
+                        f"Port {forward.port} of this computer is taken, so the sandbox's port "
+                        f"{forward.port} is now at {forward.url}."
+                    )
+
+    async def _shares_network(self) -> bool:
+        box = self._supervisor.box
+        if box and box.id not in self._shared:
+            name = await box.while_reachable(box.link.call("ports.network"))
+            self._shared[box.id] = name == network_name()
+        return box is None or self._shared[box.id]
+
+    async def _listen(self, forward: Forward, local_port: int) -> None:
+        accept = functools.partial(self._accept, forward)
+        forward.listener = await asyncio.start_server(accept, _LOOPBACK, local_port, limit=PIECE)
+        forward.local_port = forward.listener.sockets[0].getsockname()[1]
+
+    def _accept(self, forward: Forward, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._serve(forward, reader, writer))
+        forward.connections.add(task)
+        task.add_done_callback(forward.connections.discard)
+        task.add_done_callback(lambda _: writer.close())
+
+    async def _serve(
+        self, forward: Forward, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        supervisor = self._supervisor
+        supervisor.last_active = time.time()  # A sandbox whose app is in use is not idle.
+        try:
+            if await self._leads_back_here(forward):
+                return
+            if box := supervisor.box:
+                with box.link.channel("ports.connect", port=forward.port) as channel:
+                    await splice(channel, reader, writer)
+                    await channel.result()  # Leaving sooner would drop what is still to be sent.
+            elif supervisor.host and not supervisor.absence:
+                server_reader, server_writer = await open_loopback(forward.port)
+                with contextlib.closing(server_writer):
+                    await together(_copy(reader, server_writer), _copy(server_reader, writer))
+        except (FabricError, AgentError, OSError) as error:
+            if type(error) in (NotFoundError, AgentError) and not forward.told_of_refusal:
+                forward.told_of_refusal = True
+                supervisor.site.reporter.notice(
+                    f"A connection to {forward.url} was dropped, because nothing listened on port "
+                    f"{forward.port} where cells run. Start the server there."
+                )
+
+    async def _leads_back_here(self, forward: Forward) -> bool:
+        own = {each.local_port for each in self.by_port.values() if each.listener}
+        return forward.port in own and await self._shares_network()
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while data := await reader.read(PIECE):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
