@@ -115,7 +115,7 @@ class ChunkWriter:
         if is_disk_full(failure) or is_disk_full(self._failure):
             with contextlib.suppress(SnapshotError):
                 remove_unused(self._index)
-        # Even if it was caught: a saver that outlives one variable's error would blame that variable.
+        # Even if it was caught, since what was written may be gone by now.
         if self._failure and not failure:
             raise self._failure
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fabric_kernel.agent import state
@@ -25,26 +25,17 @@ from fabric_kernel.agent.kernel.operations import Context
 _STEP = 256
 
 
-class _DiskError(BaseException):
-    """Not an `Exception`, so that a fault of the disk is never taken for the fault of one variable."""
-
-
 class _Sink:
     def __init__(self, shelf: Shelf, packs: PackWriter, meter: Meter) -> None:
-        self.failure: OSError | None = None
         self._shelf, self._packs, self._meter = shelf, packs, meter
         self._written: set[str] = set()
 
     def put(self, data: Data) -> list[str]:
         pieces, chunks = cut(data), []
-        try:
-            for start in range(0, len(pieces), _STEP):
-                step = pieces[start : start + _STEP]
-                chunks += in_parallel(self._put, step)
-                self._meter.add(sum(map(len, step)))
-        except OSError as error:
-            self.failure = error.with_traceback(None)
-            raise _DiskError from None
+        for start in range(0, len(pieces), _STEP):
+            step = pieces[start : start + _STEP]
+            chunks += in_parallel(self._put, step)
+            self._meter.add(sum(map(len, step)))
         return chunks
 
     def _put(self, piece: memoryview) -> str:
@@ -62,7 +53,6 @@ class _Sink:
 
 class _Source:
     def __init__(self, shelf: Shelf, meter: Meter) -> None:
-        self.failure: Exception | None = None
         self._shelf, self._meter = shelf, meter
 
     def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
@@ -72,15 +62,11 @@ class _Source:
             jobs.append((chunk, view[start : start + size]))
             start += size
         if start != len(view):
-            raise ValueError("its saved data has the wrong size")
-        try:
-            for first in range(0, len(jobs), _STEP):
-                with PackReader.of(self._shelf.folder) as packs:
-                    sizes = in_parallel(functools.partial(self._fill, packs), jobs[first : first + _STEP])
-                self._meter.add(sum(sizes))
-        except (OSError, AgentError) as error:
-            self.failure = error.with_traceback(None)
-            raise _DiskError from None
+            raise AgentError("The saved variables have the wrong size. Use another snapshot.", "snapshot")
+        for first in range(0, len(jobs), _STEP):
+            with PackReader.of(self._shelf.folder) as packs:
+                sizes = in_parallel(functools.partial(self._fill, packs), jobs[first : first + _STEP])
+            self._meter.add(sum(sizes))
 
     def _fill(self, packs: PackReader, job: tuple[str, memoryview]) -> int:
         chunk, piece = job
@@ -96,8 +82,7 @@ def save(context: Context, names: list[str] | None) -> dict[str, Any]:
     """If it is cancelled, the next save finds what this one wrote."""
     shelf = _refreshed_shelf(context)
     with PackWriter(shelf.folder) as packs:
-        sink = _Sink(shelf, packs, Meter(context.progress))
-        return _failing_with(sink, lambda: state.save(context.shell, sink, names))
+        return state.save(context.shell, _Sink(shelf, packs, Meter(context.progress)), names)
 
 
 def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
@@ -109,20 +94,7 @@ def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, An
     def announce(name: str) -> None:
         context.progress(f"{VARIABLE}{name}")
 
-    return _failing_with(
-        source, lambda: state.load(context.shell, saved, source, replace=replace, on_variable=announce)
-    )
-
-
-def _failing_with(side: _Sink | _Source, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Raises the disk's fault, even if some object's own code swallowed it."""
-    try:
-        outcome = work()
-    except _DiskError:
-        outcome = {}
-    if side.failure:
-        raise side.failure
-    return outcome
+    return state.load(context.shell, saved, source, replace=replace, on_variable=announce)
 
 
 _shelf_in = functools.cache(Shelf)
