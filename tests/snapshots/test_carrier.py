@@ -106,9 +106,9 @@ async def test_released_states_go_and_pinned_ones_stay(store, tmp_path):
 
 async def test_cancelled_and_failed_saves_damage_nothing(store, tmp_path):
     async with kernel(tmp_path, store, local=True) as box:
-        await box.run(DATA)
+        await box.run(f"{DATA}; import gc; gc.disable()")
         for step in range(25):
-            await box.run(f"data[::4096] = bytes([{step}]) * 2048")
+            await box.run(f"data.append(0); data.pop(); data[::4096] = bytes([{step}]) * 2048")
             saving = asyncio.create_task(box.carrier.save())
             await asyncio.wait([saving], timeout=step / 1000)
             saving.cancel()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,8 +82,12 @@ class _Source:
 def save(context: Context, names: list[str] | None) -> dict[str, Any]:
     """If it is cancelled, the next save finds what this one wrote."""
     shelf = _refreshed_shelf(context)
-    with PackWriter(shelf.folder) as packs:
-        return state.save(context.shell, _Sink(shelf, packs, Meter(context.progress)), names)
+    try:
+        with PackWriter(shelf.folder) as packs:
+            return state.save(context.shell, _Sink(shelf, packs, Meter(context.progress)), names)
+    except BaseException as error:
+        _let_go_of_buffers(error)
+        raise
 
 
 def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
@@ -95,6 +100,15 @@ def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, An
         context.progress(f"{VARIABLE}{name}")
 
     return state.load(context.shell, saved, source, replace=replace, on_variable=announce)
+
+
+def _let_go_of_buffers(error: BaseException | None) -> None:
+    """Views in a traceback would stop the next cell from resizing a bytearray or an array."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__
 
 
 _shelf_in = functools.cache(Shelf)
