@@ -43,6 +43,10 @@ class Cell:
         return self._running_in is not None
 
     @property
+    def ends_the_run(self) -> bool:
+        return self.stops_on_error and (self._interrupted or self.reply["status"] != "ok")
+
+    @property
     def wants_exit(self) -> bool:
         payloads = [each for each in self.reply.get("payload", ()) if isinstance(each, dict)]
         return any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads)
@@ -101,6 +105,8 @@ class Cell:
     async def _run_pieces(self, pieces: list[Piece], number: int) -> None:
         last_code = max((index for index, piece in enumerate(pieces) if isinstance(piece, Code)), default=-1)
         for index, piece in enumerate(pieces):
+            if self._interrupted:  # It came too late for the command before.
+                raise asyncio.CancelledError
             if isinstance(piece, Code):
                 wishes = {"count": number, "partial": index < len(pieces) - 1}
                 await self._run_code(piece.source, wishes, is_last=index == last_code)

@@ -69,7 +69,7 @@ class Dispatcher:
 
     async def work(self) -> None:
         self._worker, queued = asyncio.current_task(), False
-        while True:
+        while not self.stopping.is_set():
             while not self._queue:
                 queued = False
                 self._arrived.clear()
@@ -101,7 +101,7 @@ class Dispatcher:
         if (box := self._supervisor.box) and box is not before:
             self._count = max(self._count, box.kernel.count)
         self._editor.note(cell)
-        aborting = cell.reply["status"] != "ok" and cell.stops_on_error
+        aborting = cell.ends_the_run
         if aborting:
             await asyncio.sleep(_STRAGGLER_SECONDS)
         cell.finish()

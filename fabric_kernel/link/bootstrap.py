@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import binascii
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from fabric_kernel.providers import Machine, Process, Provider
 
 _MAX_BANNER = 1 << 20
 _MAX_LINE = 1 << 20
+_CLOSE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class Connection:
 
     async def close(self) -> None:
         self._draining.cancel()
-        await self.process.close()
+        # Closing may ask a service that can't be reached, and must hold up nothing.
+        with contextlib.suppress(FabricError, OSError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self.process.close()
 
     async def greeting(self, marker: str, label: str) -> dict[str, Any]:
         seen = b""

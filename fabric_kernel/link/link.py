@@ -37,6 +37,7 @@ class Link:
         """Why the link has ended for good."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when `trouble` or `failure` changes."""
+        self.on_reconnect: Callable[[], None] = lambda: None
         self._provider, self._machine, self._destination = provider, machine, destination
         self._timeout = timeout
         self._name = os.urandom(8).hex()
@@ -214,6 +215,7 @@ class Link:
         except BaseException:
             await connection.close()
             raise
+        self.on_reconnect()
         self._set_trouble(None)
         return connection
 

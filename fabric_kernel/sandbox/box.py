@@ -13,7 +13,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError
 from fabric_kernel.link import Link
 from fabric_kernel.packages import Layers, Packages
-from fabric_kernel.sandbox.claim import Claim
+from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
 from fabric_kernel.sandbox.place import ON_HOST, Place, Saved, Surroundings
 from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 from fabric_kernel.sandbox.site import Site
@@ -46,6 +46,7 @@ class Box(Place):
             reporter=reporter,
         )
         self._offered: dict[str, Any] | None = None
+        link.on_reconnect, link.on_change = claim.reattached, self._show_trouble
 
     @property
     def id(self) -> str:
@@ -168,6 +169,14 @@ class Box(Place):
             return task.result()
         finally:
             await cancel(task)
+
+    def _show_trouble(self) -> None:
+        if self.link.trouble:
+            self.site.reporter.progress(f"Reconnecting to {self.label}. {self.link.trouble}")
+
+    async def end_at(self, moment: float | None) -> None:
+        """Have the agent end the sandbox soon after this, should no host be left to do it."""
+        await self.link.call("agent.end_after", seconds=moment and moment + LAST_WORDS - time.time())
 
     async def hang_up(self) -> None:
         """Stop all that this process does with the sandbox, short of giving up its claim."""

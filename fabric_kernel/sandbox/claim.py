@@ -7,14 +7,17 @@ import contextlib
 import dataclasses
 import os
 import time
+from typing import Any
 
-from fabric_kernel.errors import ConflictError, FabricError, SandboxGoneError
+from fabric_kernel.errors import ConflictError, FabricError
 from fabric_kernel.providers import Machine, Provider, Request
 from fabric_kernel.sandbox.guard import Guard
 from fabric_kernel.sandbox.records import Record, all_records
 
 LAST_WORDS = 60.0
 """How long a machine outlasts the time set for it, so that its last files can come home."""
+_CLOCK_TICK = 2.0
+_RENEW_TIMEOUT = 60.0
 
 
 class Claim:
@@ -28,6 +31,7 @@ class Claim:
         self._lease = max(lease, record.target.keep_running or 0)
         self._guard: Guard | None = None
         self._renewing: asyncio.Task[None] | None = None
+        self._renew_at = 0.0
 
     @property
     def machine(self) -> Machine:
@@ -47,7 +51,7 @@ class Claim:
         """Put a new sandbox on record, before anything is asked of its provider."""
         name = self.record.target.name
         for other in all_records() if name else ():
-            if other.target.name == name:
+            if other.target.name == name and not other.is_stray:
                 raise ConflictError(
                     f"The name '{name}' is taken by sandbox {other.id}. "
                     f"Go back to it with `%fabric attach {other.id}`, stop it, or choose another name."
@@ -55,7 +59,12 @@ class Claim:
         self._guard = Guard(self.record.id)
         self.record.owner, self.record.owned_since = os.getpid(), time.time()
         self.record.guard = self._guard.name
-        self.record.write()
+        try:
+            self.record.write()
+        except OSError:
+            self._guard.dismiss()
+            self.record.remove()
+            raise
 
     async def create(self, request: Request) -> None:
         machine = await self.provider.create(dataclasses.replace(request, lease=self._lease))
@@ -64,22 +73,35 @@ class Claim:
 
     def own(self, *, kept: bool) -> None:
         """Take over a sandbox that exists. Unless `kept`, it ends with this process."""
-        self._guard = Guard(self.record.id)
-        ttl = self.record.target.ttl
-        until = self.record.until if kept else ttl and self.record.created + ttl
-        self.record.update(
-            owner=os.getpid(), owned_since=time.time(), guard=self._guard.name, kept=kept, until=until
-        )
+        until = self.record.until if kept else self.record.ttl_ends
+        self._change_guard(owner=os.getpid(), owned_since=time.time(), kept=kept, until=until)
         self._start_renewing(first_in=0)
 
     async def keep(self, seconds: float | None) -> None:
-        """Let the sandbox run on its own for this long, or with None until it is stopped."""
-        if seconds is not None and self.provider.leased:
-            await self.provider.renew(self.machine, seconds + LAST_WORDS)
+        """Let the sandbox run on its own for this long, or with None until it is stopped, within its ttl."""
+        wanted = None if seconds is None else time.time() + seconds
+        until = min(filter(None, (wanted, self.record.ttl_ends)), default=None)
+        if until and self.provider.leased:
+            self._renew_at = time.time() + _RENEW_TIMEOUT  # A short lease must not follow the long one.
+            await self.provider.renew(self.machine, max(until - time.time(), 0) + LAST_WORDS)
+        self._change_guard(kept=True, until=until, owner=None)
         self._stop_renewing()
-        earlier, self._guard = self._guard, Guard(self.record.id)
-        until = None if seconds is None else time.time() + seconds
-        self.record.update(kept=True, until=until, owner=None, guard=self._guard.name)
+
+    def reattached(self) -> None:
+        """The link is back, perhaps to a machine that was paused and now has a new lease and deadline."""
+        self.record.store_machine()
+        self._renew_at = 0.0
+
+    def _change_guard(self, **changes: Any) -> None:
+        """If the record can't be written, the earlier watchdog stays in charge."""
+        guard = Guard(self.record.id)
+        try:
+            self.record.update(guard=guard.name, **changes)
+        except OSError:
+            guard.dismiss()
+            self.record.refresh()
+            raise
+        earlier, self._guard = self._guard, guard
         if earlier:
             earlier.dismiss()
 
@@ -113,26 +135,30 @@ class Claim:
     def _start_renewing(self, first_in: float) -> None:
         if self.provider.leased:
             self.lease_ends = time.time() + self._lease
-            self._renewing = asyncio.create_task(self._renew(first_in))
+            self._renew_at = time.time() + first_in
+            self._renewing = asyncio.create_task(self._renew())
 
     def _stop_renewing(self) -> None:
         if self._renewing:
             self._renewing.cancel()
         self.lease_ends = None
 
-    async def _renew(self, pause: float) -> None:
+    async def _renew(self) -> None:
         while True:
-            await asyncio.sleep(pause)
+            # By the wall clock: the loop's own stands still while a laptop sleeps, and the lease does not.
+            while (pause := self._renew_at - time.time()) > 0:
+                await asyncio.sleep(min(pause, _CLOCK_TICK))
             if not self.is_mine:
                 return
-            left = self.record.until and self.record.until + LAST_WORDS - time.time()
+            asked = time.time()
+            left = self.record.until and self.record.until + LAST_WORDS - asked
             seconds = self._lease if left is None else left if self.record.kept else min(left, self._lease)
+            self._renew_at = asked + self._lease / 3
             try:
-                await self.provider.renew(self.machine, max(seconds, 1))
-            except SandboxGoneError:
-                return  # The link meets the same fault, and tells the user.
-            except FabricError:
-                pause = min(self._lease / 10, 10)
+                async with asyncio.timeout(_RENEW_TIMEOUT):
+                    await self.provider.renew(self.machine, max(seconds, 1))
+            except (FabricError, OSError):  # If it is gone, the link finds that too, and tells the user.
+                self._renew_at = time.time() + min(self._lease / 10, 10)
             else:
-                self.lease_ends = min(time.time() + seconds, self.machine.deadline or float("inf"))
-                pause = self._lease / 3
+                self.lease_ends = min(asked + seconds, self.machine.deadline or float("inf"))
+                self.record.store_machine()

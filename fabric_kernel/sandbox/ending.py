@@ -7,7 +7,7 @@ import contextlib
 
 from fabric_kernel.errors import FabricError, SandboxGoneError
 from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
+from fabric_kernel.sandbox.claim import Claim
 from fabric_kernel.sandbox.records import Record
 
 _AGENT_SECONDS = 10.0
@@ -56,9 +56,9 @@ async def stop_agent(box: Box) -> None:
     try:
         # A link that never opened has no workspace.
         if box.link.workspace and box.link.failure is None:
-            await box.files.close()
             with contextlib.suppress(FabricError, TimeoutError):
-                async with asyncio.timeout(_AGENT_SECONDS):
+                async with asyncio.timeout(1 if box.link.trouble else _AGENT_SECONDS):
+                    await box.files.close()
                     await box.link.stop_agent()
                 box.claim.agent_ended = True
     finally:
@@ -68,10 +68,10 @@ async def stop_agent(box: Box) -> None:
 async def detach(box: Box, seconds: float | None, *, may_pause: bool = True) -> None:
     """Leave the sandbox running for this long, or paused if it is idle and its provider can do that."""
     await box.while_reachable(box.level())
-    pause = may_pause and box.provider.pausable and not await box.is_at_work()
+    pause = may_pause and box.provider.pausable and not await box.while_reachable(box.is_at_work())
     await box.claim.keep(seconds)
     try:
-        await box.link.call("agent.end_after", seconds=seconds and seconds + LAST_WORDS)
+        await box.end_at(box.record.until)
         box.kernel.on_end = lambda error: None
         await box.link.call("kernel.detach")
         await box.hang_up()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -62,9 +63,16 @@ class Record:
     synced: bool = False
     """It has had its copy of the workspace, so it may hold files that must come home."""
 
+    def __post_init__(self) -> None:
+        self._machine_on_disk = dataclasses.asdict(self.machine)
+
     @property
     def home(self) -> Path:
         return record_folder(self.id)
+
+    @property
+    def ttl_ends(self) -> float | None:
+        return self.target.ttl and self.created + self.target.ttl
 
     @property
     def owner_lives(self) -> bool:
@@ -98,6 +106,8 @@ class Record:
         """Take in what other processes changed. Returns False if one has removed the record."""
         if stored := read_record(self.id):
             machine = self.machine
+            if stored._machine_on_disk != self._machine_on_disk:
+                vars(machine).update(vars(stored.machine))
             vars(self).update(vars(stored))
             self.machine = machine  # The provider and the link hold this very object.
         return stored is not None
@@ -108,6 +118,12 @@ class Record:
         if exists:
             self._store()
 
+    def store_machine(self) -> None:
+        """A provider may change the handle and the deadline when it renews or attaches."""
+        if dataclasses.asdict(self.machine) != self._machine_on_disk:
+            with contextlib.suppress(OSError):  # A full disk must not end a lease. The next call tries again.
+                self.update()
+
     def remove(self) -> None:
         (self.home / "record.json").unlink(missing_ok=True)
         remove_tree(str(self.home))
@@ -116,6 +132,7 @@ class Record:
     def _store(self) -> None:
         content = {"format": FORMAT, **dataclasses.asdict(self)}
         write_atomically(self.home / "record.json", json.dumps(content, indent=1).encode())
+        self._machine_on_disk = content["machine"]
 
 
 def read_record(sandbox_id: str) -> Record | None:

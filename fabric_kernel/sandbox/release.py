@@ -33,7 +33,9 @@ async def stop_recorded(site: Site, record: Record, *, even_persistent: bool = F
     if not os.path.isdir(record.workspace):
         record.update(synced=False)  # A deleted project must not come back.
     try:
-        if not claim.provider.local:
+        # The agent is needed to bring files home, or to clear up on a machine that stays.
+        goes_whole = claim.provider.owns_machine and not record.machine.persistent
+        if not claim.provider.local and (record.synced or not goes_whole):
             with contextlib.suppress(SandboxGoneError, NoPythonError):
                 box = await starting.reopen(site, claim, revive=True)
                 await (

@@ -42,6 +42,7 @@ class RemoteKernel:
         self._channel: Channel | None = None
         self._watching: asyncio.Task[None] | None = None
         self._pending: dict[str, _Pending] = {}
+        self._inherited: list[str] = []
         self._listener: Listener | None = None
         self._held: deque[Message] = deque()
         self._held_bytes = 0
@@ -58,6 +59,7 @@ class RemoteKernel:
         found = await self._link.call("kernel.start", fresh=fresh)
         if isinstance(found, dict) and isinstance(found.get("count"), int):
             self.count, self.busy_on_arrival = found["count"], bool(found.get("cell"))
+            self._inherited = [str(found.get("cell"))] if self.busy_on_arrival else []
         self.running, self.death, self._failure = True, None, None
         if self._channel is None:
             self._channel = self._link.channel("kernel.attach")
@@ -91,9 +93,9 @@ class RemoteKernel:
         return self.request(Message("shell", new_header("execute_request"), {}, content=body), on_output)
 
     def interrupt(self) -> None:
-        """Takes effect as soon as the link is up, even if that is later."""
+        """Takes effect as soon as the link is up, and then spares the cells that were sent after it."""
         self._link.retry_now()
-        self._link.channel("kernel.interrupt")
+        self._link.channel("kernel.interrupt", cells=[*self._inherited, *self._pending])
 
     async def catch_up(self) -> None:
         """Wait for the output that the sandbox has held so far."""
@@ -137,6 +139,8 @@ class RemoteKernel:
         message = Message.from_parts(parts)
         pending = self._pending.get(message.parent_id)
         if pending is None:
+            if message.socket == "shell" and message.parent_id in self._inherited:
+                self._inherited, self.busy_on_arrival = [], False
             self._pass_on(message)
         elif message.socket in ("shell", "control"):
             pending.reply = message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -10,14 +11,14 @@ from pathlib import Path
 from fabric_kernel.config.folders import find_root
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError, UnavailableError
+from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError, TransientError, UnavailableError
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.packages import Layers
 from fabric_kernel.providers import Machine, Provider, Request
 from fabric_kernel.sandbox import ending
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.choosing import open_provider
-from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
+from fabric_kernel.sandbox.claim import Claim
 from fabric_kernel.sandbox.mounts import plan_local
 from fabric_kernel.sandbox.place import ON_HOST
 from fabric_kernel.sandbox.records import Record, new_id
@@ -25,6 +26,8 @@ from fabric_kernel.sandbox.shell import in_shell, run_command
 from fabric_kernel.sandbox.site import Site
 from fabric_kernel.sandbox.tasks import together
 from fabric_kernel.workspace import Workspace
+
+_UNATTENDED_SECONDS = 120.0
 
 
 def check_target(site: Site, target: Target) -> Provider:
@@ -76,7 +79,7 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
     try:
         await box.link.open()
         if target.ttl:
-            await box.link.call("agent.end_after", seconds=target.ttl + LAST_WORDS)
+            await box.end_at(box.record.ttl_ends)
         env, secret = _environment(site, target)
         await box.link.call("agent.configure", env=env, secret=secret, folder=box.workspace.relative_folder)
         setup = () if box.provider.runs_setup else target.setup
@@ -103,8 +106,7 @@ async def reopen(site: Site, claim: Claim, *, revive: bool = False) -> Box:
         raise SandboxGoneError(f"Sandbox {record.id} never finished starting.")
     box = _assemble(site, claim)
     try:
-        await claim.provider.attach(record.machine)
-        await box.link.open(may_start=revive)
+        await _reach(box, revive)
         if record.status == "paused":
             record.update(status="running")
         if record.synced:
@@ -113,6 +115,17 @@ async def reopen(site: Site, claim: Claim, *, revive: bool = False) -> Box:
         await box.hang_up()
         raise
     return box
+
+
+async def _reach(box: Box, revive: bool) -> None:
+    try:
+        # Where nobody is there to interrupt, a silent network must not be waited for without end.
+        async with asyncio.timeout(None if box.site.reporter.can_ask else _UNATTENDED_SECONDS):
+            await box.provider.attach(box.record.machine)
+            box.record.store_machine()
+            await box.link.open(may_start=revive)
+    except TimeoutError:
+        raise TransientError(f"Sandbox {box.id} does not answer. Check the connection.") from None
 
 
 def claim_on(site: Site, record: Record) -> Claim:
@@ -128,10 +141,10 @@ async def attach(site: Site, record: Record, *, kept: bool = False) -> Box:
     try:
         box = await reopen(site, claim)
         box.python = await box.packages.prepare()
+        if not kept:
+            await box.end_at(record.ttl_ends)
         await box.start_kernel()
-        claim.own(kept=kept)
-        if not kept and not record.target.ttl:
-            await box.link.call("agent.end_after", seconds=None)
+        claim.own(kept=kept)  # Last: from here on, a failure would end the sandbox.
     except BaseException as error:
         if box:
             await box.hang_up()
@@ -154,7 +167,7 @@ def _new_record(site: Site, provider: Provider, workspace: Workspace) -> Record:
         untrusted=provider.isolated,
         notebook=site.notebook,
     )
-    record.until = target.ttl and record.created + target.ttl
+    record.until = record.ttl_ends
     return record
 
 

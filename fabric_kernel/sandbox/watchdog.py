@@ -7,26 +7,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sys
 import time
-from collections.abc import Awaitable
+from collections import deque
 from pathlib import Path
 
 from fabric_kernel.config.folders import drop_from_import_path
-from fabric_kernel.errors import AuthError, FabricError
+from fabric_kernel.config.home import home_folder
+from fabric_kernel.errors import AuthError, FabricError, SandboxGoneError
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.claim import LAST_WORDS
+from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.sandbox.records import Record, read_record
 from fabric_kernel.sandbox.release import stop_recorded, visit
 from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.sandbox.transfer import take_snapshot
 
 _POLL_SECONDS = 1.0
-_GIVE_UP_AFTER = 3600.0
+_GIVE_UP_AFTER = 24 * 3600.0
 _LATE_CREATE_SECONDS = 3.0
 _SNAPSHOT_SECONDS = LAST_WORDS / 2
+_MAX_UNSEEN_PIECES = 2000
+_MAX_UNSEEN_PIECE = 20_000
 
 
 class Log(Reporter):
@@ -47,45 +53,101 @@ class Watchdog:
     async def run(self) -> None:
         record = self._record
         if not record.kept and record.target.keep_running and record.synced:
-            await self._try(self._let_cell_finish(record.target.keep_running))
+            await self._let_cell_finish(time.time() + record.target.keep_running)
         if record.kept and record.until is None:
             return
         while self._in_charge() and record.kept and time.time() < (record.until or 0):
             await asyncio.sleep(_POLL_SECONDS)
         if self._in_charge() and record.kept:
-            await self._try(self._save_for_the_user())
+            try:
+                await self._save_for_the_user()
+            except (FabricError, OSError) as error:
+                self._site.reporter.notice(f"No last snapshot was taken. {error}")
         await self._end()
 
     def _in_charge(self) -> bool:
         return self._record.refresh() and self._record.guard == self._name
 
-    async def _try(self, work: Awaitable[None]) -> None:
-        try:
-            await work
-        except (FabricError, OSError) as error:
-            self._site.reporter.notice(str(error) or type(error).__name__)
-
-    async def _let_cell_finish(self, seconds: float) -> None:
-        """Keep a busy sandbox until its cell ends, or until its time if a snapshot would lose something."""
-        async with visit(self._site, self._record) as box:
-            if not (await box.while_reachable(box.link.call("kernel.activity")))["busy"]:
+    async def _let_cell_finish(self, until: float) -> None:
+        """Keep the sandbox if a cell is running. While it can't be reached, assume that one is."""
+        record, pause = self._record, 1.0
+        until = min(until, record.ttl_ends or until)
+        while self._in_charge() and time.time() < until:
+            try:
+                async with visit(self._site, record) as box:
+                    await self._follow_cell(box, until)
                 return
-            self._record.update(kept=True, until=time.time() + seconds, owner=None)
-            await box.link.call("agent.end_after", seconds=seconds + LAST_WORDS)
-            await box.provider.renew(self._record.machine, seconds + LAST_WORDS)
-            finished = asyncio.ensure_future(box.link.call("kernel.until_idle"))
-            while not (await asyncio.wait([finished], timeout=_POLL_SECONDS))[0]:
-                if not self._in_charge() or time.time() > (self._record.until or 0):
-                    finished.cancel()
+            except SandboxGoneError:
+                if self._in_charge():
+                    record.update(kept=False)
+                return
+            except (FabricError, OSError) as error:
+                self._site.reporter.notice(str(error))
+                if self._in_charge():
+                    with contextlib.suppress(OSError):
+                        record.update(kept=True, until=until, owner=None)
+                if isinstance(error, AuthError):
                     return
-            finished.result()
-            if self._in_charge() and await self._snapshot(box) and not await box.is_at_work():
-                self._record.update(kept=False)
+            await asyncio.sleep(max(0, min(pause, until - time.time())))
+            pause = min(pause * 2, 60)
+
+    async def _follow_cell(self, box: Box, until: float) -> None:
+        record = self._record
+        busy = (await box.while_reachable(box.link.call("kernel.activity")))["busy"]
+        if not (self._in_charge() and (busy or record.kept)):
+            return
+        record.update(kept=True, until=until, owner=None)
+        await box.end_at(until)
+        await box.provider.renew(record.machine, until + LAST_WORDS - time.time())
+        finishing = asyncio.create_task(self._save_when_idle(box))
+        try:
+            while not (await asyncio.wait([finishing], timeout=_POLL_SECONDS))[0]:
+                if not self._in_charge() or time.time() > until:
+                    return
+        finally:
+            await cancel(finishing)
+        at_work, all_saved = finishing.result()
+        # The process and its output wait for `attach`, as far as that costs nothing.
+        if at_work or not self._in_charge():
+            return
+        if box.provider.pausable:
+            await box.hang_up()
+            await box.claim.pause()
+        elif all_saved and box.provider.billed and (idle_stop := self._site.settings.idle_stop):
+            record.update(until=min(until, time.time() + idle_stop))
+
+    async def _save_when_idle(self, box: Box) -> tuple[bool, bool]:
+        await box.link.call("kernel.until_idle")
+        all_saved = await self._snapshot(box)
+        return await box.is_at_work(), all_saved
 
     async def _save_for_the_user(self) -> None:
+        if not os.path.isdir(self._record.workspace):
+            return
         async with asyncio.timeout(_SNAPSHOT_SECONDS), visit(self._site, self._record) as box:
-            await box.link.call("kernel.interrupt")
-            await self._snapshot(box)
+            if (await box.link.call("kernel.activity"))["running"]:
+                await self._keep_unseen_output(box)
+                box.kernel.interrupt()
+                await self._snapshot(box)
+
+    async def _keep_unseen_output(self, box: Box) -> None:
+        pieces: deque[str] = deque(maxlen=_MAX_UNSEEN_PIECES)
+
+        def note(message: Message) -> None:
+            if message.kind in ("stream", "error"):
+                content = message.read()
+                text = content.get("text") or f"{content.get('ename')}: {content.get('evalue')}\n"
+                pieces.append(str(text)[-_MAX_UNSEEN_PIECE:])
+
+        box.kernel.listen(note)
+        await box.start_kernel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SNAPSHOT_SECONDS / 6):
+                await box.kernel.catch_up()
+        if pieces:
+            path = home_folder("logs") / f"{box.id}.txt"
+            path.write_text("".join(pieces), encoding="utf-8", errors="replace")
+            self._site.reporter.notice(f"What it printed while nobody was attached is in {path}.")
 
     async def _snapshot(self, box: Box) -> bool:
         """Returns whether it holds every variable."""

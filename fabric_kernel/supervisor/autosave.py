@@ -37,7 +37,7 @@ class Autosaver:
         self._saving: asyncio.Task[None] | None = None
         self._homing: asyncio.Task[None] | None = None
         self._said: set[str] = set()
-        self._too_large = False
+        self._rest_until = 0.0
 
     def details(self, cell: int) -> dict[str, Any]:
         """The manifest's fields that make a snapshot this notebook's newest autosave."""
@@ -90,7 +90,7 @@ class Autosaver:
         if self._homing:
             self._homing.cancel()
         self._history.leave_place()
-        self.place, self._homing, self._too_large = place, None, False
+        self.place, self._homing, self._rest_until = place, None, 0.0
 
     async def prune(self) -> None:
         site = self._site
@@ -99,7 +99,10 @@ class Autosaver:
 
     @property
     def _is_wanted(self) -> bool:
-        if not (self._dirty and self.place and self._site.settings.autosave) or self._too_large:
+        if (
+            not (self._dirty and self.place and self._site.settings.autosave)
+            or time.monotonic() < self._rest_until
+        ):
             return False
         return not isinstance(self.place, Box) or self.place.kernel.running
 
@@ -122,7 +125,7 @@ class Autosaver:
                 saved = await place.save()
         except (KernelDiedError, SandboxGoneError):
             return  # The next cell tells of it.
-        except FabricError as error:
+        except (FabricError, OSError) as error:
             self._say_once(f"Autosave failed, so `undo` and crash recovery can't go back to here. {error}")
             return
         finally:
@@ -130,6 +133,15 @@ class Autosaver:
                 self._saving = None
         self._cost = time.monotonic() - started
         self.unchanged()
+        if saved["bytes"] > (limit := self._site.settings.autosave_disk):
+            # Only another save can show that they have shrunk, so one is tried now and then.
+            self._rest_until = time.monotonic() + _WORK_PER_SAVE * self._cost
+            self._say_once(
+                f"Autosave is skipped while the variables take {format_bytes(saved['bytes'])}, more than "
+                f"`autosave_disk` ({format_bytes(limit)}). Raise it in .fabric, or use `%fabric snapshot`."
+            )
+            await place.release(saved)
+            return
         earlier, step.held, step.snapshot_id, step.blank = step.held, saved, None, False
         previous = self._homing
         self._homing = asyncio.create_task(self._settle(previous, place, step, saved, earlier))
@@ -161,13 +173,6 @@ class Autosaver:
 
     def _should_come_home(self, place: Place, step: Step, saved: Saved) -> bool:
         settings, size = self._site.settings, saved["bytes"]
-        if size > settings.autosave_disk:
-            self._too_large = True
-            self._say_once(
-                f"Autosave has stopped: the variables take {format_bytes(size)}, more than `autosave_disk` "
-                f"({format_bytes(settings.autosave_disk)}). Raise it in .fabric, or use `%fabric snapshot`."
-            )
-            return False
         if not isinstance(place, Box) or place.provider.local:
             return step.held is saved
         if size > settings.autosave_home:

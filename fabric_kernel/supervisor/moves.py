@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
@@ -189,7 +190,8 @@ async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Mani
     box = await starting.attach(supervisor.site, record)
     await supervisor.switch(box, Step(supervisor.cell))
     supervisor.autosaver.changed()
-    await box.kernel.catch_up()
+    with contextlib.suppress(asyncio.CancelledError):  # The move is made; the rest of the output follows.
+        await box.kernel.catch_up()
     return before
 
 

@@ -133,6 +133,7 @@ class Parked(Absence):
         return f"The sandbox was saved and stopped {self.reason}. The next cell brings it back."
 
     async def resolve(self, supervisor: Supervisor) -> None:
+        await supervisor.settled()  # The last files of the one before must be home.
         box = await starting.create(supervisor.site, self.target)
         try:
             await box.offer(self.catalog)

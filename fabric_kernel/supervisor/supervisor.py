@@ -172,9 +172,20 @@ class Supervisor:
             box.link.on_change = self._on_link_change
             box.kernel.listen(self.frontend.relay)
             self._upkeep.watch(box)
-            await self.welcome(box)
-        if retiring:
-            await asyncio.wait([retiring])
+        try:
+            if box:
+                await self.welcome(box)
+            if retiring:
+                await asyncio.wait([retiring])
+        except asyncio.CancelledError:
+            if not old:
+                raise
+            # The move is made. To fail now would tell the user that they are where they were.
+
+    async def settled(self) -> None:
+        """Wait for the sandboxes that are being ended in the background."""
+        if self._background:
+            await asyncio.wait(self._background)
 
     def replaced(self, step: Step | None) -> None:
         """The variables are now those of `step`, or of the history's present."""
@@ -262,11 +273,20 @@ class Supervisor:
             if not box.claim.is_mine or box.link.failure:
                 await ending.leave(box)
             elif keep_for:
-                await ending.detach(box, keep_for)
+                await self._keep(box, keep_for)
             else:
                 await ending.stop(box)
         except (FabricError, OSError) as error:
             self.site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
+
+    async def _keep(self, box: Box, seconds: float) -> None:
+        try:
+            await ending.detach(box, seconds)
+        except (FabricError, OSError):
+            try:
+                await box.claim.keep(seconds)  # Its last files come home at its end.
+            finally:
+                await ending.leave(box)
 
     def _on_kernel_end(self, box: Box, error: FabricError) -> None:
         if isinstance(error, KernelDiedError):

@@ -26,14 +26,14 @@ class Upkeep:
         self._watching: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[Taken] | None = None
         self._warned_at: float | None = None
-        self._warned_of_end = False
+        self._warned_of_end = 0.0
         self._saved_as_of = 0.0
 
     def watch(self, box: Box | None) -> None:
         if self._watching and self._watching is not asyncio.current_task():
             self._watching.cancel()
         self.give_way()
-        self._warned_of_end, self._watching = False, None
+        self._warned_of_end, self._watching = 0.0, None
         if box and (box.provider.billed or box.provider.leased or box.claim.deadline):
             self._watching = asyncio.create_task(self._run(box))
 
@@ -64,20 +64,23 @@ class Upkeep:
         if deadline is None:
             return
         left, life = deadline - time.time(), deadline - box.record.created
-        if left < min(_WARN_AHEAD, life / 2) and not self._warned_of_end:
-            self._warned_of_end = True
+        if left <= 0:
+            # A provider's limit is for the link to find: a machine that slept through it may get a new one.
+            if deadline == box.record.until:
+                supervisor.time_is_up(box)
+            return
+        if left < min(_WARN_AHEAD, life / 2) and abs(deadline - self._warned_of_end) > _SAVE_AHEAD:
+            self._warned_of_end = deadline
             box.site.reporter.warn(
-                f"Sandbox {box.id} ends in {format_duration(max(left, 0))}, which can't be put off. Fabric "
+                f"Sandbox {box.id} ends in {format_duration(left)}, which can't be put off. Fabric "
                 f"takes a snapshot first if no cell is running. `%fabric handoff {box.label} --new` moves on."
             )
         due = left < min(_SAVE_AHEAD, life / 4) and self._saved_as_of < supervisor.last_active
-        if due and not supervisor.in_turn and box.kernel.running and await self._save(box, "before-limit"):
+        if due and box.kernel.running and not box.link.trouble and await self._save(box, "before-limit"):
             self._saved_as_of = time.time()
             box.site.reporter.warn(
                 f"Sandbox {box.id} is about to end. Its state is in the snapshot before-limit."
             )
-        if time.time() >= deadline and supervisor.box is box:
-            supervisor.time_is_up(box)
 
     async def _mind_the_bill(self, box: Box) -> None:
         supervisor, limit = self._supervisor, box.site.settings.idle_stop

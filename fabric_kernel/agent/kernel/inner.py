@@ -6,7 +6,9 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -28,9 +30,31 @@ class RelayedKernel(IPythonKernel):
         self.shell_handlers[REQUEST] = self._operate
 
     async def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
-        self.session.send(stream, "fabric_reply", self.operations.run(**request["content"]), request, ident)
+        try:
+            outcome = self.operations.run(**request["content"])
+            _ignore_interrupts()
+        except KeyboardInterrupt:
+            outcome = {"error": "The work was interrupted."}
+        self.session.send(stream, "fabric_reply", outcome, request, ident)
+
+    def finish_metadata(self, *arguments: Any) -> Any:
+        """The reply follows. ipykernel puts its own handler back after that."""
+        _ignore_interrupts()
+        return super().finish_metadata(*arguments)
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """Every cell gets one reply, wherever an interrupt lands."""
+        try:
+            if self.operations.was_interrupted(parent["header"]["msg_id"]):
+                raise KeyboardInterrupt
+            await self._execute(stream, ident, parent)
+        except KeyboardInterrupt:
+            _ignore_interrupts()
+            error = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": ["KeyboardInterrupt"]}
+            self.session.send(self.iopub_socket, "error", error, parent)
+            self.session.send(stream, "execute_reply", {"status": "error", **error}, parent, ident)
+
+    async def _execute(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         wishes = parent["metadata"].pop("fabric", {})
         if wishes.get("charts"):
             from fabric_kernel.agent.kernel.charts import describe_figures
@@ -69,6 +93,11 @@ class RelayedKernel(IPythonKernel):
         request = parent or self.get_parent(channel)
         if status != "busy" or request.get("header", {}).get("msg_type") != "execute_request":
             super()._publish_status(status, channel, parent)
+
+
+def _ignore_interrupts() -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:

@@ -33,6 +33,11 @@ def cancel_path(layout: Layout, number: int) -> str:
     return os.path.join(layout.sockets, f"cancel-{number}")
 
 
+def interrupted_path(layout: Layout) -> str:
+    """Lists the cells that were interrupted, for those that had not begun and so missed the signal."""
+    return os.path.join(layout.sockets, "interrupted")
+
+
 class Operations:
     def __init__(self, shell: Any, layout: Layout, progress_descriptor: int) -> None:
         self._shell, self._layout, self._progress = shell, layout, progress_descriptor
@@ -64,6 +69,13 @@ class Operations:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(cancel_path(self._layout, number))
+
+    def was_interrupted(self, cell: str) -> bool:
+        try:
+            with open(interrupted_path(self._layout)) as file:
+                return cell in file.read().splitlines()
+        except OSError:
+            return False
 
     def _stop_if_cancelled(self) -> None:
         if self._running is not None and os.path.exists(cancel_path(self._layout, self._running)):

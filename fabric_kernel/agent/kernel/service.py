@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path
+from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path, interrupted_path
 from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.agent.kernel.process import KernelProcess
 from fabric_kernel.agent.processes import descendants, send_signal
@@ -36,7 +36,9 @@ class Service:
         self._replies: dict[str, asyncio.Future[Any]] = {}
         self._progress: dict[bytes, Channel] = {}
         self._iopub_works = asyncio.Event()
-        self._cell: dict[str, Any] | None = None
+        self._cells: list[str] = []
+        """The ids of unanswered cells. The first is running, or about to."""
+        self._interrupted: list[str] = []
         self._count = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -50,7 +52,7 @@ class Service:
                 await asyncio.shield(old.ended)
             if not self._process:
                 await self._launch()
-        return {"info": self._info, "count": self._count, "cell": self._cell}
+        return {"info": self._info, "count": self._count, "cell": next(iter(self._cells), None)}
 
     async def attach(self, channel: Channel) -> None:
         """Exchange Jupyter messages until the host finishes, or another host attaches."""
@@ -65,10 +67,18 @@ class Service:
         """Put a mark behind the output so far, by which the host knows that it has caught up."""
         self._output.event(mark=True)
 
-    async def interrupt(self, channel: Channel) -> None:
+    async def interrupt(self, channel: Channel, cells: list[str] | None = None) -> None:
+        """Stop these cells, even those that have not begun. Without any, stop whatever runs."""
         if self._process:
-            self._process.interrupt()
+            self._mark_interrupted(cells or [])
+            if not cells or (self._cells and self._cells[0] in cells):
+                self._process.interrupt()
             self._output.skip_backlog()
+
+    def _mark_interrupted(self, cells: list[str]) -> None:
+        self._interrupted = cells
+        with contextlib.suppress(OSError), open(interrupted_path(self._agent.layout), "w") as file:
+            file.write("\n".join(cells))
 
     async def activity(self, channel: Channel) -> dict[str, Any]:
         """Whether a cell runs, and how many processes cells have left in the background."""
@@ -137,7 +147,7 @@ class Service:
             return
         self._process.send(parts)
         if b'"execute_request"' in parts[1]:
-            self._cell = json.loads(parts[1])
+            self._cells.append(json.loads(parts[1]).get("msg_id"))
             self._count = json.loads(parts[3]).get("fabric", {}).get("count", self._count)
             self._idle.clear()
 
@@ -152,10 +162,17 @@ class Service:
             if b'"comm_' not in header:
                 return
         elif socket == b"shell" and b'"execute_reply"' in header:
-            self._cell = None
-            self._idle.set()
+            self._on_cell_end(json.loads(parent).get("msg_id"))
         if parent != b"{}" or not (b'"status"' in header or b'"iopub_welcome"' in header):
             self._output.add(parts)
+
+    def _on_cell_end(self, cell: str) -> None:
+        if cell in self._cells:
+            self._cells.remove(cell)
+        if cell in self._interrupted:  # The parts of a cell that `%fabric` lines split share its id.
+            self._mark_interrupted([other for other in self._interrupted if other != cell])
+        if not self._cells:
+            self._idle.set()
 
     def _on_progress(self, line: bytes) -> None:
         number, _, text = line.partition(b" ")
@@ -163,7 +180,7 @@ class Service:
             channel.send_nowait(text)
 
     def _on_end(self, process: KernelProcess) -> None:
-        self._cell = None
+        self._cells.clear()
         self._idle.set()
         if process is self._process:
             self._process = None

@@ -51,6 +51,8 @@ class Session:
         self._resend: deque[_Sent] = deque()
         self._reader = FrameReader()
         self._read_since_ack = 0
+        # On a slow uplink the host's pings wait behind its data, and only receipts show that the agent lives.
+        self._ack_every = frames.MAX_PAYLOAD if on_open else _ACK_EVERY
         self._signal: int | None = None
         self._failure: BaseException | None = None
 
@@ -90,7 +92,7 @@ class Session:
                 self.received = sequence
                 self._dispatch(kind, number, payload)
             self._read_since_ack += len(payload) + FRAME_COST
-            if kind == frames.PING or self._read_since_ack > _ACK_EVERY:
+            if kind == frames.PING or self._read_since_ack > self._ack_every:
                 self._signal = self._signal or frames.ACK
                 self.wake()
 
