@@ -4,6 +4,7 @@ It reads one JSON job a line, and answers each with a line. A job is a workspace
 """
 
 import contextlib
+import gc
 import hashlib
 import importlib
 import io
@@ -55,7 +56,7 @@ def run_step(shell, store, step, job):
     saved = step["saved"] if isinstance(step["saved"], dict) else store.saves[step["saved"]]
     store.listed, announced = set(saved["chunks"]), []
     report = state.load(shell, saved, store, replace=step.get("replace", True), on_variable=announced.append)
-    store.reports.append((report["not_carried"], report["notices"]))
+    store.reports += [f"{lost['name']}: {lost['reason']}" for lost in report["not_carried"]]
     return report | {"announced": announced}
 
 
@@ -65,11 +66,11 @@ def run_job(shell, job):
     os.environ.update(job["environment"])
     shell.store = store = Store(job["store"])
     store.saves, store.reports = [], []
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with contextlib.redirect_stdout(io.StringIO()):
         try:
             return {"results": [run_step(shell, store, step, job) for step in job["steps"]]}
         except BaseException:
-            return {"error": traceback.format_exc() + output.getvalue()[-1500:] + str(store.reports)}
+            return {"error": f"{traceback.format_exc(-3)}Lost: {store.reports}"}
 
 
 def main():
@@ -82,6 +83,8 @@ def main():
 
     importlib.import_module("fabric_kernel.agent.state.loading")
     sys.path[0] = ""
+    # A fork would otherwise copy most of the memory, only to look for garbage in it.
+    gc.disable()
     for name in sys.argv[1:]:
         importlib.import_module(name)
     InteractiveShell.enable_gui = lambda self, gui=None: None

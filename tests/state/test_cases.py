@@ -14,13 +14,13 @@ ONLY_HERE = {"torch", "ipywidgets"}
 def move(notebook, case, first, *others):
     """The check comes after one more save, and so shows that saving harms nothing."""
     (saved,) = notebook.run(*case["setup"], SAVE, python=first, needs=case["needs"])
-    lost = []
+    lost = {}
     for number, python in enumerate(others, 1):
         check = [case["check"]] if number == len(others) else []
         report, saved = notebook.run(load(saved), SAVE, *check, python=python, needs=case["needs"])
-        lost += report["not_carried"]
+        lost |= {entry["name"]: entry["reason"] for entry in report["not_carried"] + saved["not_carried"]}
+        assert sorted(lost) == sorted(case["lost"]), str(lost)
         assert not [notice for notice in report["notices"] if "ot carried" in notice]
-    assert sorted(entry["name"] for entry in lost) == sorted(case["lost"]), lost
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])

@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import compress, islice, repeat
 from operator import is_
 from typing import Any
@@ -184,11 +184,14 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(saving: Saving, segment: list[Any], copied: bool) -> tuple[Data, list[Any]] | None:
+def pack(
+    saving: Saving, segment: list[Any], copied: bool, unmade: Container[int]
+) -> tuple[Data, list[Any]] | None:
     """The pickled segment and the objects left outside it, or None if each item must be followed."""
     try:
         survey = _Survey(saving, segment, copied)
-        if survey.may_hash_the_unfinished():
+        # A cycle through an object that is yet to be made needs a link in it that can be made first.
+        if survey.may_hash_the_unfinished() or any(map(unmade.__contains__, survey.outside)):
             return None
         outside = list(survey.outside.values())
         stream = Stream(saving.store)

@@ -16,7 +16,7 @@ HINTS = (
     ".create_function(",
     ".create_aggregate(",
     "duckdb.",
-    ".register(",
+    ".register",
     " temp ",
     " temporary ",
 )

@@ -182,7 +182,7 @@ class Writer:
             return
         for segment in bulk.segments(items.columns):
             yield items.how
-            if packed := bulk.pack(self._saving, segment, items.copied):
+            if packed := bulk.pack(self._saving, segment, items.copied, self._unmade):
                 data, outside = packed
                 yield data
                 yield from outside

@@ -34,6 +34,10 @@ def _is_packed(values: Any) -> bool:
     return values.flags.c_contiguous or values.flags.f_contiguous
 
 
+def _has_plain_memory(values: Any) -> bool:
+    return values.dtype.kind == "O" or (values.dtype.kind != "T" and not values.dtype.hasobject)
+
+
 def start_of(values: Any) -> int:
     return values.__array_interface__["data"][0]
 
@@ -131,7 +135,7 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     kind = None if type(values) is ndarray else type(values)
     if kind and any(PICKLE_HOOKS & vars(base).keys() for base in kind.__mro__[: kind.__mro__.index(ndarray)]):
         return None
-    if values.dtype.kind == "T" or (values.dtype.hasobject and values.dtype.kind != "O"):
+    if not _has_plain_memory(values):
         return None
     saving.modules.add("numpy")
     recipe = _memory(saving, values, kind)
@@ -142,16 +146,13 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     return recipe
 
 
-@builder
-def masked_array(kind: Any, data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
-    import numpy
-
-    return numpy.ma.MaskedArray.__new__(kind, data, mask, fill_value=fill_value, hard_mask=is_hard)
-
-
 @reducer("numpy.MaskedArray")
-def _masked(saving: Saving, values: Any) -> Recipe:
-    return Recipe(masked_array, type(values), values.data, values._mask, values._fill_value, values.hardmask)
+def _masked(saving: Saving, values: Any) -> Recipe | None:
+    if not _has_plain_memory(values):
+        return None
+    recipe = _memory(saving, values, type(values))
+    recipe.steps += attribute_steps(saving, values)
+    return recipe
 
 
 @reducer("numpy.dtype", subclasses=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
+import operator
 import types
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +16,7 @@ from fabric_kernel.agent.state.kinds import generated, references
 from fabric_kernel.agent.state.kinds.containers import new_tuple
 from fabric_kernel.agent.state.kinds.functions import annotation_steps, is_from_notebook
 from fabric_kernel.agent.state.kinds.instances import HEAP_TYPE, IMMUTABLE_TYPE, is_written_in_python
-from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, kind_name, optional, reducer
+from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call, kind_name, optional, reducer
 
 MADE_BY_PYTHON = frozenset(
     [
@@ -28,7 +30,7 @@ MADE_BY_PYTHON = frozenset(
             "_abc_impl",
         ),
         *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
-        *("__static_attributes__", "__protocol_attrs__", "__non_callable_proto_members__"),
+        *("__firstlineno__", "__static_attributes__", "__protocol_attrs__", "__non_callable_proto_members__"),
     ]
 )
 METHOD_KINDS = (types.FunctionType, classmethod, staticmethod, property)
@@ -52,7 +54,9 @@ def new_class(meta: Any, name: str, bases: tuple[type, ...], *names_and_values: 
     namespace = dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
     ancestors = dict.fromkeys(kind for base in bases for kind in base.__mro__[:-1])
     hooked = [kind for kind in ancestors if "__init_subclass__" in vars(kind) and kind.__flags__ & HEAP_TYPE]
-    library_meta = next(kind for kind in meta.__mro__ if references.name_of(kind))
+    library_meta = next(
+        kind for kind in meta.__mro__ if references.name_of(kind) or not is_written_in_python(kind)
+    )
     plain_meta: Any = abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type
     if not generated.is_model(bases):
         # A library may keep a register of its subclasses, but may also refuse one that is still empty.
@@ -78,6 +82,15 @@ def register_virtual(kind: abc.ABCMeta, subclass: type | None) -> None:
         abc.ABCMeta.register(kind, subclass)
 
 
+@builder
+def finish_protocol(kind: Any) -> None:
+    """Since Python 3.12, a protocol lists its members as it is made, which was when it was empty."""
+    if "__protocol_attrs__" in vars(kind):
+        kind.__protocol_attrs__ = typing._get_protocol_attrs(kind)  # type: ignore[attr-defined]
+    if vars(kind).get("_is_runtime_protocol"):
+        typing.runtime_checkable(kind)
+
+
 def virtual_subclasses(kind: type) -> list[type]:
     registry = abc._get_dump(kind)[0] if "_abc_impl" in vars(kind) else ()  # type: ignore[attr-defined]
     return sorted(filter(None, (reference() for reference in registry)), key=kind_name)
@@ -85,7 +98,7 @@ def virtual_subclasses(kind: type) -> list[type]:
 
 def _is_made_with_class(kind: type, name: str, member: Any) -> bool:
     if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
-        return member.__objclass__ is kind
+        return member.__objclass__ is kind or name in MADE_BY_PYTHON
     if name in ("__init__", "__subclasshook__"):
         return getattr(getattr(member, "__func__", member), "__module__", None) == "typing"
     return name in MADE_BY_PYTHON or type(member).__name__ == "CField"
@@ -96,7 +109,9 @@ def _skeleton(kind: type) -> Recipe:
     for name in ("__slots__", "__orig_bases__", "_type_", "_length_"):
         if name in vars(kind):
             namespace += [name, vars(kind)[name]]
-    return Recipe(new_class, type(kind), kind.__name__, Recipe(new_tuple, *kind.__bases__), *namespace)
+    # An inherited metaclass need have no name of its own.
+    meta = Recipe(call, type, kind.__base__) if type(kind) is type(kind.__base__) else type(kind)
+    return Recipe(new_class, meta, kind.__name__, Recipe(new_tuple, *kind.__bases__), *namespace)
 
 
 def _by_value(saving: Saving, kind: type) -> Recipe:
@@ -112,19 +127,24 @@ def _by_value(saving: Saving, kind: type) -> Recipe:
     ordered = sorted(members.items(), key=lambda item: not isinstance(item[1], METHOD_KINDS))
     recipe.steps += [(set_member, name, member) for name, member in ordered]
     recipe.steps += annotation_steps(kind) + last_steps
+    if members.get("_is_protocol"):
+        recipe.steps.append((finish_protocol,))
     recipe.steps += [(register_virtual, Recipe(optional, subclass)) for subclass in virtual_subclasses(kind)]
     return recipe
 
 
 @reducer("builtins.type", subclasses=True)
 def _class(saving: Saving, kind: type) -> Recipe:
+    if kind_name(type(kind)) == "_ctypes.PyCArrayType" and kind.__bases__[0].__name__ == "Array":
+        element, length = vars(kind)["_type_"], vars(kind)["_length_"]
+        return Recipe(call, operator.mul, element, length, keeps_identity=False)
     if not is_from_notebook(saving, kind):
         if name := references.name_of(kind):
             return references.by_name(saving, *name)
         for home in ("types", kind.__module__):
             if references.is_importable(home) and (alias := references.name_in(home, kind)):
                 return references.by_name(saving, home, alias)
-        if recipe := references.by_replaced_name(saving, kind) or generated.reduce_specialised(kind):
+        if recipe := references.by_replaced_name(saving, kind):
             return recipe
     if kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
         raise Unmovable(f"the built-in class {kind.__name__}, which no module has")

@@ -208,7 +208,7 @@ def _duckdb(saving: Saving, connection: Any) -> Recipe:
         (path, is_readonly), *attached = cursor.execute(query).fetchall()
         steps = [] if path else [_export_duckdb(saving, cursor)]
     _warn_of_functions(saving)
-    if attached or saving.facts.hints.keys() & {".register(", " temp ", " temporary "}:
+    if attached or saving.facts.hints.keys() & {".register", " temp ", " temporary "}:
         saving.notice("DuckDB's temporary tables, registered frames and attached databases stay behind.")
     if "duckdb." in saving.facts.hints and not path and connection is duckdb.default_connection():
         return Recipe(default_duckdb_connection, steps=steps)

@@ -12,7 +12,7 @@ from fabric_kernel.agent.state.context import Context, Saving
 from fabric_kernel.agent.state.kinds import references
 from fabric_kernel.agent.state.kinds.code import global_names, reduce_code
 from fabric_kernel.agent.state.kinds.containers import new_tuple
-from fabric_kernel.agent.state.kinds.instances import attribute_steps
+from fabric_kernel.agent.state.kinds.instances import add_attributes
 from fabric_kernel.agent.state.recipes import (
     Recipe,
     attribute,
@@ -138,7 +138,10 @@ def _function(saving: Saving, function: types.FunctionType) -> Recipe:
         steps.append((set_attribute, "__defaults__", Recipe(new_tuple, *function.__defaults__)))
     if function.__kwdefaults__:
         steps.append((set_attribute, "__kwdefaults__", function.__kwdefaults__))
-    steps += global_steps + attribute_steps(saving, function) + annotation_steps(function)
+    for name, value in vars(function).items():
+        # A wrapper that calls the original has it in its closure too.
+        steps.append((add_attributes, name, Recipe(optional, value) if name == "__wrapped__" else value))
+    steps += global_steps + annotation_steps(function)
     return Recipe(new_function, reduce_code(saving, code, function.__globals__), names, *closure, steps=steps)
 
 

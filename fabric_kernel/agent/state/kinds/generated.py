@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import inspect
 import operator
 import types
 import typing
@@ -106,17 +105,12 @@ def _field(saving: Saving, field: Any) -> Recipe:
 def _is_dataclass_method(member: Any) -> bool:
     if not isinstance(member, types.FunctionType):
         return False
-    is_compiled = inspect.unwrap(member).__code__.co_filename == "<string>" and member.__name__.startswith(
-        "__"
+    # The former wrap `__repr__`, or are used as they are. Python 3.10 has no `co_qualname`.
+    return member.__globals__.get("__name__") in ("dataclasses", "reprlib") or (
+        member.__code__.co_filename == "<string>"
+        and member.__name__.startswith("__")
+        and "__create_fn__" in getattr(member.__code__, "co_qualname", "__create_fn__")
     )
-    return member.__globals__ is vars(dataclasses) or (
-        is_compiled and "__create_fn__" in _compiled_name(member)
-    )
-
-
-def _compiled_name(member: Any) -> str:
-    # Python 3.10 doesn't keep the name that code was compiled under.
-    return getattr(inspect.unwrap(member).__code__, "co_qualname", "__create_fn__")
 
 
 def take_dataclass_methods(kind: Any, members: dict[str, Any]) -> list[Any]:
@@ -124,6 +118,9 @@ def take_dataclass_methods(kind: Any, members: dict[str, Any]) -> list[Any]:
     if "__dataclass_params__" not in members:
         return []
     parameters = members.pop("__dataclass_params__")
+    if "__pydantic_validator__" in members:
+        # It holds the generated `__init__`, which pydantic has replaced.
+        members.pop("__signature__", None)
     names = [name for name, member in members.items() if _is_dataclass_method(member)]
     for name in names:
         del members[name]
@@ -185,10 +182,3 @@ def compile_model(loading: Loading, kind: Any) -> None:
             set_cached_generic_type(origin["origin"], arguments, kind, origin["origin"], arguments)
 
     loading.later(rebuild)
-
-
-def reduce_specialised(kind: Any) -> Recipe | None:
-    """Classes that a library makes on demand, and remembers."""
-    if kind_name(type(kind)) == "_ctypes.PyCArrayType":
-        return Recipe(call, operator.mul, kind._type_, kind._length_, keeps_identity=False)
-    return None

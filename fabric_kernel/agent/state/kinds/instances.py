@@ -175,11 +175,12 @@ def _constant_name(saving: Saving, value: Any) -> Recipe | None:
 
 def reduce_instance(saving: Saving, value: Any) -> Recipe:
     kind = type(value)
-    if constant := _constant_name(saving, value):
+    base = layout_of(saving, kind).base
+    if base and (constant := _constant_name(saving, value)):
         return constant
     if type(kind).__hash__ is not None and (registered := copyreg.dispatch_table.get(kind)):
         return from_reduction(saving, value, registered(value))
-    if base := layout_of(saving, kind).base:
+    if base:
         return _by_layout(saving, value, base)
     return from_reduction(saving, value, kind.__reduce_ex__(value, PROTOCOL))
 

@@ -24,6 +24,8 @@ PROCESS_FIXTURES = {
 }
 SHELL_FIXTURES = ("user_ns", "user_module", "kernel", "config", "events", "history_manager", "display_pub")
 
+OLDER_NAMES = {("enum", "EnumType"): "EnumMeta"}
+
 # What modules held under these names before a cell replaced it.
 originals: dict[tuple[str, str], Any] = {}
 
@@ -107,7 +109,7 @@ def _sentinels(saving: Saving) -> dict[int, tuple[str, str]]:
 
 def by_name(saving: Saving, module: str, path: str) -> Recipe:
     saving.modules.add(module)
-    return Recipe(imported, module, path, keeps_identity=False)
+    return Recipe(imported, module, OLDER_NAMES.get((module, path), path), keeps_identity=False)
 
 
 def by_replaced_name(saving: Saving, value: Any) -> Recipe | None:

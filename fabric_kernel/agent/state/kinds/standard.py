@@ -29,6 +29,7 @@ from fabric_kernel.agent.state.recipes import (
     call_method,
     kind_name,
     reducer,
+    set_attribute,
 )
 
 # A copy of any of these would look alive, and not be.
@@ -87,9 +88,10 @@ def _condition(saving: Saving, condition: Any) -> Recipe:
     return Recipe(call, threading.Condition, condition._lock)
 
 
-@reducer("_thread._local")
+@reducer("_thread._local", subclasses=True)
 def _local(saving: Saving, local: Any) -> Recipe:
-    return Recipe(call, threading.local, steps=[(add_attributes, *itertools.chain(*vars(local).items()))])
+    steps = [(set_attribute, *item) for item in vars(local).items()]
+    return Recipe(new_instance, type(local), threading.local, steps=steps)
 
 
 @reducer("queue.Queue", subclasses=True)
@@ -237,3 +239,22 @@ def _handler(saving: Saving, handler: Any) -> Recipe:
 @builder
 def start_handler(handler: Any) -> None:
     sys.modules["logging"].Handler.__init__(handler)
+
+
+@builder
+def complete_parser(part: Any) -> None:
+    """Adds the attributes that this Python's argparse has, and the other's hadn't."""
+    argparse = sys.modules["argparse"]
+    fresh = argparse.Action([], "") if isinstance(part, argparse.Action) else argparse.ArgumentParser()
+    for name, default in vars(fresh).items():
+        vars(part).setdefault(name, default)
+
+
+@reducer("argparse.Action", "argparse.ArgumentParser", subclasses=True)
+def _parser(saving: Saving, part: Any) -> Recipe:
+    return Recipe(new_instance, type(part), steps=[*attribute_steps(saving, part), (complete_parser,)])
+
+
+@reducer("builtins.getset_descriptor", "builtins.member_descriptor")
+def _descriptor(saving: Saving, descriptor: Any) -> Recipe:
+    return Recipe(attribute, descriptor.__objclass__, descriptor.__name__, keeps_identity=False)

@@ -156,7 +156,7 @@ def _capture_module_data(saving: Saving) -> dict[str, Any]:
 
 
 def _capture_registrations(saving: Saving) -> list[tuple[type, type]]:
-    if ".register(" not in saving.facts.hints:
+    if ".register" not in saving.facts.hints:
         return []
     homes = [sys.modules[name] for name in ("collections.abc", "numbers") if name in sys.modules]
     kinds = [kind for home in homes for kind in vars(home).values() if isinstance(kind, type)]
