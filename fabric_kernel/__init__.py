@@ -1,14 +1,15 @@
 """Run notebook cells in a sandbox, and move them between machines with their state.
 
 This file also travels to every sandbox with the agent, so it imports nothing until asked.
+Nor `typing`: under `python -m`, a file of that name in the current folder would be run in its place.
 """
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from fabric_kernel.agent.state import register_reducer
     from fabric_kernel.errors import FabricError
     from fabric_kernel.sandbox.api import AsyncSandbox, Sandbox
@@ -24,7 +25,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
@@ -42,12 +43,12 @@ def __dir__() -> list[str]:
     return [*globals(), *_HOMES]
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "Any") -> None:
     """`%load_ext fabric_kernel`. On the Fabric kernel it does nothing, so one notebook runs on both."""
     if not getattr(shell, "is_fabric_sandbox", False):
         importlib.import_module(f"{__name__}.extension").load(shell)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "Any") -> None:
     if not getattr(shell, "is_fabric_sandbox", False):
         importlib.import_module(f"{__name__}.extension").unload(shell)

@@ -11,44 +11,26 @@ from fabric_kernel.commands.reports import way_back
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.commands.status import describe, place_facts
 from fabric_kernel.config.quantities import parse_duration
-from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.reporting import format_duration
 from fabric_kernel.sandbox.ending import stays_running
-from fabric_kernel.sandbox.records import Record, all_records, find_record
+from fabric_kernel.sandbox.inventory import Inventory, describe_record, take_inventory
+from fabric_kernel.sandbox.keeping import time_when_detached
+from fabric_kernel.sandbox.records import Record, find_record
 from fabric_kernel.sandbox.release import stop_recorded
 from fabric_kernel.supervisor import moves
 
-_KEEP_BILLED = 3600.0
-_KEEP_FREE = 24 * 3600.0
-
 
 def time_to_keep(record: Record, stated: str | None) -> float:
-    """How long a sandbox runs on its own: the time stated, else a default that is short if billed."""
-    if stated:
-        return parse_duration(stated)
-    return record.target.keep_running or (
-        _KEEP_BILLED if load_provider(record.target.provider).billed else _KEEP_FREE
-    )
+    return parse_duration(stated) if stated else time_when_detached(record)
 
 
-def describe_record(record: Record) -> dict[str, Any]:
-    return {
-        "id": record.id,
-        "provider": record.target.provider,
-        "target": record.target.label,
-        "name": record.target.name,
-        "status": "stray" if record.is_stray else record.status,
-        "kept": record.kept,
-        "owner": record.owner if record.owner_lives else None,
-        "workspace": record.workspace,
-        "age_seconds": round(time.time() - record.created, 1),
-        "ends_in_seconds": record.until and round(record.until - time.time(), 1),
-    }
+def unasked(found: Inventory) -> list[str]:
+    return [f"{name} could not be asked for strays. {why}" for name, why in found.problems.items()]
 
 
-def list_card(sandboxes: list[dict[str, Any]]) -> Card:
+def _list_card(sandboxes: list[dict[str, Any]], notes: list[str]) -> Card:
     def ends(each: dict[str, Any]) -> str:
-        if each["status"] == "stray":
+        if each["status"] in ("stray", "gone"):
             return "with `fabric gc`"
         if each["kept"]:
             left = each["ends_in_seconds"]
@@ -65,16 +47,17 @@ def list_card(sandboxes: list[dict[str, Any]]) -> Card:
         )
         for each in sandboxes
     ]
-    return Card(
-        "Sandboxes" if rows else "No sandbox is running", [Table(("id", "on", "status", "age", "ends"), rows)]
-    )
+    table = Table(("id", "on", "status", "age", "ends"), rows)
+    return Card("Sandboxes" if rows else "No sandbox is running", [table], notes)
 
 
 async def _list(call: Call) -> Result:
     box = await call.supervisor.started()
     current = box and box.id
-    sandboxes = [describe_record(record) | {"current": record.id == current} for record in all_records()]
-    return Result({"sandboxes": sandboxes}, list_card(sandboxes))
+    call.site.reporter.progress("Asking the providers")
+    found = await take_inventory(call.site.root)
+    sandboxes = [each | {"current": each["id"] == current} for each in found.describe()]
+    return Result({"sandboxes": sandboxes, "problems": found.problems}, _list_card(sandboxes, unasked(found)))
 
 
 def detached(record: Record) -> Result:
@@ -107,33 +90,47 @@ async def _attach(call: Call) -> Result:
     return Result(data, Card(f"Cells now run on {record.target.label}", [facts(**place_facts(data))], notes))
 
 
+def _stopped(call: Call, record: Record, notes: list[str]) -> Result:
+    if record.machine.persistent and not call.has("delete"):
+        notes = [stays_running(record), *notes]
+    data = {"stopped": [record.id], "id": record.id, "provider": record.target.provider, "status": "stopped"}
+    return Result(data, Card(f"Sandbox {record.id} on {record.target.label} is stopped", notes=notes))
+
+
+async def stop_other(call: Call, record: Record) -> Result:
+    """End a sandbox that is not this process's current one."""
+    await stop_recorded(call.site, record, even_persistent=call.has("delete"))
+    return _stopped(call, record, [])
+
+
 async def _stop(call: Call) -> Result:
     box, named = await call.supervisor.started(), call.get("id")
     record = find_record(named) if named else box.record if box else None
     if record is None:
         return Result({"stopped": []}, Card("No sandbox is running for this notebook"))
-    notes = [stays_running(record)] if record.machine.persistent and not call.has("delete") else []
-    if box and box.id == record.id:
-        notes += way_back(await moves.stop(call.supervisor, even_persistent=call.has("delete")))
-    else:
-        await stop_recorded(call.site, record, even_persistent=call.has("delete"))
-    data = {"stopped": [record.id], "id": record.id, "provider": record.target.provider, "status": "stopped"}
-    return Result(data, Card(f"Sandbox {record.id} on {record.target.label} is stopped", notes=notes))
+    if not (box and box.id == record.id):
+        return await stop_other(call, record)
+    before = await moves.stop(call.supervisor, even_persistent=call.has("delete"))
+    return _stopped(call, record, way_back(before))
 
 
+DETACH = Command(
+    "detach",
+    "leave this sandbox running on its own",
+    _detach,
+    (Argument("duration", optional=True),),
+    (Flag("for", "how long: by default 1h where it is billed, else 24h", "DURATION", aliases=("--ttl",)),),
+)
+STOP = Command(
+    "stop",
+    "end this sandbox, or another",
+    _stop,
+    (Argument("id", "sandbox", optional=True),),
+    (Flag("delete", "also delete a machine that you named, which otherwise stays"),),
+)
 COMMANDS = (
-    Command("list", "the live sandboxes", _list),
-    Command(
-        "detach",
-        "leave this sandbox running on its own",
-        _detach,
-        (Argument("duration", optional=True),),
-        (
-            Flag(
-                "for", "how long: by default 1h where it is billed, else 24h", "DURATION", aliases=("--ttl",)
-            ),
-        ),
-    ),
+    Command("list", "the live sandboxes, and strays", _list),
+    DETACH,
     Command(
         "attach",
         "go back to a sandbox that was left running",
@@ -141,11 +138,5 @@ COMMANDS = (
         (Argument("id", "sandbox"),),
         (Flag("force", "take it even if another kernel is using it"),),
     ),
-    Command(
-        "stop",
-        "end this sandbox, or another",
-        _stop,
-        (Argument("id", "sandbox", optional=True),),
-        (Flag("delete", "also delete a machine that you named, which otherwise stays"),),
-    ),
+    STOP,
 )

@@ -24,5 +24,5 @@ async def keep_new(claim: Claim) -> float | None:
     seconds = provider.target.ttl or (_BILLED_SECONDS if provider.billed or provider.leased else None)
     if seconds and provider.leased:
         await provider.renew(claim.machine, seconds + LAST_WORDS)
-    claim.record.update(kept=True, until=seconds and time.time() + seconds)
+    claim.record.update(kept=True, until=claim.record.ttl_ends or (seconds and time.time() + seconds))
     return seconds

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from fabric_kernel.agent.commands import STDERR, STDIN
+from fabric_kernel.agent.commands import RESIZE, SIZE, STDERR, STDIN
 from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.errors import SandboxError
+from fabric_kernel.errors import FabricError, SandboxError
 from fabric_kernel.link import Link
 
-OnOutput = Callable[[str, bytes], None]
-"""Gets "stdout" or "stderr", and the next bytes of it."""
+OnOutput = Callable[[str, bytes], Awaitable[None] | None]
+"""Gets "stdout" or "stderr", and the next bytes of it. The command waits for what it returns."""
+_KILL_SECONDS = 5.0
+
+
+class Size(NamedTuple):
+    rows: int
+    columns: int
 
 
 def in_shell(command: str) -> list[str]:
@@ -38,14 +46,18 @@ async def run_command(
     *,
     cwd: str | None = None,
     env: Mapping[str, str] | None = None,
-    stdin: AsyncIterator[bytes] | None = None,
+    stdin: AsyncIterator[bytes | Size] | None = None,
+    terminal: Size | None = None,
 ) -> int:
     """Returns the exit code. Cancelling ends the command and all that it started."""
-    with link.channel("exec.run", argv=list(argv), cwd=cwd, env=dict(env or {})) as channel:
+    with link.channel(
+        "exec.run", argv=list(argv), cwd=cwd, env=dict(env or {}), terminal=terminal
+    ) as channel:
         feeding = asyncio.create_task(_feed(channel, stdin))
         try:
             async for message in channel:
-                on_output("stderr" if message[:1] == STDERR else "stdout", message[1:])
+                if writing := on_output("stderr" if message[:1] == STDERR else "stdout", message[1:]):
+                    await writing
         finally:
             feeding.cancel()
             await asyncio.gather(feeding, return_exceptions=True)
@@ -55,8 +67,14 @@ async def run_command(
     return code
 
 
-async def _feed(channel: Channel, stdin: AsyncIterator[bytes] | None) -> None:
+async def after_kill(link: Link) -> None:
+    """Wait until the agent has acted on a `run_command` that was cancelled."""
+    with contextlib.suppress(FabricError, TimeoutError):
+        await asyncio.wait_for(link.call("kernel.activity"), _KILL_SECONDS)
+
+
+async def _feed(channel: Channel, stdin: AsyncIterator[bytes | Size] | None) -> None:
     if stdin:
         async for data in stdin:
-            await channel.send(STDIN + data)
+            await channel.send(RESIZE + SIZE.pack(*data) if isinstance(data, Size) else STDIN + data)
     channel.finish()

@@ -125,7 +125,7 @@ class AsyncSandbox:
         on_stderr: OnText | None = None,
         on_result: OnResult | None = None,
     ) -> Execution:
-        """Python runs as a cell, whose variables stay; a timeout interrupts it. Other code runs as a program."""
+        """Python runs as a cell, which a timeout interrupts. Other languages run as a program."""
         check_timeout(timeout)
         collector = Collector(on_stdout, on_stderr, on_result)
         if language_named(language) != "python":

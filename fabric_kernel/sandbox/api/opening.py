@@ -17,7 +17,6 @@ from fabric_kernel.errors import ConflictError, NoPythonError, NotFoundError, Us
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.claim import LAST_WORDS
 from fabric_kernel.sandbox.handoff import hand_off
 from fabric_kernel.sandbox.keeping import keep_new
 from fabric_kernel.sandbox.records import Record, remove_unused_scratch
@@ -112,8 +111,8 @@ async def _resolve(site: Site, target: str | None, options: dict[str, Any]) -> T
 
 async def _keep(box: Box) -> None:
     try:
-        if seconds := await keep_new(box.claim):
-            await box.link.call("agent.end_after", seconds=seconds + LAST_WORDS)
+        await keep_new(box.claim)
+        await box.end_at(box.record.until)
     except BaseException:
         box.record.update(kept=False)
         await ending.discard(box)

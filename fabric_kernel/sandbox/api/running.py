@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
-from fabric_kernel.errors import FabricError, SandboxTimeoutError, UsageError
+from fabric_kernel.errors import SandboxTimeoutError, UsageError
 from fabric_kernel.sandbox.api.results import Execution, ExecutionError, Result
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode
-from fabric_kernel.sandbox.shell import as_text, run_command
+from fabric_kernel.sandbox.shell import after_kill, as_text, run_command
 
 OnText = Callable[[str], object]
 OnResult = Callable[[Result], object]
@@ -95,9 +94,7 @@ async def run_program(
     except TimeoutError:
         if not limit.expired():
             raise
-        with contextlib.suppress(FabricError, TimeoutError):
-            # The answer follows the kill.
-            await asyncio.wait_for(box.link.call("kernel.activity"), _INTERRUPT_SECONDS)
+        await after_kill(box.link)
         raise SandboxTimeoutError(
             f"The command timed out after {timeout:g} s, and was killed with all that it started. "
             "Give it a longer timeout, or end it with `&` to leave it running."

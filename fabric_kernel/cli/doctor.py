@@ -1,0 +1,82 @@
+"""`doctor`: what works here, and the fix for what does not."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+from fabric_kernel import __version__
+from fabric_kernel.cli import kernelspecs
+from fabric_kernel.commands.cards import Card, Table
+from fabric_kernel.commands.spec import Call, Command, Result
+from fabric_kernel.config.home import fabric_home, home_folder
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import FabricError
+from fabric_kernel.providers.registry import provider_names
+from fabric_kernel.reporting import Reporter
+from fabric_kernel.sandbox import starting
+from fabric_kernel.sandbox.choosing import ENGINES, open_provider, why_unusable
+from fabric_kernel.sandbox.site import Site
+
+
+async def provider_problems(names: list[str], root: Path) -> dict[str, str | None]:
+    """Engines on this computer are asked whether they run. No service is called."""
+
+    async def problem(name: str) -> str | None:
+        return (
+            why_unusable(name, root) or await open_provider(Target(name), root, Reporter()).engine_problem()
+        )
+
+    return dict(zip(names, await asyncio.gather(*map(problem, names)), strict=True))
+
+
+def _check_home() -> None:
+    with contextlib.suppress(OSError):
+        if os.access(home_folder(), os.W_OK):
+            return
+    raise FabricError(f"Fabric can't write to {fabric_home()}. Set FABRIC_HOME to a folder of yours.")
+
+
+async def _start_problem(site: Site, problems: dict[str, str | None]) -> tuple[str, str | None]:
+    """Where a kernel would start here, and why it could not."""
+    try:
+        target = await site.starting_target()
+        starting.check_target(site, target)
+    except FabricError as error:
+        return "", str(error)
+    problem = problems.get(target.provider) if target.provider in ENGINES else None
+    return f"a kernel starts on {target.label}", problem
+
+
+async def _doctor(call: Call) -> Result:
+    site = call.site
+    site.reporter.progress("Checking the providers")
+    _check_home()
+    checks: dict[str, tuple[str, str | None]] = {"home": (str(fabric_home()), None)}
+    problems = await provider_problems(provider_names(), site.root)
+    no_engine = all(problems.get(name, True) for name in ("bubblewrap", *ENGINES))
+    problems["local"] = "No engine works. `fabric setup` helps to get one." if no_engine else None
+    checks["workspace"] = await _start_problem(site, problems)
+    checks["kernelspec"] = "installed", kernelspecs.problem()
+    ordered = sorted(problems, key=lambda name: (bool(problems[name]), name))
+    data = {
+        "ok": checks["workspace"][1] is None,
+        "version": __version__,
+        "python": sys.executable,
+        "checks": [{"name": name, "ok": not why, "reason": why} for name, (_, why) in checks.items()],
+        "providers": [
+            {"name": name, "usable": not problems[name], "reason": problems[name]} for name in ordered
+        ],
+    }
+    tables = [
+        Table(None, [(name, "no" if why else "ok", why or fact) for name, (fact, why) in checks.items()]),
+        Table(None, [(n, "no" if problems[n] else "ok", problems[n] or "") for n in ordered], "Providers"),
+    ]
+    return Result(data, Card(f"Fabric {__version__} on Python {platform.python_version()}", tables))
+
+
+COMMANDS = (Command("doctor", "check this workspace and each provider, and give the fix", _doctor),)

@@ -1,0 +1,229 @@
+"""`create`, `exec`, `run`, `shell`, `detach` and `stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+
+from fabric_kernel.cli import machines
+from fabric_kernel.cli.console import Console, read_text
+from fabric_kernel.cli.executing import in_terminal, through_pipes
+from fabric_kernel.commands import lifetimes
+from fabric_kernel.commands.cards import Card
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
+from fabric_kernel.config.images import resolve_image, takes_oci_images
+from fabric_kernel.config.options import make_target, split_target
+from fabric_kernel.config.quantities import parse_duration
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import FabricError, NotFoundError, UnavailableError, UsageError
+from fabric_kernel.reporting import format_duration
+from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.choosing import settle
+from fabric_kernel.sandbox.inventory import describe_record
+from fabric_kernel.sandbox.keeping import keep_new
+from fabric_kernel.sandbox.languages import MAX_SOURCE_BYTES, language_named, script_for
+from fabric_kernel.sandbox.records import Record
+from fabric_kernel.sandbox.release import visit
+from fabric_kernel.sandbox.shell import in_shell
+
+_SHELL_IMAGE = "ubuntu"
+_BEST_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+
+_ID = Flag("id", "the sandbox, by id or name; by default this workspace's newest", "ID")
+_PROVIDER = Flag("provider", "the target", "TARGET", aliases=("-p",))
+_OF_PROVIDER = _PROVIDER._replace(help="choose among this provider's sandboxes")
+_HOW_TO_RUN = (
+    _ID,
+    _OF_PROVIDER,
+    Flag("new", "use a new sandbox and remove it afterwards, as any target option but --env does"),
+    Flag("cwd", "the folder in the sandbox to run in", "FOLDER"),
+    Flag("timeout", "kill it after this long, and exit with 124", "DURATION"),
+    Flag("no-stdin", "leave this process's input unread", aliases=("-n",)),
+)
+
+
+def _required_record(call: Call) -> Record:
+    if record := machines.chosen_record(call):
+        return record
+    which = f" on {split_target(call['provider'])[0]}" if call.has("provider") else ""
+    raise NotFoundError(f"This workspace has no sandbox{which}. `fabric create` starts one.")
+
+
+async def _create(call: Call) -> Result:
+    async with machines.new_workplace(call.site, await machines.chosen_target(call)) as (claim, place):
+        seconds = await keep_new(claim)
+        if isinstance(place, Box):
+            await place.end_at(claim.record.until)
+    record = claim.record
+    limit = f"for {format_duration(seconds)} (--ttl sets that), or " if seconds else ""
+    call.site.reporter.notice(f"It runs on {record.target.label} {limit}until `fabric stop {record.id}`.")
+    return Result(describe_record(record) | {"sandbox_id": record.id}, Card(record.id))
+
+
+@contextlib.asynccontextmanager
+async def _workplace(
+    call: Call, new_target: Callable[[Call], Awaitable[Target]] | None
+) -> AsyncIterator[tuple[machines.Workplace, dict[str, str]]]:
+    """The sandbox, and the variables that `--env` adds to those it has."""
+    site, console = call.site, call.supervisor.frontend
+    assert isinstance(console, Console)
+    async with contextlib.AsyncExitStack() as stack:
+        env: dict[str, str] = {}
+        if new_target is None:
+            env, _ = starting.environment_for(site, make_target("local", call.options, site.folder))
+            place = await stack.enter_async_context(machines.recorded_workplace(site, _required_record(call)))
+        elif call.has("id"):
+            raise UsageError("--id names a sandbox that exists, which takes no target option but --env.")
+        else:
+            _, place = await stack.enter_async_context(machines.new_workplace(site, await new_target(call)))
+        console.give_up_screen()
+        yield place, env
+
+
+def _wants_new(call: Call) -> bool:
+    return call.has("new") or any(name != "env" for name, _ in call.options)
+
+
+async def _execute(call: Call, argv: Sequence[str]) -> Result:
+    timeout = parse_duration(call["timeout"]) if call.has("timeout") else None
+    async with _workplace(call, machines.chosen_target if _wants_new(call) else None) as (place, env):
+        data = await through_pipes(
+            place,
+            argv,
+            cwd=call.get("cwd"),
+            env=env,
+            timeout=timeout,
+            collect=call.has("json"),
+            with_stdin=not call.has("no-stdin"),
+        )
+    return Result(data, None)
+
+
+async def _exec(call: Call) -> Result:
+    return await _execute(call, in_shell(call["command"]))
+
+
+async def _run(call: Call) -> Result:
+    language, code = language_named(call.get("language") or "python"), call.get("code")
+    if code is None and os.isatty(0):
+        raise UsageError("CODE is missing. Give it as an argument, or pipe it in.")
+    if code is None or code == "-":
+        code = await read_text(MAX_SOURCE_BYTES)
+    return await _execute(call, script_for(language, code))
+
+
+async def _shell_target(call: Call) -> Target:
+    """Ubuntu, where there are images and nothing names another."""
+    site = call.site
+    if call.has("provider"):
+        name, flags = split_target(call["provider"])
+        target = site.project().resolve(name, [*flags, *call.options])
+    else:
+        project = site.project()
+        target = project.starting_target(call.options) or project.resolve("local", call.options)
+    if target.image is None and takes_oci_images(target.provider) and not target.pod:
+        try:
+            return await settle(dataclasses.replace(target, image=resolve_image(_SHELL_IMAGE)), site.root)
+        except UnavailableError:
+            target = await settle(target, site.root)
+            site.reporter.notice(f"No container engine works, so this is {target.label}, not {_SHELL_IMAGE}.")
+    return await settle(target, site.root)
+
+
+async def _shell(call: Call) -> Result:
+    is_new = _wants_new(call) or not call.has("id")
+    async with _workplace(call, _shell_target if is_new else None) as (place, env):
+        if os.isatty(0) and sys.platform != "win32" and not call.has("json"):
+            return Result({"exit_code": await in_terminal(place, _BEST_SHELL, env)}, None)
+        data = await through_pipes(
+            place, _BEST_SHELL, cwd=None, env=env, timeout=None, collect=call.has("json"), with_stdin=True
+        )
+    return Result(data, None)
+
+
+async def _detach(call: Call) -> Result:
+    record = _required_record(call)
+    seconds = lifetimes.time_to_keep(record, call.get("duration") or call.get("for"))
+    if record.is_bare:
+        claim = starting.claim_on(call.site, record)
+        try:
+            await claim.keep(seconds)
+        finally:
+            await claim.let_go()
+    else:
+        async with visit(call.site, record) as box:
+            await ending.detach(box, seconds)
+    return lifetimes.detached(record)
+
+
+async def _stop(call: Call) -> Result:
+    if call.has("all") and call.has("id"):
+        raise UsageError("Give an id or --all, not both.")
+    records = machines.in_this_workspace(call) if call.has("all") else [machines.chosen_record(call)]
+    results, failures = [], []
+    for record in filter(None, records):
+        try:
+            results.append(await lifetimes.stop_other(call, record))
+        except FabricError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    if len(results) == 1:
+        return results[0]
+    cards = [result.card.text() for result in results if result.card]
+    title = "\n".join(cards) or "This workspace has no sandbox to stop"
+    return Result({"stopped": [result.data["id"] for result in results]}, Card(title))
+
+
+COMMANDS = (
+    Command(
+        "create",
+        "start a sandbox, print its id and leave it running",
+        _create,
+        (Argument("target", optional=True),),
+        (_PROVIDER,),
+        takes_options=True,
+    ),
+    Command(
+        "exec",
+        "run a shell command in a sandbox, and exit with its code",
+        _exec,
+        (Argument("command", "shell"),),
+        _HOW_TO_RUN,
+        takes_options=True,
+    ),
+    Command(
+        "run",
+        "run a program's source in a sandbox, and exit with its code",
+        _run,
+        (Argument("code", optional=True),),
+        (
+            Flag("language", "python, sh, bash, javascript, typescript, go or rust", "L", aliases=("-l",)),
+            *_HOW_TO_RUN,
+        ),
+        takes_options=True,
+    ),
+    Command(
+        "shell",
+        "a terminal in a new sandbox, which is removed at exit",
+        _shell,
+        flags=(_ID._replace(help="enter this sandbox instead, and leave it running"), _PROVIDER),
+        takes_options=True,
+    ),
+    dataclasses.replace(
+        lifetimes.DETACH,
+        summary="leave a sandbox running on its own, even in the middle of a cell",
+        run=_detach,
+        flags=(_ID, _OF_PROVIDER, *lifetimes.DETACH.flags),
+    ),
+    dataclasses.replace(
+        lifetimes.STOP,
+        summary="end a sandbox",
+        run=_stop,
+        flags=(_ID, _OF_PROVIDER, Flag("all", "every sandbox of this workspace"), *lifetimes.STOP.flags),
+    ),
+)

@@ -1,0 +1,115 @@
+"""`init`, `config` and `gc`: commands that need no sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fabric_kernel.agent.lifetime import remove_tree
+from fabric_kernel.commands.cards import Card, counted, facts, some_of
+from fabric_kernel.commands.lifetimes import unasked
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
+from fabric_kernel.config.folders import FILE_NAME
+from fabric_kernel.config.profiles import template
+from fabric_kernel.errors import ConflictError, FabricError
+from fabric_kernel.reporting import format_bytes
+from fabric_kernel.sandbox import sweeping
+from fabric_kernel.sandbox.choosing import why_unusable
+from fabric_kernel.sandbox.inventory import take_inventory
+
+
+async def _init(call: Call) -> Result:
+    path, text = call.site.folder / FILE_NAME, template(call.get("profile"))
+    if path.is_dir():
+        raise ConflictError(f"{path} is a folder. Run `fabric init` in a project's own folder.")
+    if call.has("force"):
+        path.unlink(missing_ok=True)  # Never write through a link.
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise ConflictError(f"{path} exists. Edit it, or add --force to replace it.") from None
+    return Result({"file": str(path), "profile": call.get("profile")}, Card(f"Wrote {path}"))
+
+
+async def _config(call: Call) -> Result:
+    project = call.site.project()
+    data = project.describe()
+    if data["provider"] is None:
+        default = "subprocess" if why_unusable("bubblewrap", project.root) else "bubblewrap"
+        data = project.describe("local" if data["image"] else default)
+    mounts = [f"{m['source']}:{m['destination']}{':ro' * m['read_only']}" for m in data["mounts"]]
+    env = [
+        f"{name} (forwarded)" if value is None else f"{name}={value}" for name, value in data["env"].items()
+    ]
+    shown = {key: value for key, value in data.items() if key not in ("file", "unconfirmed", "settings")}
+    shown |= {"mounts": mounts, "env": env, "targets": list(data["targets"])}
+    notes = [f"It {reason}." for reason in data["unconfirmed"]]
+    notes += ["It is not obeyed until you run `fabric allow`."] if notes else []
+    title = f"Settings from {data['file']}" if data["file"] else "There is no .fabric, so the defaults hold"
+    return Result(data, Card(title, [facts(**{key: _as_text(value) for key, value in shown.items()})], notes))
+
+
+def _as_text(value: Any) -> str | None:
+    match value:
+        case None:
+            return None
+        case bool():
+            return str(value).lower()
+        case list():
+            return ", ".join(":".join(item.values()) if isinstance(item, dict) else item for item in value)
+    return str(value)
+
+
+async def _gc(call: Call) -> Result:
+    site, dry = call.site, call.has("dry-run")
+    site.reporter.progress("Looking for strays")
+    found = await take_inventory(site.root)
+    jobs: dict[str, Callable[[], Awaitable[bool]]] = {
+        each.listing.machine.id: functools.partial(sweeping.end_unrecorded, each) for each in found.unrecorded
+    }
+    for record in found.records:
+        if record.is_stray or record.id in found.unlisted:
+            end = sweeping.end_stray if record.is_stray else sweeping.forget_if_gone
+            jobs[record.id] = functools.partial(end, site, record)
+    removed, failed = [], {}
+    for name, job in jobs.items():
+        site.reporter.progress(f"Removing {name}")
+        try:
+            if dry or await job():
+                removed.append(name)
+        except FabricError as error:
+            failed[name] = str(error)
+    folders = [str(path) for path in sweeping.leftover_folders(found.records)]
+    for folder in () if dry else folders:
+        await asyncio.to_thread(remove_tree, folder)
+    freed = 0 if dry else await asyncio.to_thread(site.store.collect)
+    summary = facts(
+        sandboxes=some_of(removed),
+        folders=counted(len(folders), "folder") if folders else None,
+        snapshot_data=format_bytes(freed) if freed else None,
+    )
+    title = ("Would remove" if dry else "Removed") if summary.rows else "Found nothing to remove"
+    notes = [f"{name} is still there. {why}" for name, why in failed.items()] + unasked(found)
+    data = {"removed": removed, "folders": folders, "bytes_freed": freed, "dry_run": dry, "failed": failed}
+    return Result(data | {"problems": found.problems, "ok": not failed}, Card(title, [summary], notes))
+
+
+COMMANDS = (
+    Command(
+        "init",
+        "write a .fabric here; the profiles are minimal, node, python and bun",
+        _init,
+        (Argument("profile", optional=True),),
+        (Flag("force", "replace the one that is here"),),
+    ),
+    Command("config", "the settings in force here", _config),
+    Command(
+        "gc",
+        "remove stray sandboxes, leftover folders and unused snapshot data",
+        _gc,
+        flags=(Flag("dry-run", "only say what would be removed"),),
+    ),
+)

@@ -1,0 +1,60 @@
+"""Removes what was left behind: strays of ours, and folders that no sandbox uses."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fabric_kernel.config.home import home_folder
+from fabric_kernel.errors import SandboxGoneError
+from fabric_kernel.sandbox import scratch, starting
+from fabric_kernel.sandbox.inventory import Unrecorded
+from fabric_kernel.sandbox.records import Record
+from fabric_kernel.sandbox.release import stop_recorded
+from fabric_kernel.sandbox.site import Site
+
+_YOUNG_SECONDS = 3600.0
+"""A folder is made before the record that names it."""
+
+
+async def end_stray(site: Site, record: Record) -> bool:
+    """Its last files come home first. Returns False if someone has taken it up meanwhile."""
+    if record.refresh() and not record.is_stray:
+        return False
+    await stop_recorded(site, record)
+    return True
+
+
+async def forget_if_gone(site: Site, record: Record) -> bool:
+    """A listing can lag, so the provider is asked about this very machine."""
+    claim = starting.claim_on(site, record)
+    try:
+        await claim.provider.attach(record.machine)
+    except SandboxGoneError:
+        claim.agent_ended = True
+        await claim.destroy()
+        return True
+    finally:
+        await claim.let_go()
+    return False
+
+
+async def end_unrecorded(found: Unrecorded) -> bool:
+    try:
+        await found.provider.destroy(found.listing.machine)
+    finally:
+        await found.provider.close()
+    return True
+
+
+def leftover_folders(records: list[Record]) -> Iterator[Path]:
+    used = {Path(record.workspace) for record in records}
+    for parent in ("sandboxes", scratch.FOLDER, "workspaces"):
+        for path in home_folder(parent).iterdir():
+            with contextlib.suppress(OSError):
+                # What cells wrote in a stand-in for the home folder is the user's work.
+                in_use = any(path.iterdir()) if parent == "workspaces" else (path / "record.json").exists()
+                if not (in_use or path in used) and path.stat().st_mtime < time.time() - _YOUNG_SECONDS:
+                    yield path
