@@ -7,13 +7,12 @@ import contextlib
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fabric_kernel.agent.packages import archive, placing
+from fabric_kernel.agent.packages import placing
 from fabric_kernel.agent.packages.distribution import Distribution
-from fabric_kernel.agent.packages.installer import InstallError, fetched_into
+from fabric_kernel.agent.packages.installer import InstallError
 from fabric_kernel.agent.packages.interpreter import OLDEST_IPYKERNEL
 from fabric_kernel.errors import SandboxError
 from fabric_kernel.packages.entries import Entry
@@ -34,15 +33,8 @@ async def build_here(bases: Path, platform: Platform, needs: list[str]) -> None:
     scratch = placing.new_scratch(str(bases))
     draft = str(Path(scratch, "base"))
 
-    def place(distributions: Sequence[Distribution]) -> None:
-        prefix = tempfile.mkdtemp(dir=scratch)
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            archive.pack(distributions, file, compress=False)
-            archive.unpack(file, prefix)
-        placing.place_in_base(fetched_into(prefix), draft)
-
     async def deliver(distributions: Sequence[Distribution]) -> dict[str, Entry]:
-        await asyncio.to_thread(place, distributions)
+        await asyncio.to_thread(placing.place_in_base, distributions, draft, copy=True)
         return {}
 
     try:

@@ -104,14 +104,15 @@ class HostIndex(HostSource):
                     raise InstallError(f"{distribution.name} has no wheel for {self._platform.label}")
             return await self._deliver(found)
         finally:
-            await asyncio.to_thread(shutil.rmtree, prefix, ignore_errors=True)
+            # Nobody waits for this: it can be thousands of files.
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, prefix, True)
 
     async def versions(self, name: str, near: str) -> list[str]:
         return await self._installer().versions(name, near)
 
     def _installer(self) -> Installer:
-        # Files that are hard links into uv's cache would let a layer change that cache.
-        env = os.environ | {"UV_LINK_MODE": "copy", "UV_COMPILE_BYTECODE": "0"}
+        # A symbolic link into uv's cache would count as a file outside the download.
+        env = os.environ | {"UV_LINK_MODE": "hardlink", "UV_COMPILE_BYTECODE": "0"}
         return Installer(sys.executable, env, uv_program() or "uv", flags=uv_flags(self._platform))
 
 

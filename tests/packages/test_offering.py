@@ -29,6 +29,11 @@ LIBRARY = """
             pass
         return optional("probed", errors="ignore"), importlib.util.find_spec("probed")
 
+    def style():
+        found = optional("styler", errors="ignore")
+        if not found:
+            raise AttributeError("Install styler.")
+
     def first_engine():
         for name in ("unknown", "engine"):
             try:
@@ -41,7 +46,7 @@ LIBRARY = """
 
 async def test_a_package_is_installed_when_a_cell_needs_it_and_only_then(sandboxes):
     source, target = await sandboxes.start(), await sandboxes.start()
-    plain = ["probed", "engine", "plotter", "guarded", "after-restart", "lost"]
+    plain = ["probed", "engine", "plotter", "styler", "guarded", "after-restart", "lost"]
     for index in (source.index, target.index):
         for name in plain if index is source.index else plain[:-1]:
             index.add(name, "1.0")
@@ -62,6 +67,7 @@ async def test_a_package_is_installed_when_a_cell_needs_it_and_only_then(sandbox
     assert await installed_by("print(library.probed, *library.looks_around())", "None None None") == []
     assert await installed_by("import importlib.util as u; print(u.find_spec('probed'))", "None") == []
     assert await installed_by("library.optional('plotter');") == ["plotter 1.0"]
+    assert await installed_by("library.style()") == ["styler 1.0"]
     assert await installed_by("library.first_engine();") == ["engine 1.0"]
     assert await installed_by("try: import guarded\nexcept ImportError: print('no')") == ["guarded 1.0"]
     assert await installed_by("import cloud.one") == ["cloud-one 1.0"]
@@ -79,14 +85,20 @@ async def test_a_package_is_installed_when_a_cell_needs_it_and_only_then(sandbox
     assert await installed_by("import probed", "ModuleNotFoundError") == []
 
 
-async def test_pandas_gets_what_it_needs_from_the_hosts_own_packages(sandboxes):
-    """No index has anything, and this Python has pandas but not jinja2."""
-    target = await sandboxes.start(python=need_python("3.13"))
-    target.index.add("markupsafe", "99.0", {"markupsafe.py": "Markup = str; escape = soft_str = str"})
-    catalog = host_catalog()
-    next(entry for entry in catalog["packages"] if entry["name"] == "markupsafe").pop("marks")
-    await target.box.offer(catalog)
-    assert await target.run("import pandas; frame = pandas.DataFrame({'a': [1]}); frame.sum();") == ""
-    assert target.told.notices == []
-    assert await target.run("print(type(frame.style).__name__)") == "Styler"
-    assert target.told.notices[0].startswith("Installed jinja2")
+async def test_pandas_gets_what_a_cell_asks_of_it_and_not_what_it_looks_for(sandboxes):
+    source, target = await sandboxes.start(), await sandboxes.start()
+    tabulate = {"tabulate.py": "__version__ = '9.0'\ndef tabulate(*_, **__): return 'table'"}
+    for index in (source.index, target.index):
+        index.add("tabulate", "9.0", tabulate)
+        index.add("numexpr", "9.0")
+    await source.install("tabulate numexpr")
+    await target.box.offer(await source.packages.catalog())
+    assert await target.run("import pandas; print(pandas.DataFrame({'a': [1]}).to_markdown())") == "table"
+    assert target.told.notices == ["Installed tabulate 9.0, which the notebook had before it moved."]
+
+
+async def test_with_no_index_the_hosts_own_copy_is_sent(sandboxes):
+    target = await sandboxes.start(python=need_python("3.12"))
+    await target.box.offer(host_catalog())
+    assert await target.run("import iniconfig") == ""
+    assert target.told.notices[0].startswith("Installed iniconfig")

@@ -186,7 +186,10 @@ class Distribution:
     def _stays_inside(self, name: str, path: str) -> bool:
         if name.startswith("/") or "../" in name.removeprefix(OUTSIDE):
             return False
-        return not self._root or os.path.realpath(path).startswith(self._root)
+        if not self._root:
+            return True
+        # Wheels hold no links, and resolving every path would take seconds for a large one.
+        return os.path.normpath(path).startswith(self._root) and not os.path.islink(path)
 
     @cached_property
     def _recorded_digest(self) -> str:

@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fabric_kernel.agent.packages.archive import info_folder, record
 from fabric_kernel.agent.packages.distribution import OUTSIDE, Distribution, File
@@ -42,15 +42,15 @@ def place_in_layer(distributions: Iterable[Distribution], site: str, requested: 
                 if old.name == distribution.name and old.site == site:
                     _remove(old)
             scripts = {f"{OUTSIDE}bin/{name}": _script(call) for name, call in distribution.scripts.items()}
-            _place(distribution, distribution.files(), site, scripts, distribution.name in requested)
+            _place(distribution.files(), site, scripts, distribution.name in requested, os.replace)
 
 
-def place_in_base(distributions: Iterable[Distribution], draft: str) -> None:
-    """A base holds only modules."""
+def place_in_base(distributions: Iterable[Distribution], draft: str, *, copy: bool = False) -> None:
+    """A base holds only modules. With `copy`, the distributions stay whole where they are."""
     os.makedirs(draft, exist_ok=True)
     for distribution in distributions:
         files = [file for file in distribution.files() if not file.name.startswith(OUTSIDE)]
-        _place(distribution, files, draft, {}, requested=False)
+        _place(files, draft, {}, requested=False, transfer=shutil.copy if copy else os.replace)
 
 
 def publish_base(draft: str, base: str) -> None:
@@ -63,7 +63,11 @@ def publish_base(draft: str, base: str) -> None:
 
 
 def _place(
-    distribution: Distribution, files: list[File], site: str, made: dict[str, str], requested: bool
+    files: list[File],
+    site: str,
+    made: dict[str, str],
+    requested: bool,
+    transfer: Callable[[str, str], object],
 ) -> None:
     info = info_folder(files)
     made = made | {f"{info}/INSTALLER": "fabric\n"} | ({f"{info}/REQUESTED": ""} if requested else {})
@@ -79,7 +83,7 @@ def _place(
         with contextlib.suppress(FileNotFoundError):
             if file.name.startswith(f"{OUTSIDE}bin/"):
                 _repoint(file.path)
-            os.replace(file.path, _destination(site, file.name))
+            transfer(file.path, _destination(site, file.name))
 
 
 def _destination(site: str, name: str) -> str:
