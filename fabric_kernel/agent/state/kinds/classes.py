@@ -30,6 +30,7 @@ MADE_BY_PYTHON = frozenset(
             "_abc_impl",
         ),
         *("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__"),
+        *("__classdictcell__", "__classcell__"),
         *("__firstlineno__", "__static_attributes__", "__protocol_attrs__", "__non_callable_proto_members__"),
     ]
 )

@@ -49,7 +49,8 @@ def _block(saving: Saving, block: Any) -> Recipe:
 @reducer("pandas.Index", subclasses=True)
 def _index(saving: Saving, index: Any) -> Recipe:
     recipe = reduce_instance(saving, index)
-    if getattr(index, "_references", None) is not None:
+    # A range has no memory to share.
+    if type(index).__name__ != "RangeIndex" and getattr(index, "_references", None) is not None:
         recipe.steps.append((join_index, index._references))
     return recipe
 

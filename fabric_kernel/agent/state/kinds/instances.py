@@ -96,7 +96,10 @@ def add_attributes(target: Any, *names_and_values: Any) -> None:
 
 @builder
 def set_slot(target: Any, name: str, value: Any) -> None:
-    object.__setattr__(target, name, value)
+    kind = type(target)
+    # The standard library's private slots come and go.
+    if hasattr(kind, name) or kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+        object.__setattr__(target, name, value)
 
 
 @builder
