@@ -106,12 +106,17 @@ async def stop_other(call: Call, record: Record) -> Result:
 async def _stop(call: Call) -> Result:
     box, named = await call.supervisor.started(), call.get("id")
     record = find_record(named) if named else box.record if box else None
-    if record is None:
-        return Result({"stopped": []}, Card("No sandbox is running for this notebook"))
+    only = record.id if record and named else None
+    warm = [] if only and call.has("delete") else await call.supervisor.bursts.stop(only)
+    if record is None or record.id in warm:
+        title = f"Stopped {', '.join(warm)}" if warm else "No sandbox is running for this notebook"
+        return Result({"stopped": warm}, Card(title))
     if not (box and box.id == record.id):
         return await stop_other(call, record)
     before = await moves.stop(call.supervisor, even_persistent=call.has("delete"))
-    return _stopped(call, record, way_back(before))
+    result = _stopped(call, record, way_back(before))
+    result.data["stopped"] += warm
+    return result
 
 
 DETACH = Command(

@@ -48,7 +48,7 @@ class Door:
         self.bridge.on_interrupt = self._pass_on_interrupt
         self._hooks = Hooks(shell, self)
         self._turn = contextlib.AsyncExitStack()
-        self.is_in_cell = False
+        self._is_in_cell = False
 
     @staticmethod
     def of(shell: Any) -> Door | None:
@@ -87,17 +87,17 @@ class Door:
     @contextlib.contextmanager
     def turn(self, number: int) -> Iterator[None]:
         """Surrounds a cell. One that runs within another shares its turn."""
-        if self.is_in_cell:
+        if self._is_in_cell:
             yield
             return
         try:
-            self.is_in_cell = True
+            self._is_in_cell = True
             self.bridge.wait(self._begin_turn(number))
             yield
         except SandboxGoneError as error:
             raise self.supervisor.explain(error) from None
         finally:
-            self.is_in_cell = False
+            self._is_in_cell = False
             if self._is_open:
                 self.bridge.wait(self._turn.aclose())
 

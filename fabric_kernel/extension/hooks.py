@@ -27,7 +27,6 @@ class Hooks:
         self._shell, self._door = shell, door
         self._find_door = functools.partial(door.of, shell)
         self._undo = contextlib.ExitStack()
-        self._loading_cell = contextlib.ExitStack()
         self._is_ours = False
         self._taken_over: Any = None
 
@@ -39,7 +38,7 @@ class Hooks:
         self._undo.enter_context(_wrapped(shell.Completer, "completions", self._complete))
         if kernel := getattr(shell, "kernel", None):
             self._undo.enter_context(_wrapped(kernel, "do_inspect", self._inspect))
-        self._loading_cell.enter_context(_wrapped(shell, "run_code", self._run_rest_of_loading_cell))
+        self._undo.enter_context(_wrapped(shell, "run_code", self._run_rest_of_loading_cell))
 
         @no_var_expand
         def fabric(line: str, cell: str | None = None) -> None:
@@ -49,15 +48,12 @@ class Hooks:
         shell.register_magic_function(fabric, "line_cell", "fabric")
 
     def remove(self) -> None:
-        self._loading_cell.close()
         self._undo.close()
         for magics in self._shell.magics_manager.magics.values():
             magics.pop("fabric", None)
 
     async def _run_cell(self, usual: Any, raw_cell: str, *arguments: Any, **options: Any) -> Any:
         door = self._door
-        if not door.is_in_cell:
-            self._loading_cell.close()
         if not (_has_command(raw_cell) or door.is_away()):
             with door.host_code(self._shell.execution_count):
                 return await usual(raw_cell, *arguments, **options)

@@ -77,8 +77,14 @@ class Bursts:
             if self._warm.get(target) is warm:
                 warm.watching = asyncio.create_task(self._watch(warm))
 
+    async def stop(self, sandbox_id: str | None = None) -> list[str]:
+        """End that sandbox if it is one of these, or all of them. Returns the ids of those that ended."""
+        chosen = [warm for warm in self._warm.values() if sandbox_id in (None, warm.box.id)]
+        await asyncio.shield(asyncio.gather(*map(self._retire, chosen)))
+        return [warm.box.id for warm in chosen]
+
     async def close(self) -> None:
-        await asyncio.gather(*map(self._retire, list(self._warm.values())))
+        await self.stop()
 
     async def _start(self, target: Target, *, python: bool) -> Warm:
         async with starting.new_machine(self._site, target) as claim:
