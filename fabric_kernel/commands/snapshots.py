@@ -73,7 +73,7 @@ async def _snapshots(call: Call) -> Result:
     keys = ("name", "id", "created", "kind", "bytes", "provider")
     rows = [
         (
-            each.name + (" (automatic)" if each.kind == "safety" else ""),
+            each.name + (f" ({each.note.get('reason', 'automatic')})" if each.kind == "safety" else ""),
             each.id,
             datetime.fromisoformat(each.created).astimezone().strftime("%Y-%m-%d %H:%M"),
             format_bytes(each.bytes),

@@ -125,7 +125,10 @@ async def put_back(
     sent = 0
     if manifest.files is not None and files != "none":
         await place.level()
-        restored = await place.workspace.restore(site.store, manifest.files, manifest.written, files)
+        partial = bool(manifest.note.get("partial"))
+        restored = await place.workspace.restore(
+            site.store, manifest.files, manifest.written, files, partial=partial
+        )
         changed = {kind: list(getattr(restored, kind)) for kind in ("restored", "added", "removed", "kept")}
         if touched:
             touched.paths = changed["restored"] + changed["added"] + changed["removed"]
