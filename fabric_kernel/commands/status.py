@@ -11,7 +11,7 @@ from fabric_kernel.commands.spec import Call, Command, Result
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import load_provider, provider_names
 from fabric_kernel.reporting import format_duration
-from fabric_kernel.sandbox.choosing import why_unusable
+from fabric_kernel.sandbox.choosing import open_provider, why_unusable
 from fabric_kernel.supervisor import Supervisor
 
 
@@ -30,9 +30,9 @@ async def describe(supervisor: Supervisor) -> dict[str, Any]:
     }
     try:
         target = getattr(absence, "target", None) or await supervisor.site.starting_target()
-        kind = load_provider(target.provider)
+        provider = open_provider(target, supervisor.site.root, supervisor.site.reporter)
         data |= {"provider": target.provider, "target": target.label}
-        data |= {"isolated": kind.isolated, "billed": kind.billed}
+        data |= {"isolated": provider.isolated, "billed": provider.billed}
     except FabricError as error:
         return data | {"problem": str(error)}
     problem = absence.describe(supervisor) if absence else supervisor.start_problem
