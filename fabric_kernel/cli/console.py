@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import getpass
@@ -11,16 +10,17 @@ import os
 import select
 import shutil
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 from fabric_kernel.commands.cards import printable
 from fabric_kernel.errors import UsageError
+from fabric_kernel.sandbox.daemons import DaemonThreads
 from fabric_kernel.supervisor.frontend import Frontend
 
 T = TypeVar("T")
+_THREADS = DaemonThreads()
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _PROGRESS_AFTER = 0.7
 _PROGRESS_EVERY = 0.1
@@ -102,17 +102,7 @@ def keeping_terminal_modes() -> Iterator[None]:
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
     """Unlike `asyncio.to_thread`, it lets the process end while `work` still waits."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await asyncio.wrap_future(_THREADS.submit(work))
 
 
 def write_all(stream: str, data: bytes) -> None:

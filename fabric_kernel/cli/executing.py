@@ -13,9 +13,8 @@ from typing import Any
 from fabric_kernel.cli.console import keeping_terminal_modes, pass_on, read_stdin
 from fabric_kernel.cli.machines import Workplace
 from fabric_kernel.errors import SandboxTimeoutError
-from fabric_kernel.sandbox.api.running import Collector
 from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.shell import Size, after_kill, as_text, run_command
+from fabric_kernel.sandbox.shell import KeptOutput, Size, after_kill, as_text, run_command
 from fabric_kernel.sandbox.tasks import cancel
 
 
@@ -30,8 +29,8 @@ async def through_pipes(
     with_stdin: bool,
 ) -> dict[str, Any]:
     """Returns the exit code and, with `collect`, the output in place of passing it on."""
-    collector = Collector(None, None)
-    on_output = as_text(collector.text) if collect else pass_on
+    output = KeptOutput()
+    on_output = as_text(output.add) if collect else pass_on
     run = functools.partial(run_command, place.link) if isinstance(place, Box) else place.run
     try:
         async with _in_step(place), asyncio.timeout(timeout) as limit:
@@ -42,8 +41,7 @@ async def through_pipes(
         raise SandboxTimeoutError(
             f"The command timed out after {timeout:g} s, and was killed. Give it a longer --timeout."
         ) from None
-    done = collector.finish(code)
-    return {"exit_code": code, "stdout": done.stdout, "stderr": done.stderr, "truncated": done.truncated}
+    return {"exit_code": code, **output.texts(), "truncated": output.truncated}
 
 
 async def in_terminal(place: Workplace, argv: Sequence[str], env: Mapping[str, str]) -> int:

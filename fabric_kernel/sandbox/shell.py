@@ -23,6 +23,31 @@ class Size(NamedTuple):
     columns: int
 
 
+class KeptOutput:
+    """The start of a command's output, so that a flood can't fill the host's memory."""
+
+    LIMIT = 128 << 20
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._size = 0
+
+    @property
+    def truncated(self) -> bool:
+        return self._size > self.LIMIT
+
+    def make_room(self, size: int) -> bool:
+        self._size += size
+        return not self.truncated
+
+    def add(self, stream: str, text: str) -> None:
+        if self.make_room(len(text)):
+            self._pieces[stream].append(text)
+
+    def texts(self) -> dict[str, str]:
+        return {stream: "".join(pieces) for stream, pieces in self._pieces.items()}
+
+
 def in_shell(command: str) -> list[str]:
     """With bash where there is one, since that is what people type."""
     return ["sh", "-c", 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"', "sh", command]

@@ -35,7 +35,7 @@ def describe(figure: Any) -> Json | None:
 
 
 def _chart(axes: Any) -> Json:
-    unknown = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
+    unknown: Json = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
     try:
         kind = _kind(axes)
         return {**unknown, "type": kind, **_READERS[kind](axes)} if kind else unknown
@@ -121,11 +121,17 @@ def _series(axes: Any, series: list[tuple[str, Any, Any]]) -> Json:
 
 def _lines(axes: Any) -> Json:
     curves = [line for line in axes.lines if not _is_ruler(line)]
-    return _series(axes, [(re.sub("^_child", "Line ", c.get_label()), *c.get_data()) for c in curves])
+    return _series(
+        axes, [(re.sub("^_child", "Line ", c.get_label()), c.get_xdata(), c.get_ydata()) for c in curves]
+    )
+
+
+def _columns(points: Any) -> tuple[Any, Any]:
+    return points[:, 0], points[:, 1]
 
 
 def _scatter(axes: Any) -> Json:
-    return _series(axes, [(dots.get_label(), *dots.get_offsets().T) for dots in axes.collections])
+    return _series(axes, [(dots.get_label(), *_columns(dots.get_offsets())) for dots in axes.collections])
 
 
 def _bars(axes: Any) -> Json:

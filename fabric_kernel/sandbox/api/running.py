@@ -10,12 +10,11 @@ from fabric_kernel.errors import SandboxTimeoutError, UsageError
 from fabric_kernel.sandbox.api.results import Execution, ExecutionError, Result
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode
-from fabric_kernel.sandbox.shell import after_kill, as_text, run_command
+from fabric_kernel.sandbox.shell import KeptOutput, after_kill, as_text, run_command
 
 OnText = Callable[[str], object]
 OnResult = Callable[[Result], object]
 
-MAX_OUTPUT = 128 << 20
 _INTERRUPT_SECONDS = 5.0
 _PIECE = 1 << 20
 
@@ -23,14 +22,12 @@ _PIECE = 1 << 20
 class Collector:
     def __init__(self, on_stdout: OnText | None, on_stderr: OnText | None, on_result: OnResult | None = None):
         self._callbacks, self._on_result = {"stdout": on_stdout, "stderr": on_stderr}, on_result
-        self._pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._output = KeptOutput()
         self._displays: dict[str, Result] = {}
-        self._room = MAX_OUTPUT
         self._execution = Execution()
 
     def text(self, stream: str, text: str) -> None:
-        if self._fits(len(text)):
-            self._pieces[stream].append(text)
+        self._output.add(stream, text)
         if callback := self._callbacks[stream]:
             callback(text)
 
@@ -48,23 +45,18 @@ class Collector:
 
     def finish(self, exit_code: int) -> Execution:
         execution = self._execution
-        execution.exit_code = exit_code
-        execution.stdout, execution.stderr = map("".join, self._pieces.values())
+        execution.exit_code, execution.truncated = exit_code, self._output.truncated
+        execution.stdout, execution.stderr = self._output.texts().values()
         return execution
 
     def _add(self, result: Result, content: dict[str, Any], size: int) -> None:
-        if self._fits(size):
+        if self._output.make_room(size):
             self._execution.results.append(result)
             match content:
                 case {"transient": {"display_id": str() as name}}:
                     self._displays[name] = result
         if self._on_result:
             self._on_result(result)
-
-    def _fits(self, size: int) -> bool:
-        self._room -= size
-        self._execution.truncated = self._room < 0
-        return self._room >= 0
 
 
 def check_timeout(timeout: float | None) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from fabric_kernel.sandbox.api.asynchronous import held
+from fabric_kernel.sandbox.daemons import DaemonThreads
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10.0
@@ -22,9 +23,9 @@ _starting = threading.Lock()
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     """A forked child has no threads, so it gets a loop of its own."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(DaemonThreads())  # Other threads may go on after the main one has ended.
     threading.Thread(target=loop.run_forever, name="fabric", daemon=True).start()
-    # Unlike `atexit`, this hook runs while the loop's worker threads can still be used.
-    getattr(threading, "_register_atexit", atexit.register)(_at_exit, loop, process)
+    atexit.register(_at_exit, loop, process)
     return loop
 
 
