@@ -48,7 +48,7 @@ class Door:
         self.bridge.on_interrupt = self._pass_on_interrupt
         self._hooks = Hooks(shell, self)
         self._turn = contextlib.AsyncExitStack()
-        self._is_in_cell = False
+        self._is_in_cell = self._may_be_away = False
 
     @staticmethod
     def of(shell: Any) -> Door | None:
@@ -82,7 +82,9 @@ class Door:
         async def look() -> bool:
             return self.is_elsewhere
 
-        return self.bridge.wait(look())
+        # Only a command leaves the host, so most cells there need not ask the loop.
+        self._may_be_away = self._may_be_away and self.bridge.wait(look())
+        return self._may_be_away
 
     @contextlib.contextmanager
     def turn(self, number: int) -> Iterator[None]:
@@ -135,6 +137,7 @@ class Door:
 
             await run_line(self.supervisor, piece, execute)
 
+        self._may_be_away = True
         self.bridge.wait(run())
         self._take(reply)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from fabric_kernel.agent import state
@@ -113,10 +114,23 @@ class HostPlace(Place):
 
     async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
         def load() -> dict[str, Any]:
-            with self._guard.switched(on=False):  # Trusted state may need the user's own modules.
+            # Trusted state may need the user's own modules.
+            with self._guard.switched(on=False), self._keeping_history():
                 return state.load(self._shell, saved, self._site.store.source(), replace=replace)
 
         return await self._in_shell(load)
+
+    @contextlib.contextmanager
+    def _keeping_history(self) -> Iterator[None]:
+        """This shell saw every cell, wherever it ran, and its database refuses a number twice."""
+        shell, history = self._shell, self._shell.history_manager
+        count, inputs = shell.execution_count, (history.input_hist_parsed, history.input_hist_raw)
+        copies = [list(each) for each in inputs]
+        try:
+            yield
+        finally:
+            shell.execution_count = count
+            inputs[0][:], inputs[1][:] = copies
 
     async def _in_shell(self, function: Callable[[], T]) -> T:
         try:

@@ -7,11 +7,13 @@ import glob
 import hashlib
 import os
 import shutil
+import sys
 from typing import Any
 
 from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.kernel.operations import Context
 from fabric_kernel.agent.state.plain import dump_plain, load_plain
+from fabric_kernel.agent.state.tracking import session_of
 
 
 def pack(context: Context, names: list[str]) -> dict[str, Any]:
@@ -51,7 +53,19 @@ def unpack(context: Context, digests: dict[str, str]) -> None:
 
 def assign(context: Context, parcels: dict[str, bytes]) -> None:
     """All of them, or none."""
-    context.shell.user_ns.update({name: load_plain(data) for name, data in parcels.items()})
+    session, usual = session_of(context.shell), sys.path
+
+    def is_safe(entry: str) -> bool:
+        path = os.path.realpath(entry)
+        is_library = path.endswith("-packages") or path.startswith(os.path.realpath(sys.base_prefix) + os.sep)
+        return is_library or not session.holds(path)
+
+    # The data says which libraries are imported, and its sender can write a `pandas.py` in the workspace.
+    sys.path = list(filter(is_safe, usual))
+    try:
+        context.shell.user_ns.update({name: load_plain(data) for name, data in parcels.items()})
+    finally:
+        sys.path = usual
 
 
 def _path(context: Context, side: str, name: str, digest: str) -> str:
