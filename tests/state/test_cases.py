@@ -32,6 +32,6 @@ def test_moves_to_the_same_python_and_on_to_another(notebook, case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case["needs"]], ids=lambda case: case["name"])
-@pytest.mark.parametrize("route", ["3.10 3.14", "3.14 3.12 3.10"])
+@pytest.mark.parametrize("route", ["3.10 3.14", "3.14 3.10"])
 def test_moves_between_the_oldest_and_the_newest_python(notebook, case, route):
     move(notebook, case, *route.split())

@@ -1,7 +1,7 @@
 """Long containers: cut where their content says, and pickled at C speed where that is safe.
 
 An object that only its container refers to can't be shared with anything, so it needs no place in the
-writer's tables. All others are left outside the pickle, for the writer to follow.
+writer's tables. Shared ones are exported from the pickle, or left outside it for the writer to follow.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import types
 import weakref
 import zlib
 from collections.abc import Container, Iterator
-from itertools import compress, islice, repeat
+from itertools import chain, compress, islice, repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import is_ordinary
@@ -127,12 +127,22 @@ def _count_of_unshared() -> int:
 UNSHARED = _count_of_unshared()
 
 
-class _Survey:
-    """Sorts all that a segment holds, a level at a time, so that the loops run in C."""
+class _Tangled(Exception):
+    """Exports refer to each other, so the pickler might meet a cycle or recurse without bound."""
 
-    def __init__(self, saving: Saving, segment: list[Any], copied: bool) -> None:
-        self._saving = saving
+
+class _Survey:
+    """Sorts all that a segment holds, a level at a time, so that the loops run in C.
+
+    Given `known`, the ids of objects already written, other shared objects stay inside, as `exports`.
+    """
+
+    def __init__(
+        self, saving: Saving, segment: list[Any], copied: bool, known: Container[int] | None
+    ) -> None:
+        self._saving, self._known = saving, known
         self.outside: dict[int, Any] = {}
+        self.exports: dict[int, Any] = {}
         self.kinds: set[type] = set()
         self._visit(segment, UNSHARED + copied, 0)
 
@@ -145,24 +155,34 @@ class _Survey:
             self.kinds.add(kind)
             group = _of_kind(level, kind)
             if depth < MAX_DEPTH and (kind in CONTAINERS or is_ordinary(self._saving, kind)):
-                group = self._keep_private(group, kind, unshared)
+                group = self._keep_inside(group, kind, unshared, depth)
                 for start in range(0, len(group), 256):
                     self._visit(gc.get_referents(*group[start : start + 256]), UNSHARED, depth + 1)
             else:
                 self.outside.update(zip(map(id, group), group, strict=True))
 
-    def _keep_private(self, group: list[Any], kind: type, unshared: int) -> list[Any]:
+    def _keep_inside(self, group: list[Any], kind: type, unshared: int, depth: int) -> list[Any]:
         counts = list(map(sys.getrefcount, group))
         other, most = (len, LONG) if kind in CONTAINERS else (weakref.getweakrefcount, 0)
         if max(counts) <= unshared and max(map(other, group)) <= most:
             return group
-        private = []
+        inside, known, fixtures = [], self._known, self._saving.fixtures
+        # A library's instance may be one of its constants.
+        may_export = kind in CONTAINERS or kind.__module__ == "__main__"
         for item, count in zip(group, counts, strict=True):
-            if count <= unshared and other(item) <= most:
-                private.append(item)
-            else:
-                self.outside[id(item)] = item
-        return private
+            identity = id(item)
+            if other(item) > most:
+                self.outside[identity] = item
+            elif count <= unshared:
+                inside.append(item)
+            elif known is None or not may_export or identity in known or identity in fixtures:
+                self.outside[identity] = item
+            elif identity not in self.exports:
+                self.exports[identity] = item
+                inside.append(item)
+            elif depth:
+                raise _Tangled
+        return inside
 
     def may_hash_the_unfinished(self) -> bool:
         """Whether a key's hash might read an outside object that a cycle has left half made."""
@@ -184,21 +204,39 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(
-    saving: Saving, segment: list[Any], copied: bool, unmade: Container[int]
-) -> tuple[Data, list[Any]] | None:
-    """The pickled segment and the objects left outside it, or None if each item must be followed."""
+class Packed(NamedTuple):
+    data: Data
+    """A pickled list: the segment, then the exports."""
+    outside: list[Any]
+    exports: list[Any]
+
+
+def _with_exports(saving: Saving, segment: list[Any], copied: bool, known: Container[int]) -> _Survey | None:
     try:
-        survey = _Survey(saving, segment, copied)
+        survey = _Survey(saving, segment, copied, known)
+    except _Tangled:
+        return None
+    # Exports stand or fall together, so they may depend on nothing but finished classes.
+    return survey if not survey.exports or survey.outside.keys() <= saving.definitions else None
+
+
+def pack(
+    saving: Saving, segment: list[Any], copied: bool, known: Container[int], unmade: Container[int]
+) -> Packed | None:
+    """None if each item must be followed on its own."""
+    try:
+        survey = _with_exports(saving, segment, copied, known) or _Survey(saving, segment, copied, None)
         # A cycle through an object that is yet to be made needs a link in it that can be made first.
-        if survey.may_hash_the_unfinished() or any(map(unmade.__contains__, survey.outside)):
+        if survey.may_hash_the_unfinished() or any(
+            map(unmade.__contains__, chain(survey.outside, survey.exports))
+        ):
             return None
-        outside = list(survey.outside.values())
+        outside, exports = list(survey.outside.values()), list(survey.exports.values())
         stream = Stream(saving.store)
         pickler = _Pickler(stream, PROTOCOL)
         pickler.saving = saving
-        pickler.memo = {id(item): (number, item) for number, item in enumerate(outside)}  # type: ignore[assignment]
-        pickler.dump(segment)
-        return stream.finish(), outside
+        pickler.memo = {id(item): (number, item) for number, item in enumerate(outside)}
+        pickler.dump(segment + exports)
+        return Packed(stream.finish(), outside, exports)
     except Exception:
         return None

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Calls whose effects can't be seen in an object afterwards.
 HINTS = (
     "setattr(",
+    "setlocale(",
     ".create_function(",
     ".create_aggregate(",
     "duckdb.",

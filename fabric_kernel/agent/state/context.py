@@ -39,6 +39,8 @@ class Saving(Context):
         self.facts = facts_of(session)
         self.variable_ids = set(map(id, variables.values()))
         self.modules: set[str] = set()
+        # The ids of the classes that earlier records carried whole.
+        self.definitions: set[int] = set()
         self.secrets: list[str] = []
         # Recipes for the objects that every process has its own of, by id.
         self.fixtures: dict[int, Any] = {}

@@ -25,6 +25,7 @@ from fabric_kernel.agent.state.recipes import explain, kind_name
 MAGIC = b"fabric-plain 1\n"
 # JSON's own numbers stop here, since longer ones take quadratic time to read.
 LARGEST_INTEGER = 2**63
+HOLD_BUFFERS = ("builtins.bytes", "builtins.bytearray", "numpy.ndarray")
 
 
 def _mapping(kind: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -81,11 +82,11 @@ KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
-def _encode(value: Any, buffers: list[memoryview]) -> Any:
+def _encode(value: Any, buffers: list[memoryview], is_part: bool = False) -> Any:
     kind = type(value)
     if value is None or kind in (bool, float, str) or (kind is int and abs(value) < LARGEST_INTEGER):
         return value
-    if kind is memoryview:
+    if kind is memoryview and is_part:
         buffers.append(value)
         return {"buffer": len(buffers) - 1}
     name = plain_tables.family_of(kind) or kind_name(kind)
@@ -95,7 +96,7 @@ def _encode(value: Any, buffers: list[memoryview]) -> Any:
             "Convert it to numbers, text, dates, containers, arrays or data frames.",
             "usage",
         )
-    return [name, *(_encode(part, buffers) for part in KINDS[name][0](value))]
+    return [name, *(_encode(part, buffers, name in HOLD_BUFFERS) for part in KINDS[name][0](value))]
 
 
 def _decode(node: Any, buffers: dict[int, memoryview]) -> Any:
@@ -103,7 +104,10 @@ def _decode(node: Any, buffers: dict[int, memoryview]) -> Any:
         # Each is handed out once, so a small message can't grow into a large value.
         return buffers.pop(node["buffer"])
     if isinstance(node, list):
-        return KINDS[node[0]][1](*(_decode(part, buffers) for part in node[1:]))
+        parts = [_decode(part, buffers) for part in node[1:]]
+        if node[0] not in HOLD_BUFFERS and memoryview in map(type, parts):
+            raise ValueError("a buffer is out of place")
+        return KINDS[node[0]][1](*parts)
     return node
 
 

@@ -12,6 +12,7 @@ from fabric_kernel.agent.state.recipes import (
     FAIL,
     LINK,
     MAKE,
+    SPLIT,
     STEP,
     Unmovable,
     builders,
@@ -91,6 +92,12 @@ class Reader:
                 numbers.append(None if detail[0] else detail[1])
                 self._damaged |= type(stack[-1]) is Failed
                 continue
+            if operation == SPLIT:
+                items = stack[-1]
+                objects += [items] * detail if type(items) is Failed else items[-detail:]
+                if type(items) is not Failed:
+                    del items[-detail:]
+                continue
             start = len(stack) - count
             arguments = stack[start - (operation == STEP) :]
             del stack[start:], numbers[start:]
@@ -140,6 +147,8 @@ class Reader:
             del stack[len(stack) - count :]
             if operation == LINK:
                 stack.append(None if detail[0] else detail[1])
+            elif operation == SPLIT:
+                made += detail
             elif operation in (MAKE, FAIL):
                 stack.append(made)
                 made += 1

@@ -18,6 +18,7 @@ STEP = 1  # Pop `count` arguments, and call the builder `detail` with the top ob
 LINK = 2  # Push the earlier object that entry `detail` of the record's links points to.
 FAIL = 3  # Push an object that could not be saved, for the reason `detail`.
 DROP = 4  # Pop `count` objects.
+SPLIT = 5  # Take the last `detail` items off the list on top, and number them as objects for links.
 
 builders: dict[str, Callable[..., Any]] = {}
 reducers: dict[str, tuple[Callable[..., Any], bool]] = {}

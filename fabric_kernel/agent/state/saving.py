@@ -41,6 +41,8 @@ def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any
             for key, value in values.items():
                 saving.variable = key
                 records[key] = writer.write(key, value)
+                if issubclass(type(value), type) and not records[key].failure:
+                    saving.definitions.add(id(value))
                 if key not in after:
                     digest_of[key] = digests.add(records[key], value)
                 if records[key].failure and key not in variables:
@@ -60,7 +62,7 @@ def _needed(records: dict[str, Record]) -> list[Record]:
     wanted = {key for key, record in records.items() if not record.failure}
     for key, record in reversed(records.items()):
         if key in wanted:
-            wanted.update(lender for lender, _ in record.borrowed)
+            wanted.update(lender for lender, _ in record.links)
     return [record for key, record in records.items() if key in wanted]
 
 

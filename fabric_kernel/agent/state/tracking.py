@@ -111,7 +111,11 @@ class Session:
             for entry in self.first_path
             if not (entry and (self.holds(entry) or f'"{entry}"' in said or f"'{entry}'" in said))
         ]
-        self.first_extensions = {name for name in self.first_extensions if f"_ext', '{name}'" not in said}
+        self.first_extensions = {
+            name for name in self.first_extensions if f"{name.rpartition('.')[2]}')" not in said
+        }
+        if "warnings." in said:
+            self.first_filters = []
 
 
 def track(shell: Any, workspace: str, secret_names: list[str]) -> None:

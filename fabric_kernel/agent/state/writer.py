@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 from fabric_kernel.agent.state import bulk
 from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import recipe_for
-from fabric_kernel.agent.state.kinds.containers import fill, fill_in_bulk
+from fabric_kernel.agent.state.kinds.containers import fill, fill_from, fill_in_bulk, unpickled
 from fabric_kernel.agent.state.recipes import (
     ATOMS,
     DROP,
     FAIL,
     LINK,
     MAKE,
+    SPLIT,
     STEP,
     Items,
     Recipe,
@@ -182,17 +184,31 @@ class Writer:
             return
         for segment in bulk.segments(items.columns):
             yield items.how
-            if packed := bulk.pack(self._saving, segment, items.copied, self._unmade):
-                data, outside = packed
-                yield data
-                yield from outside
-                self._page.append((STEP, 2 + len(outside), fill_in_bulk.__name__))
+            if packed := bulk.pack(self._saving, segment, items.copied, self._places, self._unmade):
+                yield packed.data
+                yield from packed.outside
+                self._add_packed(packed)
             else:
                 yield from segment
                 self._page.append((STEP, 1 + len(segment), fill.__name__))
             # Segments end where their content says, so pages that end with them survive an insertion.
             if len(self._page) > 2000 or self._page_bytes > 64 * 1024:
                 self._end_page()
+
+    def _add_packed(self, packed: bulk.Packed) -> None:
+        if not packed.exports:
+            self._page.append((STEP, 2 + len(packed.outside), fill_in_bulk.__name__))
+            return
+        count = len(packed.exports)
+        self._page += (
+            (MAKE, 1 + len(packed.outside), unpickled.__name__),
+            (SPLIT, 0, count),
+            (STEP, 2, fill_from.__name__),
+        )
+        places = zip(repeat(self._record.key), range(self._made + 1, self._made + 1 + count))
+        self._places.update(zip(map(id, packed.exports), places, strict=True))
+        self._alive += packed.exports
+        self._made += 1 + count
 
     def _link(self, value: Any) -> None:
         identity, record = id(value), self._record

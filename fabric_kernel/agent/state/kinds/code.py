@@ -13,6 +13,7 @@ import inspect
 import linecache
 import marshal
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ from fabric_kernel.agent.state.tracking import NO_FILE, Session
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 ELSEWHERE = 1_000_000
+# ipykernel names a cell's file by its own process and the cell's hash.
+_CELL_FOLDER = re.compile(r".*[/\\]ipykernel_\d+(?=[/\\]\d+\.py$)")
 
 
 class Origin(NamedTuple):
@@ -189,7 +192,7 @@ def reduce_code(saving: Saving, code: CodeType, names: dict[str, Any]) -> Recipe
     return Recipe(
         code_from_source,
         text,
-        code.co_filename,
+        _CELL_FOLDER.sub("/ipykernel_0", code.co_filename),
         number,
         flags,
         code.co_name,
@@ -225,6 +228,8 @@ def code_from_source(
     line: int,
     place: int | None,
 ) -> CodeType:
+    if folder := os.path.dirname(loading.session.shell.compile.get_code_name("", "", 0)):
+        filename = _CELL_FOLDER.sub(lambda _: folder, filename)  # Breakpoints are set on this kernel's files.
     key = ("text", text, filename, flags)
     code: CodeType | None
     try:

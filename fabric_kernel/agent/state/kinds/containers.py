@@ -101,6 +101,17 @@ def fill_in_bulk(loading: Loading, target: Any, how: str, data: Data, *outside: 
     _fill(loading, target, how, loading.fetcher.unpickle(data, outside))
 
 
+@builder
+def unpickled(loading: Loading, data: Data, *outside: Any) -> list[Any]:
+    return loading.fetcher.unpickle(data, outside)
+
+
+@builder
+def fill_from(loading: Loading, target: Any, how: str, items: list[Any]) -> None:
+    _fill(loading, target, how, items)
+    items.clear()
+
+
 def _fill(loading: Loading, target: Any, how: str, items: Any) -> None:
     if how == "list":
         list.extend(target, items)

@@ -75,7 +75,7 @@ def fill_sqlite(loading: Loading, connection: Any, schema: str, path: str, image
             return
         # `backup` writes to the main schema only.
         connection.execute("attach ? as fabric_copy", (file.name,))
-        query = "select type, name, sql from fabric_copy.sqlite_master where name not like 'sqlite_%' order by rowid"
+        query = "select type, name, sql from fabric_copy.sqlite_master where name not like 'sqlite_%'"
         for kind, name, definition in sorted(connection.execute(query), key=lambda row: row[0] != "table"):
             before, word, after = definition.partition(f"{kind.upper()} ")
             connection.execute(f"{before}{word}{_quoted(schema)}.{after}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import gc
 import io
 import os
@@ -26,8 +27,8 @@ def _path_of(file: Any) -> str | None:
     if not stat.S_ISREG(status.st_mode) and file.name != os.devnull:
         raise Unmovable("a pipe or a device, which belongs to its machine")
     for path in (os.path.realpath(f"/proc/self/fd/{file.fileno()}"), file.name):
-        if isinstance(path, str | bytes | os.PathLike) and os.path.exists(path):
-            if os.path.samestat(os.stat(path), status):
+        with contextlib.suppress(OSError):
+            if not isinstance(path, int) and os.path.samestat(os.stat(path), status):
                 return os.fsdecode(os.path.abspath(path))
     return None
 
@@ -151,7 +152,7 @@ def _find_place_in_loop(file: Any) -> None:
 
 
 def _newline(file: Any) -> str | None:
-    """No attribute tells this argument of `open`; but it is the text that the file holds after its encoding."""
+    """No attribute tells this argument of `open`, but the file holds it, next after its encoding."""
     texts = [held for held in gc.get_referents(file) if type(held) is str]
     return texts[1] if len(texts) > 2 and texts[1] in NEWLINES else None
 
@@ -208,8 +209,8 @@ class Lines:
         return ""
 
 
-def _dialect(owner: Any) -> dict[str, Any]:
-    return {name: getattr(owner.dialect, name) for name in dir(owner.dialect) if name[0] != "_"}
+def describe_dialect(dialect: Any) -> dict[str, Any]:
+    return {name: getattr(dialect, name) for name in dir(dialect) if name[0] != "_"}
 
 
 @builder
@@ -233,11 +234,14 @@ def csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
 def _csv_reader(saving: Saving, reader: Any) -> Recipe:
     lines = next(held for held in gc.get_referents(reader) if hasattr(type(held), "__next__"))
     return Recipe(
-        csv_reader, lines.lines if type(lines) is Lines else lines, reader.line_num, _dialect(reader)
+        csv_reader,
+        lines.lines if type(lines) is Lines else lines,
+        reader.line_num,
+        describe_dialect(reader.dialect),
     )
 
 
 @reducer("_csv.writer")
 def _csv_writer(saving: Saving, writer: Any) -> Recipe:
     write = next(held for held in gc.get_referents(writer) if hasattr(held, "__self__"))
-    return Recipe(csv_writer, write.__self__, _dialect(writer))
+    return Recipe(csv_writer, write.__self__, describe_dialect(writer.dialect))

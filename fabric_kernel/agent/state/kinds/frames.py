@@ -82,7 +82,7 @@ def _column(saving: Saving, series: Any) -> Recipe:
         series.dtype in (polars.Float64, polars.Float32, polars.Int64, polars.Int32)
         and not series.null_count()
     )
-    parts = []
+    parts: list[Any] = []
     for start in range(0, len(series), ROWS_AT_ONCE):
         rows = series.slice(start, ROWS_AT_ONCE).rechunk()
         if is_bare and "numpy" in sys.modules:

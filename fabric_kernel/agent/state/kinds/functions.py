@@ -113,8 +113,8 @@ def register_overloads(dispatcher: Any, overloads: dict[Any, Any]) -> None:
 @reducer("builtins.function")
 def _function(saving: Saving, function: types.FunctionType) -> Recipe:
     if not is_from_notebook(saving, function):
-        if name := references.name_of(function):
-            return references.by_name(saving, *name)
+        if found := references.name_of(function):
+            return references.by_name(saving, *found)
         if recipe := references.by_replaced_name(saving, function):
             return recipe
         home = function.__globals__.get("__name__", "")

@@ -185,7 +185,7 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
         return from_reduction(saving, value, registered(value))
     if base:
         return _by_layout(saving, value, base)
-    return from_reduction(saving, value, kind.__reduce_ex__(value, PROTOCOL))
+    return from_reduction(saving, value, value.__reduce_ex__(PROTOCOL))
 
 
 def from_reduction(saving: Saving, value: Any, reduction: Any) -> Recipe:
@@ -194,7 +194,8 @@ def from_reduction(saving: Saving, value: Any, reduction: Any) -> Recipe:
         return _global(saving, value, reduction)
     if not isinstance(reduction, tuple) or not 2 <= len(reduction) <= 6 or not callable(reduction[0]):
         raise Unmovable(f"a {type(value).__name__} whose reducer did not return (function, arguments)")
-    function, arguments, state, items, entries, setter = (*reduction, None, None, None, None)[:6]
+    parts: list[Any] = [*reduction, None, None, None, None]
+    function, arguments, state, items, entries, setter = parts[:6]
     steps: list[Any] = []
     is_container = isinstance(value, list | dict | collections.deque)
     if items is not None:

@@ -121,7 +121,11 @@ def by_replaced_name(saving: Saving, value: Any) -> Recipe | None:
     if successor is ABSENT:
         return None
     leaf = "." + path.rpartition(".")[2]
-    if any(assigned.endswith(leaf) for assigned in saving.facts.assigned):
+    roots = (assigned.partition(".")[0] for assigned in saving.facts.assigned if assigned.endswith(leaf))
+    if any(
+        isinstance(saving.variables.get(root, sys.modules.get(root)), type | types.ModuleType)
+        for root in roots
+    ):
         originals.setdefault((module, path), value)
     elif (
         is_local_module(saving, sys.modules[module])

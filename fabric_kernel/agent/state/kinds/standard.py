@@ -153,7 +153,7 @@ def _count(saving: Saving, counter: Any) -> Recipe | None:
 
 @reducer("collections.Counter", "collections.OrderedDict", "collections.defaultdict", subclasses=True)
 def _mapping(saving: Saving, mapping: Any) -> Recipe | None:
-    """Made empty and then filled, unlike by pickle, which calls a subclass's constructor with no arguments."""
+    """Pickle would call a subclass's constructor, and with no arguments."""
     kind = type(mapping)
     own = kind.__mro__[: next(n for n, base in enumerate(kind.__mro__) if base.__module__ == "collections")]
     if any(f"__{hook}__" in vars(base) for base in own for hook in ("reduce", "reduce_ex", "setstate")):

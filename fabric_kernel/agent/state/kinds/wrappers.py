@@ -54,7 +54,7 @@ def new_cached_function(function: Any, maxsize: int | None, typed: bool) -> Any:
 
 
 def _keyword_mark() -> Any:
-    probe = functools.lru_cache(None)(dict)
+    probe: Any = functools.lru_cache(None)(dict)
     probe(a=None)
     return next(iter(_cache_of(probe)))[0]
 
@@ -74,7 +74,8 @@ def _cached_calls(cached: Any) -> list[tuple[Any, Any, Any]]:
         ]
         held = held[held[0] is type(cached) :][: 2 * len(cache)]
         entries = list(zip(held[::2], held[1::2], strict=True))
-    calls, mark = [], _keyword_mark()
+    calls: list[tuple[Any, Any, Any]] = []
+    mark = _keyword_mark()
     for key, result in entries:
         if key not in cache:
             return []
@@ -145,6 +146,7 @@ def _typing_name(saving: Saving, value: Any) -> Recipe | None:
         for name in ("bound", "covariant", "contravariant")
         if (setting := getattr(value, f"__{name}__", None))
     }
+    arguments: tuple[Any, ...]
     if kind == "TypeAliasType":
         arguments, keywords = (value.__value__,), {"type_params": value.__type_params__}
     else:

@@ -62,7 +62,7 @@ def _assigned(saving: Saving) -> list[tuple[Any, str]]:
     found = []
     for path in saving.facts.assigned:
         root, *middle, name = path.split(".")
-        owner = saving.variables.get(root, sys.modules.get(root))
+        owner: Any = saving.variables.get(root, sys.modules.get(root))
         if not _is_shared_with_target(owner):
             continue
         while middle and _is_shared_with_target(inner := vars(owner).get(middle[0])):
@@ -105,9 +105,13 @@ def _apply_patch(loading: Loading, part: tuple[str, Any]) -> None:
     middle, _, name = path.rpartition(".")
     holder = references.look_up(owner, middle) if middle else owner
     previous = getattr(holder, "__dict__", {}).get(name)
-    if isinstance(previous, type | types.FunctionType | types.BuiltinFunctionType) and previous is not value:
-        if found := references.name_of(previous):
-            references.originals.setdefault(found, previous)
+    if (
+        callable(previous)
+        and previous is not value
+        and not is_from_notebook(loading, previous)
+        and (found := references.name_of(previous))
+    ):
+        references.originals.setdefault(found, previous)
     setattr(holder, name, value)
     if hasattr(value, "_accessor") and hasattr(holder, "_accessors"):
         holder._accessors.add(name)

@@ -9,12 +9,14 @@ import warnings
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.kinds.files import describe_dialect
 from fabric_kernel.agent.state.process.aspect import Aspect
 
 # For each setting, its module, its getter and its setter.
 SIMPLE = {
     "recursion limit": ("sys", "getrecursionlimit", "setrecursionlimit"),
     "digits": ("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "switch interval": ("sys", "getswitchinterval", "setswitchinterval"),
     "CSV field size": ("csv", "field_size_limit", "field_size_limit"),
     "socket timeout": ("socket", "getdefaulttimeout", "setdefaulttimeout"),
     "first weekday": ("calendar", "firstweekday", "setfirstweekday"),
@@ -51,9 +53,14 @@ def _apply_decimal(loading: Loading, saved: tuple[Any, ...]) -> None:
 
 
 def _capture_filters(saving: Saving) -> list[Any]:
-    """Those that libraries add as they are imported come too, since their order decides."""
+    """Leaves out those about packages that the notebook never imported, which would have to follow it."""
     first = saving.session.first_filters
-    return [entry for entry in warnings.filters if entry not in first]
+    homes = {"builtins", "__main__", *(name.partition(".")[0] for name in saving.facts.imports)}
+    return [
+        entry
+        for entry in warnings.filters
+        if entry not in first and entry[2].__module__.partition(".")[0] in homes
+    ]
 
 
 def _apply_filters(loading: Loading, added: list[Any]) -> None:
@@ -86,6 +93,27 @@ def _apply_logger(loading: Loading, part: tuple[str, Any]) -> None:
     logger.setLevel(level)
 
 
+def _capture_locale(saving: Saving) -> str | None:
+    locale = sys.modules["locale"]
+    return locale.setlocale(locale.LC_ALL) if "setlocale(" in saving.facts.hints else None
+
+
+def _apply_locale(loading: Loading, name: str | None) -> None:
+    if name:
+        locale = importlib.import_module("locale")
+        locale.setlocale(locale.LC_ALL, name)
+
+
+def _capture_dialects(saving: Saving) -> dict[str, Any]:
+    csv = sys.modules["csv"]
+    added = [name for name in csv.list_dialects() if name not in ("excel", "excel-tab", "unix")]
+    return {name: describe_dialect(csv.get_dialect(name)) for name in added}
+
+
+def _apply_dialect(loading: Loading, part: tuple[str, Any]) -> None:
+    importlib.import_module("csv").register_dialect(part[0], **part[1])
+
+
 def _capture_random(saving: Saving) -> tuple[Any, ...]:
     version, words, next_gaussian = sys.modules["random"].getstate()
     return version, array.array("I", words).tobytes(), next_gaussian
@@ -100,5 +128,7 @@ ASPECTS = [
     Aspect("decimal context", _capture_decimal, _apply_decimal, "decimal"),
     Aspect("warning filters", _capture_filters, _apply_filters),
     Aspect("logger", _capture_loggers, _apply_logger, "logging", in_parts=True),
+    Aspect("locale", _capture_locale, _apply_locale, "locale"),
+    Aspect("CSV dialect", _capture_dialects, _apply_dialect, "csv", in_parts=True),
     Aspect("random state", _capture_random, _apply_random, "random"),
 ]

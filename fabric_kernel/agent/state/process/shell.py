@@ -9,11 +9,11 @@ from typing import Any
 from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds.functions import is_from_notebook
 from fabric_kernel.agent.state.kinds.interactive import live_widgets
-from fabric_kernel.agent.state.namespace import HISTORY_NAME, variables_of
+from fabric_kernel.agent.state.namespace import RECENT_OUTPUTS, is_history
 from fabric_kernel.agent.state.process.aspect import Aspect
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-RECENT_OUTPUTS = ("_", "__", "___")
+
 RELOADER_SETTINGS = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
 
 
@@ -35,7 +35,7 @@ def _push_hidden(loading: Loading, names: dict[str, Any]) -> None:
     """Leaves alone a name such as `_` that the notebook uses as a variable."""
     namespace, hidden = loading.shell.user_ns, loading.shell.user_ns_hidden
     for name, value in names.items():
-        if name not in namespace or (name in hidden and hidden[name] is namespace[name]):
+        if name not in namespace or is_history(loading.shell, name, namespace[name]):
             namespace[name] = hidden[name] = value
 
 
@@ -46,11 +46,10 @@ def _apply_inputs(loading: Loading, inputs: tuple[list[str], list[str]]) -> None
     history = shell.history_manager
     history.input_hist_parsed[:], history.input_hist_raw[:] = parsed, raw
     history.output_hist.clear()
-    for name in (
-        set(filter(HISTORY_NAME.fullmatch, shell.user_ns_hidden)) - variables_of(loading.session).keys()
-    ):
-        shell.user_ns.pop(name, None)
-        del shell.user_ns_hidden[name]
+    for name, value in list(shell.user_ns.items()):
+        if is_history(shell, name, value):
+            del shell.user_ns[name]
+            shell.user_ns_hidden.pop(name, None)
     history._iii, history._ii, history._i, history._i00 = ["", "", "", "", *raw][-4:]
     _push_hidden(loading, {f"_i{number}": text for number, text in enumerate(raw) if number})
     _push_hidden(loading, {name: getattr(history, name) for name in ("_i", "_ii", "_iii")})
@@ -71,8 +70,8 @@ def _apply_output(loading: Loading, part: tuple[str, Any]) -> None:
     if not loading.replace:
         return
     if name in RECENT_OUTPUTS:
-        setattr(loading.shell.displayhook, name, value)
         _push_hidden(loading, {name: value})
+        setattr(loading.shell.displayhook, name, value)
     else:
         loading.shell.history_manager.output_hist[int(name)] = value
         _push_hidden(loading, {f"_{name}": value})
