@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 from tests.support.network import refuse_outside_connections
 
 refuse_outside_connections()
+# Installers are other programs, which that hook does not hold.
+os.environ["PIP_NO_INDEX"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -79,10 +79,7 @@ class Packages:
                 stale = await self._link.operate("packages.importing:refresh", change=outcome.change)
                 if isinstance(stale, list):
                     self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
-        return outcome.notices + [
-            f"{name} is installed, but the kernel has loaded another version. Restart it to use the new."
-            for name in self.stale
-        ]
+        return outcome.notices
 
     async def catalog(self) -> dict[str, Any]:
         """Every distribution here and its modules, for `offer` in a later sandbox."""

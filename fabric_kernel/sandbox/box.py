@@ -153,6 +153,11 @@ class Box(Place):
         await self.start_kernel(fresh=True)
 
     async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
+        stale, self.packages.stale = self.packages.stale, []
+        if stale and replace:
+            await self.start_kernel(fresh=True)  # Compiled code can't be unloaded.
+        elif stale:
+            self.site.reporter.notice(f"The kernel on {self.label} had loaded an earlier {', '.join(stale)}.")
         await self.files.before_cell()
         return await self.carrier.load(saved, replace=replace, timeout=self.site.settings.load_timeout)
 

@@ -144,8 +144,8 @@ async def test_a_running_kernel_moves_to_the_new_version_or_says_why_not(sandbox
     await box.install("pure==1.0 native==1.0")
     assert await box.run("import pure.v1.x\n" + VERSIONS.format("pure, native")) == "1.0 1.0"
 
-    [notice] = await box.follow([{"name": name, "version": "2.0"} for name in ("pure", "native")])
-    assert notice.startswith("native 2.0 is installed, but") and box.packages.stale == ["native 2.0"]
+    assert await box.follow([{"name": name, "version": "2.0"} for name in ("pure", "native")]) == []
+    assert box.packages.stale == ["native 2.0"]
     assert await box.run(VERSIONS.format("pure, native")) == "2.0 1.0"
     assert await box.run("import pure.v1") == "ModuleNotFoundError"
     assert await box.shell("uv pip uninstall -q pure; python -c 'import pure' 2>&1 | tail -1") == (

@@ -34,7 +34,8 @@ class FakeMachine:
     def env(self):
         """The whole environment for a process on this machine. Start it with `cwd=self.home`."""
         path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
-        return {"HOME": str(self.home), "PATH": path, "LANG": "C.UTF-8", MARK: str(self.home)}
+        usual = {"HOME": str(self.home), "PATH": path, "LANG": "C.UTF-8"}
+        return {**usual, "PIP_NO_INDEX": "1", MARK: str(self.home)}
 
     def processes(self):
         return processes_marked(MARK, str(self.home))
