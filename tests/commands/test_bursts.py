@@ -33,7 +33,8 @@ def burst(notebook, line, body="pass"):
 
 def test_what_the_cell_reads_goes_once_and_is_never_stale(notebook, sshd):
     notebook.run(
-        "data = np.frombuffer(bytearray(os.urandom(4_000_000)), 'u8'); scale = 2; unread = 1; result = 'old'\n"
+        "data = np.frombuffer(bytearray(os.urandom(4_000_000)), 'u8')\n"
+        "scale = 2; unread = 1; result = 'old'\n"
         "class Model:\n    def fit(self): return helper()\n"
         "def helper(): return len(data) * scale\nmodel = Model()"
     )
