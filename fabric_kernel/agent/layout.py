@@ -40,7 +40,9 @@ class Layout(NamedTuple):
             private=private,
             cache=home,
             base=os.path.join(home, "base"),
-            layer=os.path.join(home, "layers", request["layer"]),
+            layer=os.path.join(
+                *(home, "layers", request["layer"]) if request["layer"] else (private, "layer")
+            ),
             sockets=sockets,
             local=False,
         )

@@ -107,7 +107,7 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
 
 def write_all(stream: str, data: bytes) -> None:
     descriptor, rest = _DESCRIPTORS[stream], memoryview(data)
-    while rest:
+    while rest and getattr(sys, stream):  # If it was closed at the start, its number is another file's.
         try:
             rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:

@@ -38,8 +38,8 @@ def read_words(command: Command, words: Sequence[str], call: Call) -> None:
     if not any(argument.kind == "shell" and call.has(argument.name) for argument in command.arguments):
         return
     first, *rest = shlex.split(call["command"])
-    is_line = bool(re.search(r"\s", first))
-    if rest and "--" not in words and rest[0].startswith("--" if is_line else _MAY_FOLLOW_A_COMMAND):
+    flag = rest[0].partition("=")[0] if rest and "--" not in words else ""
+    if flag in _MAY_FOLLOW_A_COMMAND or (flag.startswith("-") and re.search(r"\s", first)):
         call.values.clear()
         call.options.clear()
         read_words(command, [*words[: -len(rest) - 1], *rest, "--", first], call)

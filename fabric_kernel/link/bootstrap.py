@@ -34,7 +34,7 @@ class Destination:
     folders: dict[str, str] | None = None
     """On a local provider: `workspace`, `private`, `base` and `layer`, as the sandbox sees them."""
     layer: str = "default"
-    """On a remote provider: the name of this workspace's package layer."""
+    """On a remote provider: the name of this workspace's package layer, or "" for one of its own."""
 
 
 class Connection:

@@ -13,6 +13,7 @@ from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Destination
 from fabric_kernel.link.bundle import PACKAGE
 from fabric_kernel.packages import Layers
+from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.workspace import Workspace
 
 _FABRIC = "/fabric"
@@ -24,7 +25,10 @@ async def plan_local(
 ) -> tuple[tuple[Mount, ...], Destination]:
     """The mounts, outer folders first, and how the agent finds its way among them."""
     private.mkdir(mode=0o700, exist_ok=True)
-    own = {"private": private, "base": layers.base, "layer": layers.writable}
+    # With a private workspace, what the sandbox installs is private too.
+    layer = private.with_name("layer") if is_scratch(workspace.root) else layers.writable
+    layer.mkdir(exist_ok=True)
+    own = {"private": private, "base": layers.base, "layer": layer}
     root = str(workspace.root)
     if target.provider == "subprocess":
         folders = {name: str(path) for name, path in own.items()} | {"workspace": root}

@@ -19,6 +19,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import ConfigError
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox.choosing import check_provider_name, settle, why_unusable
+from fabric_kernel.sandbox.records import all_records
 from fabric_kernel.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Site:
     def close(self) -> None:
         while self._workspaces:
             self._workspaces.popitem()[1].close()
-        if self._stand_in:
+        if self._stand_in and all(record.workspace != str(self._stand_in) for record in all_records()):
             with contextlib.suppress(OSError):
                 self._stand_in.rmdir()  # Only if cells left nothing there.
 

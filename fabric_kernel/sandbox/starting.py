@@ -11,7 +11,14 @@ from pathlib import Path
 from fabric_kernel.config.folders import find_root
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError, TransientError, UnavailableError
+from fabric_kernel.errors import (
+    FabricError,
+    NoPythonError,
+    SandboxError,
+    SandboxGoneError,
+    TransientError,
+    UnavailableError,
+)
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.packages import Layers
 from fabric_kernel.providers import Machine, Provider, Request
@@ -19,9 +26,11 @@ from fabric_kernel.sandbox import ending
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.choosing import open_provider
 from fabric_kernel.sandbox.claim import Claim
+from fabric_kernel.sandbox.inventory import note_use
 from fabric_kernel.sandbox.mounts import plan_local
 from fabric_kernel.sandbox.place import ON_HOST
 from fabric_kernel.sandbox.records import Record, new_id
+from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.shell import in_shell, run_command
 from fabric_kernel.sandbox.site import Site
 from fabric_kernel.sandbox.tasks import together
@@ -36,7 +45,7 @@ def check_target(site: Site, target: Target) -> Provider:
     provider.check_options()
     if problem := provider.why_unusable():
         raise UnavailableError(problem)
-    _environment(site, target)
+    environment_for(site, target)
     return provider
 
 
@@ -51,12 +60,16 @@ async def new_machine(site: Site, target: Target, *, needs_python: bool = True) 
     claim = Claim(record, provider, site.settings.lease)
     claim.register()
     try:
+        note_use(target, site.root)
         site.reporter.progress(f"Starting a sandbox on {target.label}")
         layers = Layers(target, site.root)
         mounts, destination = (
             await plan_local(target, workspace, layers, record.home / "private")
             if provider.local
-            else ((), Destination(target.python or "", layer=layers.name))
+            else (
+                (),
+                Destination(target.python or "", layer="" if is_scratch(workspace.root) else layers.name),
+            )
         )
         await claim.create(Request(record.id, mounts=mounts, needs_python=needs_python))
         record.update(destination=dataclasses.asdict(destination))
@@ -80,7 +93,7 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
         await box.link.open()
         if target.ttl:
             await box.end_at(box.record.ttl_ends)
-        env, secret = _environment(site, target)
+        env, secret = environment_for(site, target)
         await box.link.call("agent.configure", env=env, secret=secret, folder=box.workspace.relative_folder)
         setup = () if box.provider.runs_setup else target.setup
         await together(_prepare_python(box, kernel=kernel and not setup), _send_files(box))
@@ -102,6 +115,8 @@ async def reopen(site: Site, claim: Claim, *, revive: bool = False) -> Box:
     With `revive`, an agent that has died is started again, so that its files can still come home.
     """
     record = claim.record
+    if record.is_bare:
+        raise NoPythonError(f"Sandbox {record.id} has no Python. Use `fabric exec`, or choose another image.")
     if record.destination is None:
         raise SandboxGoneError(f"Sandbox {record.id} never finished starting.")
     box = _assemble(site, claim)
@@ -179,7 +194,7 @@ def _assemble(site: Site, claim: Claim) -> Box:
     return Box(site, claim, workspace, link, Layers(record.target, site.root))
 
 
-def _environment(site: Site, target: Target) -> tuple[dict[str, str], list[str]]:
+def environment_for(site: Site, target: Target) -> tuple[dict[str, str], list[str]]:
     """The sandbox's variables, and the names of those that are the host's secrets."""
     secrets = Secrets(site.root)
     env = {each.name: secrets.require(each.name) if each.value is None else each.value for each in target.env}

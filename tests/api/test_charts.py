@@ -39,7 +39,7 @@ def drawn(*names):
     return figure
 
 
-@pytest.mark.filterwarnings("ignore:The converter attribute")
+@pytest.mark.filterwarnings("ignore:The converter attribute", "ignore:Pydantic serializer")
 @pytest.mark.parametrize("names", [*((name,) for name in DRAWINGS), ("lines", "pie")], ids="+".join)
 def test_the_data_is_what_e2b_gives(names):
     figure = drawn(*names)

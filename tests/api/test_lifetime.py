@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fabric_kernel import AsyncSandbox, Sandbox
+from fabric_kernel import AsyncSandbox, FabricError, Sandbox
 from fabric_kernel.errors import (
     ConflictError,
     DetachedError,
@@ -73,6 +73,30 @@ def test_a_chosen_workspace_is_synced_and_obeys_its_file(tmp_path):
     with Sshd() as host, Sandbox.create(host.words, workspace=project) as box:
         box.exec("(cat in; echo $MODE) >out")
     assert (project / "out").read_text() == "atest\n"
+
+
+@pytest.mark.parametrize("remote", [False, True])
+async def test_private_sandboxes_share_no_packages_and_a_stop_ends_their_calls(remote):
+    layer = "import site; print(site.getsitepackages()[0])"
+    with Sshd() as host:
+        target = host.words if remote else "subprocess"
+        boxes = await asyncio.gather(*(AsyncSandbox.create(target) for _ in range(2)))
+        first, second = [(await box.exec(["python", "-c", layer])).stdout.strip() for box in boxes]
+        assert first != second and os.path.isdir(first)
+        began = asyncio.Semaphore(0)
+        calls = asyncio.gather(
+            boxes[0].run_code(
+                "import time; print(flush=True); time.sleep(600)", on_stdout=lambda _: began.release()
+            ),
+            boxes[0].exec("echo; sleep 600", on_stdout=lambda _: began.release()),
+            return_exceptions=True,
+        )
+        await asyncio.gather(began.acquire(), began.acquire())
+        await asyncio.gather(*(box.stop() for box in boxes))
+        cell, command = await calls
+        assert isinstance(cell, SandboxGoneError)
+        assert isinstance(command, FabricError) or command.exit_code == 137
+        assert not os.path.exists(first)
 
 
 async def test_names_resume_detach_and_stop():

@@ -90,6 +90,16 @@ def test_a_shell_is_a_real_terminal_and_is_removed_at_exit(fabric, folder, targe
     assert (folder / "made").exists() and not all_records()
 
 
+def test_a_shell_is_ubuntu_unless_told_otherwise(fabric, monkeypatch):
+    use_engine("docker", monkeypatch)
+    subprocess.run(["docker", "tag", BARE_IMAGE, "ubuntu:latest"], check=True)
+    try:
+        assert fabric("shell", stdin="pwd; command -v python3", code=1) == ""
+        assert fabric.stdout == "/workspace\n"
+    finally:
+        subprocess.run(["docker", "rmi", "ubuntu:latest"], check=True)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_throwaway_sandbox_ends_with_its_command_line(fabric, number):
     with fabric.start("exec", "--new", "-p", "subprocess", "echo up; sleep 600") as process:
@@ -115,15 +125,25 @@ def test_remote_files_follow_and_other_doors_can_take_the_sandbox(fabric, folder
         with Notebook(folder, "subprocess") as notebook:
             notebook.run(f"%fabric attach {far}")
             cell = notebook.send(
-                "import os, time\nprint('busy', flush=True)\nwhile not os.path.exists('go'): time.sleep(.05)\nx = 1"
+                "import os, time; print('busy', flush=True)\n"
+                "while not os.path.exists('go'): time.sleep(.05)\nx = 1"
             )
             notebook.await_text(cell, "busy")
             assert json.loads(fabric("detach", "--json", "--id", far))["kept"]
-            assert far in notebook.finish(cell).error
+            assert "detached" in notebook.finish(cell).error
         fabric("exec", "--id", far, "touch go")
         with Sandbox.resume("far") as box:
             assert box.run_code("x").text == "1"
         assert not host.processes()
+
+
+def test_a_home_folder_is_never_the_workspace(fabric, folder, monkeypatch):
+    need_program("bwrap")
+    monkeypatch.setenv("HOME", str(folder))
+    (folder / "diary").touch()
+    fabric("create", "bubblewrap")
+    assert "new empty workspace" in fabric.stderr
+    assert fabric("exec", "touch made; ls") == "made\n"
 
 
 def test_a_remote_host_without_python_still_runs_commands(fabric, monkeypatch):
@@ -141,7 +161,8 @@ def test_a_profile_with_mounts_env_and_setup_reaches_the_sandbox(fabric, folder,
         (path / "file").write_text(f"{path.name}\n")
     (folder / ".fabric").write_text(
         f"profile: python\nprovider: docker\nimage: {BARE_IMAGE}\nmount: ../data:/data:ro\nnetwork: false\n"
-        "env: COLOR=#fff\nenv: TOKEN\nsetup: echo $COLOR >/etc/ready\ntarget: here subprocess --env WHERE=here\n"
+        "env: COLOR=#fff\nenv: TOKEN\nsetup: echo $COLOR >/etc/ready\n"
+        "target: here subprocess --env WHERE=here\n"
     )
     config = fabric.json("config", cwd=folder / "src")
     assert [(each["source"], each["destination"]) for each in config["mounts"]] == [
@@ -152,7 +173,8 @@ def test_a_profile_with_mounts_env_and_setup_reaches_the_sandbox(fabric, folder,
     assert config["env"] == {"COLOR": "#fff", "TOKEN": None} and "s3cr3t" not in fabric("config")
     assert "then run `fabric allow`" in fabric("create", code=1)
     fabric("allow")
-    line = "cat src/file /data/file /etc/ready; ls /sys/class/net | grep -c eth; touch src/new || touch /data/new || touch new"
+    line = "cat src/file /data/file /etc/ready; ls /sys/class/net | grep -c eth; "
+    line += "touch src/new || touch /data/new || touch new"
     assert fabric("exec", "--new", line) == "src\ndata\n#fff\n0\n" and (folder / "new").exists()
     assert fabric("exec", "-p", "here", "--network", "true", "echo $WHERE$COLOR") == "here#fff\n"
     assert not subprocess.check_output(["docker", "ps", "-aq", "--filter=label=fabric-id"])

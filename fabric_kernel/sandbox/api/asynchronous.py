@@ -29,7 +29,6 @@ from fabric_kernel.sandbox.inventory import describe_record
 from fabric_kernel.sandbox.keeping import time_when_detached
 from fabric_kernel.sandbox.languages import language_named, script_for
 from fabric_kernel.sandbox.records import all_records, find_record
-from fabric_kernel.sandbox.release import stop_recorded
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.shell import in_shell
 from fabric_kernel.sandbox.transfer import FileChoice, Moved, take_snapshot
@@ -90,7 +89,7 @@ class AsyncSandbox:
 
     @property
     def status(self) -> str:
-        """`running`, `reconnecting`, `detached`, `stopped` or `gone`."""
+        """`running`, `reconnecting`, `detached`, `stopping`, `stopped` or `gone`."""
         if self._left:
             return self._left
         return self.box.status()["status"] if self.box.record.home.exists() else "stopped"
@@ -209,6 +208,7 @@ class AsyncSandbox:
             box = self._live()
             seconds = time_when_detached(box.record) if duration is None else parse_duration(str(duration))
             await ending.detach(box, seconds)
+            box.workspace.close()
             self._leave("detached")
 
     async def stop(self) -> None:
@@ -217,17 +217,10 @@ class AsyncSandbox:
             box, was = self.box, self._left
             if was == "stopped":
                 return
-            self._leave("stopped")
-            try:
-                if not was and box.claim.is_mine and not box.link.failure:
-                    box.record.update(kept=False)
-                    await (ending.discard(box) if is_scratch(box.workspace.root) else ending.stop(box))
-                    return
-                await ending.leave(box)
-                if box.record.refresh():
-                    await stop_recorded(box.site, box.record)
-            finally:
-                box.workspace.close()
+            self._leave("stopping")
+            box.kernel.fail(self._stopped())
+            await opening.end(box, connected=not was)
+            self._left = "stopped"
 
     async def __aenter__(self) -> AsyncSandbox:
         return self
@@ -247,9 +240,12 @@ class AsyncSandbox:
     def _live(self) -> Box:
         if self._left == "detached":
             raise DetachedError(f"Sandbox {self.id} was detached. `Sandbox.resume` goes back to it.")
-        if self.status == "stopped":
-            raise SandboxGoneError(f"Sandbox {self.id} is stopped. Create another.")
+        if self.status in ("stopping", "stopped"):
+            raise self._stopped()
         return self.box
+
+    def _stopped(self) -> SandboxGoneError:
+        return SandboxGoneError(f"Sandbox {self.id} is stopped. Create another.")
 
     @contextlib.asynccontextmanager
     async def _kernel(self) -> AsyncIterator[Box]:

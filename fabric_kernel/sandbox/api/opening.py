@@ -1,4 +1,4 @@
-"""Gets a program its sandbox: a new one, one that is on record, or one with another's state."""
+"""Gets a program its sandbox (new, on record, or with another's state), and ends it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from typing import Any
 from fabric_kernel.config.folders import is_home_or_above
 from fabric_kernel.config.options import options_from_python, split_target
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import ConflictError, NoPythonError, NotFoundError, UsageError
+from fabric_kernel.errors import ConflictError, NotFoundError, UsageError
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.handoff import hand_off
 from fabric_kernel.sandbox.keeping import keep_new
 from fabric_kernel.sandbox.records import Record, remove_unused_scratch
+from fabric_kernel.sandbox.release import stop_recorded
 from fabric_kernel.sandbox.scratch import is_scratch, new_scratch
 from fabric_kernel.sandbox.site import Site
 from fabric_kernel.sandbox.transfer import Moved
@@ -56,8 +57,6 @@ async def resume(record: Record, *, force: bool) -> Box:
             f"Sandbox {record.id} is in use by process {record.owner}. "
             f"Run `fabric detach --id {record.id}` first, or pass force=True to take it."
         )
-    if record.is_bare:
-        raise NoPythonError(f"Sandbox {record.id} has no Python. Use `fabric exec`, or choose another image.")
     site = Site(Path(record.project), Log(), workspace=Path(record.workspace))
     site.notebook = record.notebook
     return await starting.attach(site, record, kept=record.kept)
@@ -80,6 +79,21 @@ async def copy_to(
     moved.notices = [notice for notice in moved.notices if str(source.workspace.root) not in notice]
     moved.notices += [f"{each['name']} was not copied: {each['reason']}." for each in files.skipped]
     return box, moved
+
+
+async def end(box: Box, *, connected: bool) -> None:
+    """Nothing in a private workspace needs to come home first."""
+    try:
+        if connected and box.claim.is_mine and not box.link.failure:
+            box.record.update(kept=False)
+            await (ending.discard(box) if is_scratch(box.workspace.root) else ending.stop(box))
+            return
+        await ending.leave(box)
+        if box.record.refresh():
+            await stop_recorded(box.site, box.record)
+    finally:
+        if not is_scratch(box.workspace.root):
+            box.workspace.close()
 
 
 def tell(moved: Moved) -> Moved:
