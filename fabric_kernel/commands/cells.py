@@ -13,6 +13,8 @@ from fabric_kernel.errors import UsageError
 
 class Code(NamedTuple):
     source: str
+    line: int = 1
+    """Where in the cell it begins."""
 
 
 class Line(NamedTuple):
@@ -87,7 +89,7 @@ def split_around(code: Code, pattern: re.Pattern[str]) -> list[Piece]:
 
 def _as_code(statements: list[_Statement]) -> list[Piece]:
     if any(statement.bare.strip() for statement in statements):
-        return [Code("".join(statement.text for statement in statements))]
+        return [Code("".join(statement.text for statement in statements), statements[0].number)]
     return []
 
 

@@ -18,8 +18,11 @@ from fabric_kernel.supervisor import Supervisor
 
 
 class Cell:
-    def __init__(self, request: Request, console: Console, supervisor: Supervisor) -> None:
+    def __init__(
+        self, request: Request, console: Console, supervisor: Supervisor, *, debugging: bool
+    ) -> None:
         self.request, self._console, self._supervisor = request, console, supervisor
+        self._debugging = debugging
         content = self._content = request.message.read()
         self.code = str(content.get("code", ""))
         self.silent = bool(content.get("silent"))
@@ -108,8 +111,11 @@ class Cell:
             if self._interrupted:  # It came too late for the command before.
                 raise asyncio.CancelledError
             if isinstance(piece, Code):
-                wishes = {"count": number, "partial": index < len(pieces) - 1}
-                await self._run_code(piece.source, wishes, is_last=index == last_code)
+                wishes: dict[str, Any] = {"count": number, "partial": index < len(pieces) - 1}
+                source = piece.source
+                if self._debugging and len(pieces) > 1:  # Breakpoints name lines of the whole cell.
+                    source, wishes["cell"] = "\n" * (piece.line - 1) + source, self.code
+                await self._run_code(source, wishes, is_last=index == last_code)
             else:
                 from fabric_kernel.commands.running import run_line
 

@@ -6,12 +6,16 @@ import asyncio
 import contextlib
 import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.commands.cards import printable
 from fabric_kernel.commands.progress import ProgressLine
+from fabric_kernel.errors import FabricError
+from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
+from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor import Frontend
 
@@ -23,13 +27,15 @@ _REMEMBERED_CELLS = 10_000
 class Console(Frontend):
     def __init__(self, sockets: Sockets) -> None:
         self.code_is_running = False
+        self.comms = Comms()
+        self.on_kernel_changed: list[Callable[[], None]] = [self.comms.kernel_changed]
+        self.on_debug_event: Callable[[Message], Message | None] = lambda message: message
         self._sockets = sockets
         self._running: Request | None = None
         self._cell: Request | None = None
         self._last_cell: dict[str, Any] = {}
         self._known_parents: dict[str, None] = {}
         self._allow_stdin = False
-        self._comms: set[str] = set()
         self._forwarded: dict[str, Request] = {}
         self._held_notices: deque[str] = deque(maxlen=50)
         self._answer: asyncio.Future[str] | None = None
@@ -128,7 +134,9 @@ class Console(Frontend):
 
     def relay(self, message: Message) -> None:
         if message.socket == "iopub":
-            self._relay_output(message)
+            shown = self.on_debug_event(message) if message.kind == "debug_event" else message
+            if shown:
+                self._relay_output(self.comms.follow(shown))
         elif message.socket == "stdin":
             if self._running:
                 self._sockets.send(
@@ -139,26 +147,26 @@ class Console(Frontend):
             self._sockets.send(message, request.sender)
 
     def kernel_changed(self) -> None:
-        for comm_id in self._comms:
-            self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
-        self._comms.clear()
+        for forget in self.on_kernel_changed:
+            forget()
         forwarded, self._forwarded = self._forwarded, {}
         for request in forwarded.values():
             self.reply(request, empty_reply(request.message))
             self.status("idle", request)
 
-    def note_comm(self, message: Message) -> None:
-        if message.kind == "comm_open":
-            self._comms.add(str(message.read().get("comm_id")))
-        elif message.kind == "comm_close":
-            self._comms.discard(str(message.read().get("comm_id")))
+    async def close_lost_comms(self, box: Box) -> None:
+        """A new kernel has its state by now, and so has opened the comms that it is going to."""
+        if self.comms.has_orphans:
+            with contextlib.suppress(FabricError):
+                await box.kernel.catch_up()
+        for comm_id in self.comms.close_orphans():
+            self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
 
     def _publish_in_cell(self, kind: str, content: Any) -> None:
         self.publish(kind, content, self._last_cell)
 
     def _relay_output(self, message: Message) -> None:
         kind = message.kind
-        self.note_comm(message)
         if message.parent and message.parent_id not in self._known_parents:
             # From before this kernel attached, or from loading a snapshot: no cell here waits for it.
             if kind in ("status", "execute_input"):

@@ -9,6 +9,7 @@ from collections import deque
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.cell import Cell
 from fabric_kernel.kernel.console import Console
+from fabric_kernel.kernel.debugger import Debugger
 from fabric_kernel.kernel.editors import EditorSetup
 from fabric_kernel.kernel.replies import empty_reply, kernel_info
 from fabric_kernel.kernel.sockets import Request
@@ -18,8 +19,7 @@ from fabric_kernel.supervisor import Supervisor
 
 # What the sandbox's kernel answers. Like ipykernel, the host says only busy and idle to any other.
 _QUESTIONS = frozenset(
-    f"{name}_request"
-    for name in ("complete", "inspect", "history", "is_complete", "comm_info", "debug", "usage")
+    f"{name}_request" for name in ("complete", "inspect", "history", "is_complete", "comm_info", "usage")
 )
 # Cells that were sent together with a failing one may still be on their way when it fails.
 _STRAGGLER_SECONDS = 0.01
@@ -31,7 +31,9 @@ class Dispatcher:
     def __init__(self, console: Console, supervisor: Supervisor) -> None:
         self.stopping = asyncio.Event()
         self._console, self._supervisor = console, supervisor
+        supervisor.on_new_kernel.append(console.close_lost_comms)
         self._editor = EditorSetup(supervisor)
+        self._debugger = Debugger(console, supervisor)
         self._queue: deque[Request] = deque()
         self._arrived = asyncio.Event()
         self._cell: Cell | None = None
@@ -92,7 +94,7 @@ class Dispatcher:
             cell.interrupt()
 
     async def _execute(self, request: Request, queued: bool) -> None:
-        cell = self._cell = Cell(request, self._console, self._supervisor)
+        cell = self._cell = Cell(request, self._console, self._supervisor, debugging=self._debugger.is_on)
         before = self._supervisor.box
         try:
             self._count = await cell.run(self._count, queued=queued)
@@ -126,6 +128,8 @@ class Dispatcher:
         if request.message.kind == "interrupt_request":
             self._console.answer(request, {"status": "ok"})
             self.interrupt()
+        elif request.message.kind == "debug_request":
+            self._supervisor.in_background(self._debugger.serve(request))
         elif not self._answer_here(request):
             self._supervisor.in_background(self._forward_once_started(request))
 
@@ -172,6 +176,6 @@ class Dispatcher:
                     console.await_reply(request)
                 else:
                     console.expect(message)
-                    console.note_comm(message)
+                    console.comms.follow(message)
                 return
         console.answer(request, empty_reply(message) if takes_reply else None)

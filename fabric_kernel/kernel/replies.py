@@ -36,8 +36,6 @@ def kernel_info(python: str | None) -> dict[str, Any]:
 def empty_reply(request: Message) -> dict[str, Any]:
     """The truth about a kernel that has run nothing."""
     content = request.read()
-    if request.kind == "debug_request":
-        return _debugger_at_rest(content)
     cursor = content.get("cursor_pos") or 0
     replies: dict[str, dict[str, Any]] = {
         "complete_request": {"matches": [], "cursor_start": cursor, "cursor_end": cursor, "metadata": {}},
@@ -48,25 +46,3 @@ def empty_reply(request: Message) -> dict[str, Any]:
     }
     refusal = {"status": "error", "ename": "NoSandbox", "evalue": "No sandbox is running.", "traceback": []}
     return {"status": "ok", **replies[request.kind]} if request.kind in replies else refusal
-
-
-def _debugger_at_rest(request: dict[str, Any]) -> dict[str, Any]:
-    reply = {"type": "response", "request_seq": request.get("seq"), "command": request.get("command")}
-    if request.get("command") != "debugInfo":
-        return reply | {
-            "success": False,
-            "message": "Run a cell first, so that the sandbox starts.",
-            "body": {},
-        }
-    body = {
-        "isStarted": False,
-        "hashMethod": "Murmur2",
-        "hashSeed": 0xC70F6907,
-        "tmpFilePrefix": "",
-        "tmpFileSuffix": ".py",
-        "breakpoints": [],
-        "stoppedThreads": [],
-        "richRendering": True,
-        "exceptionPaths": ["Python Exceptions"],
-    }
-    return reply | {"success": True, "body": body}

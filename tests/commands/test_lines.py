@@ -20,15 +20,15 @@ SEEDED = settings(derandomize=True, deadline=None, database=None)
     ("cell", "pieces"),
     [
         ("%fabric", [Line("")]),
-        ("a = 1\n%fabric use x\n\nb", [Code("a = 1\n"), Line("use x"), Code("\nb")]),
+        ("a = 1\n%fabric use x\n\nb", [Code("a = 1\n"), Line("use x"), Code("\nb", 3)]),
         ("\ufeff%fabric sync\r\n# done\r\n", [Line("sync")]),
-        ("  a\n  %fabric sync\n  b", [Code("a\n"), Line("sync"), Code("b")]),
+        ("  a\n  %fabric sync\n  b", [Code("a\n"), Line("sync"), Code("b", 3)]),
         ("%fabric use x \\\n  --new", [Line("use x    --new")]),
         ("!echo it's\n%fabric sync", [Code("!echo it's\n"), Line("sync")]),
         ("x = !echo (\n%fabric sync", [Code("x = !echo (\n"), Line("sync")]),
         ("x = '#'  # it's (\n%fabric sync", [Code("x = '#'  # it's (\n"), Line("sync")]),
         ("x = '''a''''b'\n%fabric sync", [Code("x = '''a''''b'\n"), Line("sync")]),
-        ("if a:\n    b\n%fabric sync\nc", [Code("if a:\n    b\n"), Line("sync"), Code("c")]),
+        ("if a:\n    b\n%fabric sync\nc", [Code("if a:\n    b\n"), Line("sync"), Code("c", 4)]),
         ("\n%%fabric e2b -o y\ny = 1", [Burst("e2b -o y", "y = 1")]),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
 import json
 import os
@@ -18,21 +19,34 @@ from IPython.core.error import UsageError
 from traitlets.config import Config
 
 from fabric_kernel.agent import state
+from fabric_kernel.agent.kernel import debugging
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.layout import Layout
 
 
 class RelayedKernel(IPythonKernel):
     operations: Operations
+    _last_request: dict[str, Any] = {}
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shell_handlers[REQUEST] = self._operate
+        # The debugger steps over these, as it does over ipykernel's own.
+        getattr(self, "_kernel_modules", []).append(os.path.join(os.path.dirname(state.__path__[0]), "**"))
+
+    def set_parent(self, ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
+        super().set_parent(ident, parent, channel)
+        if parent.get("header", {}).get("msg_type") == REQUEST:
+            # What threads and subprocesses print goes to the newest request, and an operation's is dropped.
+            contextvars.copy_context().run(self.shell.set_parent, self._last_request)
+        elif channel == "shell" and parent.get("header", {}).get("session") != "agent":
+            self._last_request = parent
 
     async def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
         try:
-            outcome = self.operations.run(**request["content"])
-            _ignore_interrupts()
+            with debugging.untraced():
+                outcome = self.operations.run(**request["content"])
+                _ignore_interrupts()
         except KeyboardInterrupt:
             outcome = {"error": "The work was interrupted."}
         self.session.send(stream, "fabric_reply", outcome, request, ident)
@@ -56,13 +70,20 @@ class RelayedKernel(IPythonKernel):
 
     async def _execute(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         wishes = parent["metadata"].pop("fabric", {})
+        parent["content"]["code"] = debugging.without_import(parent["content"]["code"])
         if wishes.get("charts"):
             from fabric_kernel.agent.kernel.charts import describe_figures
 
             describe_figures(self.shell)
         if "count" in wishes:
             self._continue_at(wishes["count"])
-        with self._hiding_last_value() if wishes.get("partial") else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if wishes.get("partial"):
+                stack.enter_context(self._hiding_last_value())
+            if "cell" in wishes:
+                stack.enter_context(
+                    debugging.named_after(self.shell, parent["content"]["code"], wishes["cell"])
+                )
             await super().execute_request(stream, ident, parent)
 
     def _continue_at(self, count: int) -> None:
