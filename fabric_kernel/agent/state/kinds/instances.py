@@ -79,7 +79,13 @@ def new_instance(kind: Any, base: Any = object, *value: Any) -> Any:
 
 @builder
 def new_by_protocol(kind: Any, keywords: dict[str, Any] | None, *arguments: Any) -> Any:
-    return kind.__new__(kind, *arguments, **keywords or {})
+    try:
+        return kind.__new__(kind, *arguments, **keywords or {})
+    except TypeError:
+        if arguments or keywords:
+            raise
+        # Its `__new__` wants arguments that the class never told pickle, but all its state is in attributes.
+        return object.__new__(kind)
 
 
 @builder

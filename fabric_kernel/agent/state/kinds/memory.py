@@ -80,4 +80,7 @@ def _map(saving: Saving, memory: mmap.mmap) -> Recipe:
     if not is_shared:
         return Recipe(map_of_memory, len(memory), saving.store.put(memory), steps=steps)
     with memoryview(memory) as view:
+        if not view.readonly:
+            # Only the first write after a flush changes the file's time, by which changes are found.
+            memory.flush()
         return Recipe(map_of_file, path, offset, len(memory), not view.readonly, steps=steps)
