@@ -35,7 +35,7 @@ class Service:
         os.makedirs(agent.folder, exist_ok=True)
 
     async def end_after(self, channel: Channel, seconds: float | None) -> None:
-        """End the sandbox then, even if no host is left to do it. None takes that back."""
+        """End the sandbox's processes then, even if no host is left to do it. None takes that back."""
         self._deadline = None if seconds is None else time.time() + seconds
         self._check()
 
@@ -56,16 +56,17 @@ class Service:
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(min(left, 60), self._check)
         else:
-            self._clear()
+            # A host that is only late, such as a laptop that still sleeps, comes for the files.
+            self._clear(keep_files=self._deadline is not None)
             self._agent.stopping.set()
 
-    def _clear(self) -> None:
+    def _clear(self, *, keep_files: bool = False) -> None:
         layout = self._agent.layout
         # The agent's parent adopts the daemons that cells start, unless it has been killed itself.
         root = self._agent.parent if os.getppid() == self._agent.parent else os.getpid()
         kill_descendants(root, spare=os.getpid())
         shutil.rmtree(layout.sockets, ignore_errors=True)
-        if not layout.local:
+        if not (layout.local or keep_files):
             remove_tree(layout.private)
 
 

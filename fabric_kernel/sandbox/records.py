@@ -175,6 +175,11 @@ def find_record(id_or_name: str) -> Record:
     known |= {record.id: record for record in records}
     if record := known.get(id_or_name) or known.get(f"fab-{id_or_name}"):
         return record
+    if _ID.fullmatch(id_or_name) and not did_you_mean(id_or_name, known):
+        raise NotFoundError(
+            f"There is no sandbox '{id_or_name}'. `fabric list` shows all. If it was left running and its "
+            f"time is up, `%fabric restore end-of-{id_or_name}` brings back its variables."
+        )
     raise NotFoundError(
         f"There is no sandbox '{id_or_name}'.{did_you_mean(id_or_name, known)} `fabric list` shows all."
     )

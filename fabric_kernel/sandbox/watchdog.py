@@ -16,6 +16,7 @@ from pathlib import Path
 from fabric_kernel.config.folders import drop_from_import_path
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.errors import AuthError, FabricError, SandboxGoneError
+from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import starting
 from fabric_kernel.sandbox.box import Box
@@ -28,7 +29,8 @@ from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.sandbox.transfer import take_snapshot
 
 _POLL_SECONDS = 1.0
-_GIVE_UP_AFTER = 24 * 3600.0
+_GIVE_UP_AFTER = 3600.0
+_GIVE_UP_ON_A_BILL_AFTER = 24 * 3600.0
 _LATE_CREATE_SECONDS = 3.0
 _SNAPSHOT_SECONDS = LAST_WORDS / 2
 _MAX_UNSEEN_PIECES = 2000
@@ -125,6 +127,7 @@ class Watchdog:
         if not os.path.isdir(self._record.workspace):
             return
         async with asyncio.timeout(_SNAPSHOT_SECONDS), visit(self._site, self._record) as box:
+            await box.end_at(time.time())  # One that was paused wakes up overdue.
             if (await box.link.call("kernel.activity"))["running"]:
                 await self._keep_unseen_output(box)
                 box.kernel.interrupt()
@@ -161,7 +164,9 @@ class Watchdog:
 
     async def _end(self) -> None:
         record, pause, started = self._record, 1.0, time.monotonic()
-        while self._in_charge() and time.monotonic() - started < _GIVE_UP_AFTER:
+        kind = load_provider(record.target.provider)
+        patience = _GIVE_UP_ON_A_BILL_AFTER if kind.billed and not kind.leased else _GIVE_UP_AFTER
+        while self._in_charge() and time.monotonic() - started < patience:
             try:
                 if record.status == "starting":
                     await self._await_late_machine()

@@ -22,6 +22,9 @@ _WORTH_SAVING_SECONDS = 1.0
 _WORK_PER_SAVE = 20
 _BATCH_SHARE = 0.01
 _MAX_HELD = 10
+_LEAST_COST = 0.02
+# A kernel's first save also imports what saving needs, which says nothing of the next.
+_WARM_UP = 0.5
 
 
 class Autosaver:
@@ -32,7 +35,7 @@ class Autosaver:
         self._site, self._history = site, history
         self._dirty = False
         self._unsaved_seconds = 0.0
-        self._cost = 0.02
+        self._cost, self._warm_up = _LEAST_COST, _WARM_UP
         self._timer: asyncio.TimerHandle | None = None
         self._saving: asyncio.Task[None] | None = None
         self._homing: asyncio.Task[None] | None = None
@@ -91,6 +94,7 @@ class Autosaver:
             self._homing.cancel()
         self._history.leave_place()
         self.place, self._homing, self._rest_until = place, None, 0.0
+        self._warm_up = _WARM_UP
 
     async def prune(self) -> None:
         site = self._site
@@ -131,7 +135,7 @@ class Autosaver:
         finally:
             if self._saving is asyncio.current_task():
                 self._saving = None
-        self._cost = time.monotonic() - started
+        self._cost, self._warm_up = max(_LEAST_COST, time.monotonic() - started - self._warm_up), 0.0
         self.unchanged()
         if saved["bytes"] > (limit := self._site.settings.autosave_disk):
             # Only another save can show that they have shrunk, so one is tried now and then.

@@ -1,6 +1,7 @@
-"""Looks at what Fabric keeps on the host."""
+"""What the tests of faults and lifetimes share."""
 
 from fabric_kernel.snapshots import Store
+from tests.support.notebook import until
 
 
 def autosaves(notebook_path):
@@ -11,3 +12,21 @@ def autosaves(notebook_path):
 def autosaved_cell(notebook_path):
     """The number of the cell whose state came home last."""
     return next((summary.note["cell"] for summary in autosaves(notebook_path)), None)
+
+
+def gate(path):
+    """Code that waits until the test makes this file. Test machines all share this computer's disk."""
+    return f"while not __import__('os').path.exists({str(path)!r}): __import__('time').sleep(0.02)\n"
+
+
+def run_and_await_autosave(notebook, code, notebook_path=None):
+    """Returns the cell's number."""
+    cell = notebook.run(code).reply["execution_count"]
+    until(lambda: autosaved_cell(notebook_path or notebook.folder) == cell)
+    return cell
+
+
+def assert_host_is_clean(host):
+    """For an `Sshd`."""
+    until(lambda: not host.processes())
+    assert not list(host.home.glob(".cache/fabric-kernel/sandboxes/*"))

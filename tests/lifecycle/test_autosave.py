@@ -1,0 +1,122 @@
+"""Autosave, undo, and what a crash goes back to."""
+
+import os
+import signal
+import time
+
+from fabric_kernel.config.target import Target
+from fabric_kernel.providers import Machine
+from fabric_kernel.testing.faults import SEGFAULT
+from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
+from fabric_kernel.testing.machines import open_provider
+from tests.support.engines import KERNEL_IMAGE, use_engine
+from tests.support.lifecycle import autosaves, run_and_await_autosave
+from tests.support.notebook import Notebook, until
+
+
+def test_undo_crashes_and_a_restart_go_back_only_to_the_last_autosave(folder):
+    path = folder / "one.ipynb"
+    with Notebook(folder, "subprocess", env={"JPY_SESSION_NAME": str(path)}) as notebook:
+        first = run_and_await_autosave(notebook, "import os; rows = [1]", path)
+        run_and_await_autosave(notebook, "rows.append(2); extra = 1", path)
+        notebook.fabric("undo")
+        assert notebook.value("rows, 'extra' in globals()") == "([1], False)"
+
+        for cell in [notebook.send(f"rows.append({n})") for n in (3, 4)]:
+            notebook.finish(cell)
+        assert "Undo can go back to the state after cell" in notebook.error("%fabric undo")
+        notebook.fabric(f"undo --to {first}")
+
+        for crash, cause in ((SEGFAULT, "SIGSEGV"), ("os._exit(3)", "exited with code 3")):
+            saved = run_and_await_autosave(notebook, "rows.append('kept')", path)
+            crashing, queued = notebook.send(f"rows.clear()\n{crash}"), notebook.send("print('ran')")
+            assert cause in notebook.finish(crashing).error
+            assert notebook.finish(queued).reply["status"] == "aborted"
+            after = notebook.run("rows.pop(), rows")
+            assert after.value == "('kept', [1])" and f"after cell {saved} " in after.stderr
+
+        notebook.run("rows.append('just before the restart')")
+        run_and_await_autosave(notebook, "pass", path)
+        notebook.restart()
+        run_and_await_autosave(notebook, "other = 1", path)
+        command = notebook.fabric("status")["previous_state"]["command"]
+        assert command in notebook.run("%fabric status").shown
+        notebook.run(command)
+        assert notebook.value("rows") == "[1, 'just before the restart']"
+    assert not autosaves(folder / "two.ipynb") and not autosaves(folder)
+
+
+def test_a_save_gives_way_keeps_its_bound_and_comes_between_long_queued_cells(folder, tmp_path):
+    with Notebook(folder, "subprocess", env={"FABRIC_AUTOSAVE_DISK": "3MB"}) as notebook:
+        notebook.run(
+            "import os, time\nclass Slow:\n    def __reduce__(self):\n"
+            f"        open({str(tmp_path / 'saving')!r}, 'w').close(); time.sleep(3600)\nslow = Slow()"
+        )
+        until((tmp_path / "saving").exists)
+        run_and_await_autosave(notebook, "del slow, Slow")
+
+        for _ in range(5):
+            run_and_await_autosave(notebook, "noise = os.urandom(1_000_000)")
+        until(lambda: sum(summary.bytes > 1_000_000 for summary in autosaves(folder)) <= 3)
+        notebook.run("noise = os.urandom(4_000_000)")
+        until(lambda: "autosave_disk" in notebook.run("time.sleep(0.1)").stderr or _pause())
+        notebook.run("del noise")
+        newest = autosaves(folder)[0].id
+        until(lambda: notebook.run("pass") and (_pause() or autosaves(folder)[0].id != newest))
+
+        # Long enough to be worth twenty saves on a busy machine.
+        run_all = ["time.sleep(4); trained = True", "os._exit(1)"]
+        for cell in [notebook.send(code) for code in run_all]:
+            notebook.finish(cell)
+        assert notebook.value("trained") == "True"
+
+
+def test_without_autosave_nothing_is_stored_and_the_user_is_told(folder):
+    (folder / ".fabric").write_text("autosave: off\n")
+    with Notebook(folder, "subprocess") as notebook:
+        for code in ("import os; x = 1", "x = 2"):
+            notebook.run(code)
+            _pause()
+        assert "autosave is off" in notebook.error("%fabric undo")
+        assert "no variables" in notebook.error("os._exit(0)")
+    assert not autosaves(folder)
+
+
+def test_running_out_of_memory_is_named(folder, monkeypatch):
+    use_engine("docker", monkeypatch)
+    with Notebook(folder, NOWHERE) as notebook:
+        notebook.fabric(f"use docker --image {KERNEL_IMAGE} --memory 250M")
+        run_and_await_autosave(notebook, "x = 1")
+        assert "ran out of memory" in notebook.error("hog = [b'x' * 10**7 for _ in range(100)]")
+        assert notebook.value("x") == "1"
+
+
+async def test_a_sandbox_that_is_gone_offers_the_command_that_restores_it(folder, e2b):
+    def follow_advice(error, more=""):
+        assert "is gone" in error and "--on" in error
+        return notebook.fabric(error.split("`%fabric ")[1].split("`")[0] + more)["sandbox_id"]
+
+    with Notebook(folder, "e2b", env={"FABRIC_AUTOSAVE_HOME": "1MB"}) as notebook:
+        run_and_await_autosave(notebook, "import os, time; x = 1")
+        notebook.run("x = 2; big = os.urandom(2_000_000)")
+        until(lambda: "autosave_home" in notebook.run("pass").stderr or _pause())
+        cell = notebook.send("print('begun', flush=True); time.sleep(3600)")
+        notebook.await_text(cell, "begun")
+        e2b.delete()
+        error = notebook.finish(cell).error
+        assert notebook.error("x") == error and not e2b.live
+        local = follow_advice(error, " --on subprocess --trust")
+        run_and_await_autosave(notebook, "x += 10")
+
+        await open_provider(Target("subprocess"), folder).destroy(Machine(local))
+        again = follow_advice(notebook.error("x"))
+        assert notebook.value("x") == "11"
+
+        os.kill(int(notebook.value("os.getppid()")), signal.SIGKILL)
+        assert "is gone" in notebook.error("time.sleep(3600)")
+    assert_nothing_is_left(local, again)
+
+
+def _pause():
+    """As a person does between cells, which is when autosave works."""
+    time.sleep(0.3)
