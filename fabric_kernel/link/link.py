@@ -45,6 +45,7 @@ class Link:
         self._writable = asyncio.Event()
         self._session.wake = self._writable.set
         self._retry_now = asyncio.Event()
+        self._mended = asyncio.Event()
         self._heard = 0.0
         self._task: asyncio.Task[None] | None = None
 
@@ -85,6 +86,14 @@ class Link:
     def retry_now(self) -> None:
         """Cut short the wait before the next attempt to reconnect, because the user is waiting."""
         self._retry_now.set()
+
+    async def until_up(self) -> None:
+        """Wait while the link is being mended. Raises if it ends instead."""
+        while self.trouble:
+            self.retry_now()
+            await self._mended.wait()
+        if self.failure:
+            raise self.failure
 
     async def stop_agent(self) -> None:
         """End every process of the sandbox, remove its folders on a remote machine, and hang up."""
@@ -222,12 +231,14 @@ class Link:
     def _set_trouble(self, trouble: FabricError | None) -> None:
         if trouble is not self.trouble:
             self.trouble = trouble
+            (self._mended.clear if trouble else self._mended.set)()
             self.on_change()
 
     def _fail(self, failure: FabricError) -> None:
         if self.failure is None:
             self.failure, self.trouble = failure, None
             self._session.fail(failure)
+            self._mended.set()
             self.on_change()
 
     def _garbage(self, error: ProtocolError) -> FabricError:

@@ -94,7 +94,7 @@ class Supervisor:
             return self.host
         box = self.box or await self._start(await self.site.starting_target())
         if box.link.trouble:
-            box.link.retry_now()
+            await box.link.until_up()  # A cell that is interrupted meanwhile must never run.
         if not box.kernel.running:
             await recovery.after_crash(self, box)
         return box
@@ -102,7 +102,7 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def turn(self, cell: int, *, queued: bool = False) -> AsyncIterator[None]:
         """`queued` says that the cell was waiting when the one before it ended."""
-        self.in_turn, self._ran_code = True, False
+        self.in_turn, self._ran_code, self._told_of_trouble = True, False, False
         self._upkeep.give_way()
         try:
             self._on_link_change()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
-from tests.support.lifecycle import run_and_await_autosave
+from tests.support.lifecycle import in_home, run_and_await_autosave
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
 
@@ -86,7 +86,7 @@ def test_a_full_disk_in_the_sandbox_fails_only_that_command(folder, tmp_path):
     (home := tmp_path / "machine").mkdir()
     (tmp_path / "big.bin").write_bytes(os.urandom(20 * MB))
     # Later connections need only the agent's socket, which is outside this disk.
-    words = f"command --exec '{with_small_disk(home)} env HOME={home} XDG_CACHE_HOME='"
+    words = f"command --exec '{with_small_disk(home)} {in_home(home)}'"
     with Notebook(folder, "subprocess") as notebook:
         notebook.run("import os; x = 1; big = os.urandom(20_000_000)")
         assert "full" in notebook.error(f"%fabric handoff {words}")
@@ -110,7 +110,7 @@ def test_a_bad_frame_ends_the_link_with_a_clear_error(folder, tmp_path, noise, n
     launcher = tmp_path / "launcher"
     launcher.write_text(
         f"#!/bin/sh\nif mkdir {tmp_path}/first 2>/dev/null; then cat {tmp_path}/fifo & fi\n"
-        f'HOME={tmp_path} XDG_CACHE_HOME= exec "$@"\n'
+        f'exec {in_home(tmp_path)} "$@"\n'
     )
     launcher.chmod(0o755)
     with Notebook(folder, NOWHERE) as notebook:

@@ -17,7 +17,7 @@ from fabric_kernel.supervisor import moves
 from fabric_kernel.testing.faults import start_daemon
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from tests.support import steps
-from tests.support.lifecycle import assert_host_is_clean
+from tests.support.lifecycle import assert_host_is_clean, in_home
 from tests.support.notebook import Notebook, until
 
 
@@ -44,7 +44,7 @@ def test_the_end_of_the_host_in_mid_cell(folder, host, tmp_path, end):
         python.write_text(f'#!/bin/sh\nJPY_PARENT_PID=$$ {sys.executable} "$@"; exit\n')
         python.chmod(0o755)
     # A command is a child of the host, so signals to all descendants cut its link.
-    words = host.words if end is Notebook.restart else f"command --exec 'env HOME={tmp_path} XDG_CACHE_HOME='"
+    words = host.words if end is Notebook.restart else f"command --exec '{in_home(tmp_path)}'"
     with Notebook(folder, NOWHERE, python=python) as notebook:
         status = notebook.fabric(f"use {words}")
         cell = notebook.send(

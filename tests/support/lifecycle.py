@@ -1,7 +1,10 @@
 """What the tests of faults and lifetimes share."""
 
+import shlex
+
 from fabric_kernel.snapshots import Store
 from tests.support.notebook import until
+from tests.support.standins.machines import FakeMachine
 
 
 def autosaves(notebook_path):
@@ -17,6 +20,11 @@ def autosaved_cell(notebook_path):
 def gate(path):
     """Code that waits until the test makes this file. Test machines all share this computer's disk."""
     return f"while not __import__('os').path.exists({str(path)!r}): __import__('time').sleep(0.02)\n"
+
+
+def in_home(home):
+    """A command that runs its arguments with this home, and with a Python that has ipykernel."""
+    return shlex.join(["env", "-i", *(f"{name}={value}" for name, value in FakeMachine(home).env.items())])
 
 
 def run_and_await_autosave(notebook, code, notebook_path=None):

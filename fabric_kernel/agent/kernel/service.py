@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -77,8 +78,11 @@ class Service:
 
     def _mark_interrupted(self, cells: list[str]) -> None:
         self._interrupted = cells
-        with contextlib.suppress(OSError), open(interrupted_path(self._agent.layout), "w") as file:
-            file.write("\n".join(cells))
+        path = interrupted_path(self._agent.layout)
+        with contextlib.suppress(OSError):
+            with open(f"{path}.new", "w") as file:
+                file.write("\n".join(cells))
+            os.replace(file.name, path)
 
     async def activity(self, channel: Channel) -> dict[str, Any]:
         """Whether a cell runs, and how many processes cells have left in the background."""
