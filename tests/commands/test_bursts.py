@@ -145,7 +145,8 @@ def test_state_from_an_isolated_notebook_obeys_the_same_rule(folder):
         assert notebook.value("last") == "19998"
         assert notebook.error("%%fabric subprocess\ntotal()").startswith("TrustError")
         assert notebook.value("%%fabric subprocess --trust\ntotal()") == "49995000"
-    until(lambda: not all_records())
+        assert len(notebook.fabric("stop")["stopped"]) == 2
+        assert all_records() == []
 
 
 def test_a_billed_sandbox_stops_when_idle_and_no_other_starts_for_it(folder, monkeypatch):

@@ -98,7 +98,7 @@ def test_input_and_interrupts(away):
 
 
 def test_completion_and_help_come_from_where_cells_run(away):
-    away.run("made_in_the_sandbox = 'text'")
+    away.run("%config Completer.use_jedi = False\nmade_in_the_sandbox = 'text'")
     assert away.finish(away.client.complete("x = made_in")).reply["matches"] == ["made_in_the_sandbox"]
     assert away.finish(away.client.complete("%fabric handoff ho")).reply["matches"] == ["host"]
     assert away.finish(away.client.inspect("made_in_the_sandbox")).reply["found"]
