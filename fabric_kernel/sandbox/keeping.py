@@ -22,7 +22,13 @@ async def keep_new(claim: Claim) -> float | None:
     """Let a new sandbox outlive this process, and return for how long. None is until it is stopped."""
     provider = claim.provider
     seconds = provider.target.ttl or (_BILLED_SECONDS if provider.billed or provider.leased else None)
-    if seconds and provider.leased:
-        await provider.renew(claim.machine, seconds + LAST_WORDS)
-    claim.record.update(kept=True, until=claim.record.ttl_ends or (seconds and time.time() + seconds))
+    until = claim.record.ttl_ends or (seconds and time.time() + seconds)
+    await lease_until(claim, until)
+    claim.record.update(kept=True, until=until)
     return seconds
+
+
+async def lease_until(claim: Claim, until: float | None) -> None:
+    """For a sandbox whose lease no owner renews."""
+    if until and claim.provider.leased:
+        await claim.provider.renew(claim.machine, max(until - time.time(), 0) + LAST_WORDS)

@@ -22,6 +22,9 @@ def test_gc_removes_strays_of_ours_and_nothing_else(fabric, fabric_home, monkeyp
         assert "for 1 h" in fabric.stderr
         ours, deleted = service.live
         assert ours.expires - ours.started > 3600
+        assert fabric.json("detach", "2h", "--id", lost)["status"] == "paused"
+        assert fabric("exec", "--id", lost, "echo awake") == "awake\n"
+        assert ours.expires - ours.started > 7000
         shutil.rmtree(read_record(lost).home)
         kept, orphan = (fabric("create", "subprocess").strip() for _ in range(2))
         read_record(orphan).update(kept=False, guard="one that died")
