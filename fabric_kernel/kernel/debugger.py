@@ -53,8 +53,8 @@ class Debugger:
             self._console.status("idle", request)
 
     async def _ask_sandbox(self, message: Message) -> Json | None:
-        """None if there is no kernel to ask, or it ends first."""
-        box = await self._supervisor.started()
+        """None if there is no kernel to ask, or it ends first. One that is starting catches up later."""
+        box = self._supervisor.box
         if box and box.kernel.running:
             with contextlib.suppress(FabricError):
                 await self._hand_over(box)

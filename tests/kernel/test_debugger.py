@@ -116,6 +116,7 @@ def test_a_session_is_that_of_stock_ipykernel(folder, host):
         expected = session(stock)
     assert expected[4] == {"x": "21"} and re.fullmatch(r"CELLS/\d+\.py", expected[2])
     with Watched(folder, "bubblewrap --network false") as fabric:
+        fabric.run("pass")
         assert session(fabric) == expected
     with Watched(folder, host.words) as fabric:
         seen = session(fabric)  # Its first steps come before there is a sandbox.
