@@ -41,6 +41,17 @@ class _Origins(dict[int, tuple[CodeType, Origin | None]]):
     """Where each code object that was ever saved or loaded came from, by its id."""
 
 
+def portable_filename(filename: str) -> str:
+    """A cell's file without the process's id, which would change every digest at each move."""
+    return _CELL_FOLDER.sub("/ipykernel_0", filename)
+
+
+def local_filename(loading: Loading, filename: str) -> str:
+    """Breakpoints are set on this kernel's files."""
+    folder = os.path.dirname(loading.shell.compile.get_code_name("", "", 0))
+    return _CELL_FOLDER.sub(lambda _: folder, filename) if folder else filename
+
+
 def _nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -192,7 +203,7 @@ def reduce_code(saving: Saving, code: CodeType, names: dict[str, Any]) -> Recipe
     return Recipe(
         code_from_source,
         text,
-        _CELL_FOLDER.sub("/ipykernel_0", code.co_filename),
+        portable_filename(code.co_filename),
         number,
         flags,
         code.co_name,
@@ -228,8 +239,7 @@ def code_from_source(
     line: int,
     place: int | None,
 ) -> CodeType:
-    if folder := os.path.dirname(loading.session.shell.compile.get_code_name("", "", 0)):
-        filename = _CELL_FOLDER.sub(lambda _: folder, filename)  # Breakpoints are set on this kernel's files.
+    filename = local_filename(loading, filename)
     key = ("text", text, filename, flags)
     code: CodeType | None
     try:

@@ -23,6 +23,8 @@ from fabric_kernel.agent.state.recipes import (
     set_attribute,
 )
 
+NOT_IN_EVERY_PYTHON = {("argparse", "_identity")}
+
 
 def annotations_of(owner: Any) -> dict[str, Any]:
     """A function's or a class's own annotations, even those that Python 3.14 can't evaluate yet."""
@@ -112,7 +114,7 @@ def register_overloads(dispatcher: Any, overloads: dict[Any, Any]) -> None:
 
 @reducer("builtins.function")
 def _function(saving: Saving, function: types.FunctionType) -> Recipe:
-    if not is_from_notebook(saving, function):
+    if not is_from_notebook(saving, function) and references.name_of(function) not in NOT_IN_EVERY_PYTHON:
         if found := references.name_of(function):
             return references.by_name(saving, *found)
         if recipe := references.by_replaced_name(saving, function):

@@ -15,8 +15,9 @@ import types
 import weakref
 from typing import Any
 
-from fabric_kernel.agent.state.context import Saving
+from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds import references
+from fabric_kernel.agent.state.kinds.code import local_filename, portable_filename
 from fabric_kernel.agent.state.kinds.containers import pairs
 from fabric_kernel.agent.state.kinds.instances import add_attributes, attribute_steps, new_instance, set_slot
 from fabric_kernel.agent.state.recipes import (
@@ -195,11 +196,13 @@ def _weak_mapping(saving: Saving, mapping: Any) -> Recipe:
 
 
 @builder
-def new_traceback(*places: Any) -> types.TracebackType | None:
+def new_traceback(loading: Loading, *places: Any) -> types.TracebackType | None:
     """Has the files, functions and lines of the original, in frames without its variables."""
     traceback = None
     for filename, name, line in reversed(list(zip(places[::3], places[1::3], places[2::3], strict=True))):
-        code = compile("here()", filename, "eval").replace(co_name=name, co_firstlineno=line)
+        code = compile("here()", local_filename(loading, filename), "eval").replace(
+            co_name=name, co_firstlineno=line
+        )
         traceback = types.TracebackType(traceback, eval(code, {"here": sys._getframe}), -1, line)
     return traceback
 
@@ -209,7 +212,7 @@ def _traceback(saving: Saving, traceback: types.TracebackType | None) -> Recipe:
     places: list[Any] = []
     while traceback:
         code = traceback.tb_frame.f_code
-        places += (code.co_filename, code.co_name, traceback.tb_lineno or 1)
+        places += (portable_filename(code.co_filename), code.co_name, traceback.tb_lineno or 1)
         traceback = traceback.tb_next
     return Recipe(new_traceback, *places)
 
@@ -252,7 +255,10 @@ def complete_parser(part: Any) -> None:
 
 @reducer("argparse.Action", "argparse.ArgumentParser", subclasses=True)
 def _parser(saving: Saving, part: Any) -> Recipe:
-    return Recipe(new_instance, type(part), steps=[*attribute_steps(saving, part), (complete_parser,)])
+    kept = (item for item in vars(part).items() if item[0] != "_cached_formatter")
+    return Recipe(
+        new_instance, type(part), steps=[(add_attributes, *itertools.chain(*kept)), (complete_parser,)]
+    )
 
 
 @reducer("builtins.getset_descriptor", "builtins.member_descriptor")
