@@ -13,6 +13,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+from fabric_kernel.agent.lifetime import remove_tree
 from fabric_kernel.config.folders import drop_from_import_path
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.errors import AuthError, FabricError, SandboxGoneError
@@ -22,7 +23,7 @@ from fabric_kernel.sandbox import starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.claim import LAST_WORDS
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.sandbox.records import Record, read_record
+from fabric_kernel.sandbox.records import Record, read_record, record_folder
 from fabric_kernel.sandbox.release import stop_recorded, visit
 from fabric_kernel.sandbox.site import Site
 from fabric_kernel.sandbox.tasks import cancel
@@ -195,7 +196,9 @@ def main() -> None:
     sandbox_id, name, *flags = sys.argv[1:]
     if "--wait" in flags and sys.stdin.readline():
         return
-    if (record := read_record(sandbox_id)) and record.guard == name:
+    if (record := read_record(sandbox_id)) is None:
+        remove_tree(str(record_folder(sandbox_id)))  # The owner died while writing or removing it.
+    elif record.guard == name:
         drop_from_import_path(Path(record.workspace))
         asyncio.run(Watchdog(record, name).run())
 

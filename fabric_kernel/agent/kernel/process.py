@@ -99,7 +99,7 @@ class KernelProcess:
 
         self._zmq = zmq
         for name in ("shell", "iopub", "stdin", "control"):
-            socket = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
+            socket: Any = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
             socket.linger, socket.sndhwm, socket.rcvhwm, socket.reconnect_ivl = 0, 0, 0, 5
             if name == "iopub":
                 socket.subscribe(b"")
