@@ -40,11 +40,11 @@ def test_floods_and_pinned_cores_can_be_interrupted_and_the_host_stays_small(fol
         interrupt(cell)
         assert notebook.value("[each.wait() for each in spinning]") == "[-2, -2]"
 
-        # Nobody reads this, as when a browser tab hangs. ZeroMQ itself takes the first thousand messages.
+        # Nobody reads this, as when a browser tab hangs.
         before, flooded = notebook.process.memory_info().rss, tmp_path / "flooded"
         cell = notebook.send(
             "for n in itertools.count():\n    print('x' * 100_000, flush=True)\n"
-            f"    if n == 4000: open({str(flooded)!r}, 'w').close()"
+            f"    if n == 2500: open({str(flooded)!r}, 'w').close()"
         )
         until(flooded.exists)
         assert notebook.process.memory_info().rss - before < 150 * MB

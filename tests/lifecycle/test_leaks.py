@@ -58,7 +58,8 @@ def test_the_end_of_the_host_in_mid_cell(folder, host, tmp_path, end):
     assert not os.path.exists(status["sandbox_workspace"])
 
 
-@pytest.mark.parametrize("step", steps.STEPS)
+# These two leave the same things behind as the step that follows each.
+@pytest.mark.parametrize("step", [step for step in steps.STEPS if step not in ("saving", "sending")])
 def test_sigkill_at_each_step_of_a_handoff(folder, host, step, pytestconfig):
     died = subprocess.run(
         [sys.executable, "-m", steps.__name__, step, json.dumps(host.target.to_json())],

@@ -21,6 +21,7 @@ from traitlets.config import Config
 from fabric_kernel.agent import state
 from fabric_kernel.agent.kernel import debugging
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
+from fabric_kernel.agent.kernel.pacing import pace
 from fabric_kernel.agent.layout import Layout
 
 
@@ -143,5 +144,7 @@ def main() -> None:
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
     app.kernel.operations = Operations(shell, layout, setup["progress"])
     state.track(shell, layout.workspace, setup["secret_names"])
+    pace(sys.stdout)
+    pace(sys.stderr)
     gc.enable()
     app.start()
