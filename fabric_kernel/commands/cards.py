@@ -90,7 +90,8 @@ def _html_table(table: Table) -> str:
         return f'<tr style="background:none">{inner}</tr>'
 
     heading = f"border-bottom:{_LINE};font-weight:400;opacity:.7"
-    label = "white-space:nowrap" if table.headings else "white-space:nowrap;opacity:.7"
+    is_of_facts = not table.headings and not table.rows[0][0].startswith("`")
+    label = "white-space:nowrap;opacity:.7" if is_of_facts else "white-space:nowrap"
     rows = [row(table.headings, "th", heading, heading)] if table.headings else []
     rows += [row(cells, "td", label, "") for cells in table.rows]
     caption = (

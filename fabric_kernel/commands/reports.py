@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
 
 _MAX_LOSSES = 50
+_MAX_SOURCE = 60
 
 
 def seconds_since(started: float) -> float:
@@ -25,16 +27,21 @@ def seconds_since(started: float) -> float:
 
 
 def losses(not_carried: Sequence[dict[str, Any]], caption: str = "Not carried") -> Table:
-    def origin(entry: dict[str, Any]) -> str:
-        source = " ".join(str(entry.get("source") or "").split())
-        source = source if len(source) <= 70 else f"{source[:69]}…"
-        cell = f"cell {entry['cell']}" if entry.get("cell") else ""
-        return ": ".join(filter(None, (cell, source and f"`{source}`")))
-
-    rows = [(entry["name"], entry["reason"], origin(entry)) for entry in not_carried[:_MAX_LOSSES]]
+    rows = [(entry["name"], entry["reason"], _origin(entry)) for entry in not_carried[:_MAX_LOSSES]]
     if len(not_carried) > _MAX_LOSSES:
         rows.append((f"and {len(not_carried) - _MAX_LOSSES:,} more", "`--json` lists them all", ""))
     return Table(("name", "why", "made by"), rows, caption)
+
+
+def _origin(entry: dict[str, Any]) -> str:
+    """The cell, and the line of it that most likely made the variable."""
+    lines, name = str(entry.get("source") or "").strip().splitlines(), re.escape(entry["name"])
+    binding = re.compile(rf"(?<![\w.]){name}\b[\w, ]*=(?!=)|\b(as|def|class|for) {name}\b")
+    line = next((line for line in lines if binding.search(line[:500])), lines[0] if lines else "")
+    line = " ".join(line.replace("`", "'").split())
+    line = line if len(line) <= _MAX_SOURCE else f"{line[: _MAX_SOURCE - 1]}…"
+    cell = f"cell {entry['cell']}" if entry.get("cell") else ""
+    return ": ".join(filter(None, (cell, line and f"`{line}`")))
 
 
 def skipped_files(skipped: Sequence[dict[str, str]]) -> Table:
