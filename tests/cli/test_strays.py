@@ -18,6 +18,7 @@ def test_gc_removes_strays_of_ours_and_nothing_else(fabric, fabric_home, monkeyp
     with E2BStandIn().running(monkeypatch) as service, Sandbox.create("subprocess") as in_use:
         assert statuses(fabric) == {in_use.id: "running"} and not service.calls
 
+        service.plan_hours = 24
         lost, expired = (fabric("create", "e2b").strip() for _ in range(2))
         assert "for 1 h" in fabric.stderr
         ours, deleted = service.live
