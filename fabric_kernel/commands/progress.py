@@ -34,6 +34,7 @@ class ProgressLine:
         if self._timer:
             self._timer.cancel()
         if self._display_id:
+            # An output can't be removed. One without data takes no room, and nbval finds nothing to compare.
             self._send("update_display_data", {})
         self._timer = self._display_id = None
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+from fabric_kernel.errors import FabricError
 from fabric_kernel.sandbox.messages import Message, encode, new_header
+from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 
 
 class Comms:
     def __init__(self) -> None:
         self._open: set[str] = set()
-        self._orphans: set[str] = set()
-        """Open in frontends, and not in the current kernel process."""
-
-    @property
-    def has_orphans(self) -> bool:
-        return bool(self._orphans)
 
     def follow(self, message: Message) -> Message:
         """Note a message in either direction. Returns it as frontends should get it."""
@@ -22,7 +18,6 @@ class Comms:
         content = message.read()
         comm_id, data = str(content.get("comm_id")), content.get("data")
         was_open = comm_id in self._open
-        self._orphans.discard(comm_id)
         if message.kind == "comm_close":
             self._open.discard(comm_id)
             return message
@@ -33,10 +28,15 @@ class Comms:
             return message._replace(header=new_header("comm_msg"), content=update)
         return message
 
-    def kernel_changed(self) -> None:
-        self._orphans = set(self._open)
-
-    def close_orphans(self) -> set[str]:
-        orphans, self._orphans = self._orphans, set()
-        self._open -= orphans
-        return orphans
+    async def drop_lost(self, kernel: RemoteKernel) -> set[str]:
+        """Forget, and return, those that a new kernel does not have. It must have its state by now."""
+        if not self._open or kernel.busy_on_arrival:
+            return set()
+        try:
+            reply = await kernel.request(Message.new("shell", "comm_info_request", {}))
+        except FabricError:
+            return set()  # The kernel after it is asked too.
+        alive = reply.read().get("comms")
+        lost = self._open.difference(alive if isinstance(alive, dict) else ())
+        self._open -= lost
+        return lost

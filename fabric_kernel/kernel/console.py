@@ -11,7 +11,6 @@ from typing import Any
 
 from fabric_kernel.commands.cards import printable
 from fabric_kernel.commands.progress import ProgressLine
-from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
@@ -28,7 +27,7 @@ class Console(Frontend):
     def __init__(self, sockets: Sockets) -> None:
         self.code_is_running = False
         self.comms = Comms()
-        self.on_kernel_changed: list[Callable[[], None]] = [self.comms.kernel_changed]
+        self.on_kernel_changed: Callable[[], None] = lambda: None
         self.on_debug_event: Callable[[Message], Message | None] = lambda message: message
         self._sockets = sockets
         self._running: Request | None = None
@@ -147,19 +146,14 @@ class Console(Frontend):
             self._sockets.send(message, request.sender)
 
     def kernel_changed(self) -> None:
-        for forget in self.on_kernel_changed:
-            forget()
+        self.on_kernel_changed()
         forwarded, self._forwarded = self._forwarded, {}
         for request in forwarded.values():
             self.reply(request, empty_reply(request.message))
             self.status("idle", request)
 
     async def close_lost_comms(self, box: Box) -> None:
-        """A new kernel has its state by now, and so has opened the comms that it is going to."""
-        if self.comms.has_orphans:
-            with contextlib.suppress(FabricError):
-                await box.kernel.catch_up()
-        for comm_id in self.comms.close_orphans():
+        for comm_id in await self.comms.drop_lost(box.kernel):
             self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
 
     def _publish_in_cell(self, kind: str, content: Any) -> None:

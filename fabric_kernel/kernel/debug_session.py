@@ -68,6 +68,10 @@ class DebugSession:
                 yield "setBreakpoints", arguments
         yield from ((name, self._settings[name]) for name in _OTHER_BREAKPOINTS if name in self._settings)
 
+    def knows_source(self, request: Json) -> bool:
+        """Whether this asks for the text of a cell, which only an earlier kernel may have been given."""
+        return request.get("command") == "source" and _source_path(part(request, "arguments")) in self._cells
+
     def answer(self, request: Json) -> Json:
         """The reply of a debugger in a kernel that has run nothing."""
         command = request.get("command")

@@ -31,7 +31,7 @@ class Debugger:
         self._is_replaying = False
         self._stopped_thread: Any = None
         console.on_debug_event = self._relay_event
-        console.on_kernel_changed.append(self._forget_kernel)
+        console.on_kernel_changed = self._forget_kernel
         supervisor.on_new_kernel.append(self._greet)
 
     @property
@@ -43,7 +43,7 @@ class Debugger:
             asked = request.message.read()
             self._console.expect(request.message)
             self._console.status("busy", request)
-            reply = await self._ask_sandbox(request.message)
+            reply = None if self._session.knows_source(asked) else await self._ask_sandbox(request.message)
             if reply is None:
                 reply = self._session.answer(asked)
                 if asked.get("command") == "attach":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Container
 
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.cell import Cell
@@ -21,6 +22,7 @@ from fabric_kernel.supervisor import Supervisor
 _QUESTIONS = frozenset(
     f"{name}_request" for name in ("complete", "inspect", "history", "is_complete", "comm_info", "usage")
 )
+_COMM_MESSAGES = frozenset({"comm_open", "comm_msg", "comm_close"})
 # Cells that were sent together with a failing one may still be on their way when it fails.
 _STRAGGLER_SECONDS = 0.01
 # Jupyter interrupts a kernel just before it shuts it down.
@@ -47,12 +49,10 @@ class Dispatcher:
         elif message.socket == "stdin":
             if not self._console.take_input(message) and self._cell:
                 self._cell.send_input(message)
-        elif (
-            message.kind in ("comm_msg", "comm_open", "comm_close")
-            and self._cell
-            and self._cell.is_in_sandbox
-        ):
-            self._forward(request, self._supervisor.box)  # The cell may be awaiting this very answer.
+        elif message.kind in _COMM_MESSAGES and self._cell and self._cell.is_in_sandbox:
+            # The cell may be awaiting this very answer. Earlier ones go first.
+            for each in (*self._take_queued(_COMM_MESSAGES), request):
+                self._forward(each, self._supervisor.box)
         else:
             self._queue.append(request)
             self._arrived.set()
@@ -113,16 +113,18 @@ class Dispatcher:
             self.stopping.set()
 
     def _abort_queued_cells(self) -> None:
-        waiting, self._queue = self._queue, deque()
-        for request in waiting:
-            if request.message.kind == "execute_request":
-                self._console.status("busy", request)
-                self._console.reply(
-                    request, {"status": "aborted"}, encode({"started": now(), "status": "aborted"})
-                )
-                self._console.status("idle", request)
-            else:
-                self._queue.append(request)
+        for request in self._take_queued({"execute_request"}):
+            self._console.status("busy", request)
+            self._console.reply(
+                request, {"status": "aborted"}, encode({"started": now(), "status": "aborted"})
+            )
+            self._console.status("idle", request)
+
+    def _take_queued(self, kinds: Container[str]) -> list[Request]:
+        taken = [request for request in self._queue if request.message.kind in kinds]
+        if taken:
+            self._queue = deque(request for request in self._queue if request.message.kind not in kinds)
+        return taken
 
     def _control(self, request: Request) -> None:
         if request.message.kind == "interrupt_request":

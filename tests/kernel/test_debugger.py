@@ -19,13 +19,13 @@ class Debugging:
     def __init__(self, notebook):
         self.notebook, self._seq = notebook, 0
 
-    def ask(self, command, **arguments):
+    def ask(self, command, *, success=True, **arguments):
         self._seq += 1
         content = {"type": "request", "seq": self._seq, "command": command, "arguments": arguments}
         reply = self.notebook.finish(
             self.notebook.request("debug_request", content, "control"), "control"
         ).reply
-        assert (reply["success"], reply["command"]) == (True, command), reply
+        assert (reply["success"], reply["command"]) == (success, command), reply
         return reply.get("body")
 
     def start(self):
@@ -144,6 +144,7 @@ def test_breakpoints_follow_the_notebook(folder, host):
         moved = notebook.run(f"%fabric handoff {host.words} --json")
         assert json.loads(moved.stdout)["carried"] == ["double", "helper"]
         assert not moved.of("debug_event") and debugger.ask("debugInfo") == before
+        debugger.ask("variables", variablesReference=12345, success=False)
         assert debugger.run_until_stopped("double(1), double(2)") == (path, 2)
         assert debugger.locals() == {"x": "2"} and debugger.go_on().value == "(2, 4)"
         assert debugger.run_until_stopped("helper.half(2)") == (str(helper), 2)

@@ -39,7 +39,8 @@ def test_a_notebook_goes_on_at_an_ssh_host(folder, host):
         assert (moved["provider"], moved["isolated"]) == ("ssh", False) and moved["bytes_sent"] > 0
         assert {"frame", "same", "scale", "Scale", "factor", "pd"} <= set(moved["carried"])
         assert [(each["name"], each["cell"]) for each in moved["not_carried"]] == [("plug", made)]
-        assert widget in [each["comm_id"] for each in outcome.of("comm_close")]
+        assert not outcome.of("comm_close") and not outcome.of("comm_open")
+        assert widget in [each["comm_id"] for each in outcome.of("comm_msg")]
         assert [each["id"] for each in notebook.fabric("list")["sandboxes"]] == [moved["sandbox_id"]]
 
         result = notebook.run("factor = 100; same is frame, int(scale.of(frame.x.sum()))")
@@ -59,7 +60,9 @@ def test_a_notebook_goes_on_at_an_ssh_host(folder, host):
         assert notebook.fabric(f"upload {outside}")["paths"] == ["outside.csv"]
         assert notebook.fabric("download 'out*.csv' ../data/")["bytes"] == 2
 
-        fresh = notebook.fabric("use local")
+        outcome = notebook.run("%fabric use local --json")
+        fresh = json.loads(outcome.stdout)
+        assert widget in [each["comm_id"] for each in outcome.of("comm_close")]
         assert notebook.value("'frame' in dir()") == "False"
         notebook.fabric(f"restore {fresh['previous_snapshot']}")
         assert notebook.value("factor") == "100"

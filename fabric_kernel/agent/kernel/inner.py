@@ -69,6 +69,14 @@ class RelayedKernel(IPythonKernel):
             self.session.send(self.iopub_socket, "error", error, parent)
             self.session.send(stream, "execute_reply", {"status": "error", **error}, parent, ident)
 
+    async def do_debug_request(self, request: dict[str, Any]) -> Any:
+        """Every request gets a reply, even one about a variable of an earlier kernel."""
+        try:
+            return await super().do_debug_request(request)
+        except Exception as error:
+            asked = {"request_seq": request.get("seq"), "command": request.get("command")}
+            return {"type": "response", "success": False, "message": repr(error), "body": {}, **asked}
+
     async def _execute(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         wishes = parent["metadata"].pop("fabric", {})
         parent["content"]["code"] = debugging.without_import(parent["content"]["code"])
