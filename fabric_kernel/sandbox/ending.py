@@ -82,6 +82,29 @@ async def detach(box: Box, seconds: float | None, *, may_pause: bool = True) -> 
         await leave(box)
 
 
+async def retire(box: Box, keep_for: float | None = None) -> None:
+    """Be done with a sandbox that cells have left: stop it, or keep it for that long. It never raises."""
+    try:
+        if not box.claim.is_mine or box.link.failure:
+            await leave(box)
+        elif keep_for:
+            await _keep(box, keep_for)
+        else:
+            await stop(box)
+    except (FabricError, OSError) as error:
+        box.site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
+
+
+async def _keep(box: Box, seconds: float) -> None:
+    try:
+        await detach(box, seconds)
+    except (FabricError, OSError):
+        try:
+            await box.claim.keep(seconds)  # Its last files come home at its end.
+        finally:
+            await leave(box)
+
+
 async def leave(box: Box) -> None:
     """Hang up. The watchdog then ends the sandbox, unless it is kept or another process has it."""
     try:

@@ -7,7 +7,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import ConflictError, FabricError, UsageError
+from fabric_kernel.errors import ConflictError, FabricError, SandboxError, UsageError
 from fabric_kernel.sandbox import ending, restoring, starting
 from fabric_kernel.sandbox.handoff import hand_off, refuse_losses
 from fabric_kernel.sandbox.records import Record
@@ -42,7 +42,14 @@ async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
     """Returns the snapshot of the state that was left."""
     if target != HOST:
         starting.check_target(supervisor.site, target)
-    before = await save_first(supervisor, "before-use")
+    try:
+        before = await save_first(supervisor, "before-use")
+    except SandboxError as error:
+        if supervisor.box and supervisor.box.link.trouble:
+            raise SandboxError(
+                f"{error} To go on without its variables, run `%fabric stop` first."
+            ) from error
+        raise
     if supervisor.box:
         await supervisor.box.while_reachable(supervisor.box.level())
     box = None if target == HOST else await starting.create(supervisor.site, target)

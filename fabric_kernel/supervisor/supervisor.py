@@ -166,7 +166,7 @@ class Supervisor:
         self.box, self.absence, self.start_problem, self.has_started = box, None, None, True
         self.replaced(step)
         self.autosaver.move_to(self.current)
-        retiring = old and self.in_background(self._retire(old, keep_old))
+        retiring = old and self.in_background(ending.retire(old, keep_old))
         if box:
             box.kernel.on_end = lambda error: self._on_kernel_end(box, error)
             box.link.on_change = self._on_link_change
@@ -202,7 +202,7 @@ class Supervisor:
         """End the current sandbox in the background."""
         if box := self.drop():
             self.absence = absence
-            self.in_background(self._retire(box, None))
+            self.in_background(ending.retire(box))
 
     def time_is_up(self, box: Box) -> None:
         cause = SandboxGoneError(f"Sandbox {box.id} on {box.label} is gone: it reached its time limit.")
@@ -247,7 +247,7 @@ class Supervisor:
         self.drop()
         jobs = [close() for close in self.on_close]
         if box:
-            jobs.append(ending.leave(box) if busy and box.target.keep_running else self._retire(box, None))
+            jobs.append(ending.leave(box) if busy and box.target.keep_running else ending.retire(box))
         await asyncio.gather(*jobs, *self._background, return_exceptions=True)
         self.site.close()
 
@@ -267,26 +267,6 @@ class Supervisor:
             raise
         await self.switch(box, Step(self.cell, blank=True) if self.has_started else None)
         return box
-
-    async def _retire(self, box: Box, keep_for: float | None) -> None:
-        try:
-            if not box.claim.is_mine or box.link.failure:
-                await ending.leave(box)
-            elif keep_for:
-                await self._keep(box, keep_for)
-            else:
-                await ending.stop(box)
-        except (FabricError, OSError) as error:
-            self.site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
-
-    async def _keep(self, box: Box, seconds: float) -> None:
-        try:
-            await ending.detach(box, seconds)
-        except (FabricError, OSError):
-            try:
-                await box.claim.keep(seconds)  # Its last files come home at its end.
-            finally:
-                await ending.leave(box)
 
     def _on_kernel_end(self, box: Box, error: FabricError) -> None:
         if isinstance(error, KernelDiedError):
