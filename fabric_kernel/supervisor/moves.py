@@ -213,6 +213,9 @@ async def stop(supervisor: Supervisor, *, even_persistent: bool) -> Manifest | N
         supervisor.site.reporter.notice(f"No snapshot was taken. {error}")
     box = supervisor.drop()
     await supervisor.switch(None, None)
-    if box:
+    if box and box.link.trouble:
+        await ending.leave(box)
+        supervisor.site.reporter.notice("Fabric brings its files home and ends it once it can be reached.")
+    elif box:
         await ending.stop(box, even_persistent=even_persistent)
     return before

@@ -86,6 +86,10 @@ def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(noteb
     proxy.mend()
     assert notebook.finish(later).value == "'spared'"
 
+    proxy.refuse()
+    assert "once it can be reached" in notebook.run("%fabric stop").stderr
+    proxy.mend()
+
 
 def _bytes_under(folder):
     try:
