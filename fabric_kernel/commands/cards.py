@@ -11,7 +11,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MAX_NAMES = 12
 # Colours are the page's own, thinned, so that a card suits any theme.
 _LINE = "1px solid rgba(128,128,128,.35)"
-_CELL = "text-align:left;vertical-align:top;padding:2px 16px 2px 0;background:none;border:0;max-width:none"
+_CELL = (
+    "text-align:left;vertical-align:baseline;padding:2px 16px 2px 0;background:none;border:0;max-width:none"
+)
 
 
 @dataclass

@@ -46,8 +46,8 @@ class ProgressLine:
             self._send("display_data", {})
         text, done, total = self._state
         text, bar = printable(text), "<progress></progress>"
-        if done is not None and total:
-            share = min(done / total, 1)
+        if done is not None and total and done < total:  # A full bar that stays looks like a hang.
+            share = done / total
             text, bar = f"{text}: {share:.0%}", f'<progress value="{share:.3f}"></progress>'
         html = f'<div class="tex2jax_ignore" style="{_STYLE}">{bar}{escape(text)}</div>'
         self._send("update_display_data", {"text/plain": text, "text/html": html})

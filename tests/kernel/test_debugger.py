@@ -67,8 +67,8 @@ class Debugging:
         self.ask("next", threadId=self._thread)
         return self.stop()
 
-    def go_on(self):
-        self.ask("continue", threadId=self._thread)
+    def go_on(self, how="continue"):
+        self.ask(how, threadId=self._thread)
         self.event("continued")
         return self.outcome()
 
@@ -103,7 +103,8 @@ def session(notebook):
     seen += [debugger.ask("source", source=debugger.stack[0]["source"])]
     seen += [debugger.step(), debugger.locals()]
     seen += [debugger.ask("evaluate", expression="y + 1", frameId=debugger.stack[0]["id"])["result"]]
-    seen += [debugger.go_on().value, debugger.ask("richInspectVariables", variableName="z")]
+    seen += [debugger.step()]
+    seen += [debugger.go_on("next").value, debugger.ask("richInspectVariables", variableName="z")]
     seen += [(info := debugger.ask("debugInfo"))]
     debugger.ask("disconnect", restart=False, terminateDebuggee=False)
     seen += [notebook.value("double(1)"), debugger.ask("debugInfo")]
@@ -175,3 +176,7 @@ def test_breakpoints_follow_the_notebook(folder, host):
         assert [each["name"] for each in notebook.fabric("snapshot")["not_carried"]] == ["odd"]
         assert debugger.run_until_stopped("odd.__reduce__()") == (odd_path, 3)
         assert debugger.go_on().error == "TypeError: no"
+        debugger.ask("setExceptionBreakpoints", filters=["raised"])
+        notebook.fabric("handoff --new")
+        assert debugger.run_until_stopped("try:\n    1 / 0\nexcept Exception:\n    pass")[1] == 2
+        assert debugger.go_on().error is None
