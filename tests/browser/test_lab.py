@@ -1,0 +1,125 @@
+"""A person's session in JupyterLab: everything works, and works again on another machine."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import open_lab
+from tests.support.notebook import until
+from tests.support.sshd import Sshd
+
+pytestmark = pytest.mark.timeout(900)
+TOUR = Path(__file__).parents[2] / "notebooks" / "tour.ipynb"
+SLIDER = "from ipywidgets import interact\ninteract(lambda n: print('square', n * n), n=(0, 10));"
+DOUBLE = "def double(x):\n    doubled = x * 2\n    return doubled"
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    shutil.copy(TOUR, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lab(project, tmp_path_factory, module_home):
+    with open_lab(project, tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+def move_slider(cell, to):
+    cell.locator(".widget-readout").fill(str(to))
+    cell.locator(".widget-readout").press("Enter")
+    cell.locator(".noUi-handle").press("ArrowRight")
+    expect(cell).to_contain_text(f"square {(to + 1) ** 2}")
+
+
+def run_the_tour(lab, length):
+    lab.run_first(length)
+    expect(lab.panel.locator(".jp-OutputArea-output", has_text="365 days")).to_be_visible()
+    charts = lab.panel.locator(".jp-RenderedImage img")
+    expect(charts).to_have_count(2)
+    assert all(
+        chart.evaluate("image => image.decode().then(() => image.width)") > 300 for chart in charts.all()
+    )
+    assert lab.panel.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
+
+
+def answer_complete_and_interrupt(lab):
+    cell = lab.start(lab.write("print('Hello', input('Name? '))"))
+    cell.locator(".jp-Stdin-input").fill("Ada")
+    cell.locator(".jp-Stdin-input").press("Enter")
+    expect(lab.finish(cell)).to_contain_text("Hello Ada")
+
+    cell = lab.write("%fabric snapsh")
+    cell.locator(".cm-content").press("Tab")
+    lab.page.locator(".jp-Completer-item", has_text="snapshots").click()
+    expect(cell.locator(".cm-content")).to_have_text("%fabric snapshots")
+    expect(lab.finish(lab.start(cell)).locator(".fabric-card")).to_contain_text("clean")
+
+    cell = lab.start(lab.write("import time\nprint('asleep', flush=True); time.sleep(3600)"))
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("asleep")
+    lab.panel.locator("[data-command='notebook:interrupt-kernel']").click()
+    expect(lab.finish(cell)).to_contain_text("KeyboardInterrupt")
+    lab.command("notebook:clear-cell-output")
+
+
+def stop_in(lab, definition):
+    cell = lab.start(lab.write("double(21)"))
+    expect(definition.locator(".jp-DebuggerEditor-highlight")).to_contain_text("doubled = x * 2")
+    expect(lab.page.locator(".jp-DebuggerVariables-body:visible")).to_contain_text(re.compile(r"x\W*21"))
+    lab.command("debugger:continue")
+    expect(lab.finish(cell)).to_contain_text("42")
+
+
+def test_the_tour_and_all_else_before_and_after_a_handoff(lab):
+    lab.command("docmanager:open", path=TOUR.name)
+    lab.wait_for_kernel()
+    length = lab.cells.count()
+    run_the_tour(lab, length)
+    move_slider(slider := lab.run(SLIDER), 2)
+    answer_complete_and_interrupt(lab)
+    lab.finish(lab.start(definition := lab.write(DOUBLE)))
+    lab.panel.locator(".jp-DebuggerBugButton").click()
+    definition.locator(".cm-breakpoint-gutter > .cm-gutterElement:visible").nth(1).click()
+    expect(lab.page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
+    stop_in(lab, definition)
+
+    with Sshd() as host:
+        card = lab.run(f"lazy = (day for day in days)\n%fabric handoff {host.words}")
+        expect(card).to_contain_text(re.compile("Cells now run on ssh.*Not carried.*lazy"))
+        # The line of progress has gone, and has left no gap.
+        assert card.locator(".fabric-card").bounding_box()["y"] - card.bounding_box()["y"] < 4
+
+        move_slider(slider, 6)
+        stop_in(lab, definition)
+        lab.panel.locator(".jp-DebuggerBugButton").click()
+        expect(lab.panel).not_to_have_attribute("data-jp-debugger", "true")
+        run_the_tour(lab, length)
+        move_slider(slider, 8)
+        answer_complete_and_interrupt(lab)
+        expect(lab.run("import os; os.getcwd()")).to_contain_text(str(host.home))
+
+        lab.restart_kernel()
+        expect(lab.run("print('rentals' in dir())\n%fabric list")).to_have_text(re.compile(r"^False"))
+        expect(lab.cells.last.locator(".jp-InputPrompt")).to_have_text("[1]:")
+        until(lambda: not host.processes())
+
+
+def test_a_new_notebook_survives_a_reload_in_mid_cell(lab, project):
+    lab.command("launcher:create")
+    lab.page.locator(".jp-LauncherCard[data-category=Notebook][title=Fabric]:visible").click()
+    expect(lab.page.locator(".lm-TabBar-tab.jp-mod-current")).to_have_text("Untitled.ipynb")
+    lab.wait_for_kernel()
+    expect(lab.run(SLIDER)).to_contain_text("square 25")
+    cell = lab.write(
+        "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\nend = 6 * 7"
+    )
+    expect(lab.start(cell).locator(".jp-OutputArea")).to_contain_text("waiting")
+    lab.reload("Untitled.ipynb")
+    (project / "go").touch()
+    expect(lab.run("end")).to_contain_text("42")
+    move_slider(lab.cells.nth(1), 3)
