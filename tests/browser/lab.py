@@ -77,7 +77,7 @@ def _server(folder, private):
 @contextlib.contextmanager
 def open_lab(folder, private):
     program = need_program("chromium")
-    expect.set_options(timeout=45 * 1000)
+    expect.set_options(timeout=WAIT * 1000)
     with _server(folder, private) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=_CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")

@@ -11,6 +11,8 @@ from fabric_kernel.agent.state.kinds import references
 from fabric_kernel.agent.state.kinds.instances import add_attributes, new_instance, reduce_instance
 from fabric_kernel.agent.state.recipes import Recipe, attribute, builder, reducer
 
+_UNOPENED = "_fabric_unopened_id"
+
 
 def live_widgets() -> dict[str, Any]:
     module = sys.modules.get("ipywidgets.widgets.widget")
@@ -26,14 +28,23 @@ def silence_widget(widget: Any) -> None:
 
 @builder
 def open_widget(loading: Loading, widget: Any, model_id: str) -> None:
-    def open_comm() -> None:
+    vars(widget)[_UNOPENED] = model_id
+    loading.later(lambda: _open(widget))
+
+
+def _open(value: Any) -> None:
+    """Opens the loaded widgets in `value`, each after those that its state names."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _open(item)
+    elif isinstance(value, sys.modules["ipywidgets"].Widget) and _UNOPENED in vars(value):
+        model_id = vars(value).pop(_UNOPENED)
+        _open([value._trait_values.get(key) for key in value.keys])
         # Under its old id, the views that are already on the page still reach it.
         if predecessor := live_widgets().pop(model_id, None):
             silence_widget(predecessor)
-        widget._model_id = model_id
-        widget.open()
-
-    loading.later(open_comm)
+        value._model_id = model_id
+        value.open()
 
 
 @reducer("ipywidgets.Widget", subclasses=True)
