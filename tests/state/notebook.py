@@ -10,6 +10,7 @@ import importlib
 import io
 import json
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -62,6 +63,8 @@ def run_step(shell, store, step, job):
 
 def run_job(shell, job):
     signal.alarm(120)
+    # A save that runs away fails its test, and not the machine.
+    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     os.chdir(job["workspace"])
     os.environ.update(job["environment"])
     shell.store = store = Store(job["store"])

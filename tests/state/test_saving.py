@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.state.steps import SAVE, load, save
+from tests.support.pythons import VERSION_WITH_LIBRARIES
 
 API = "from fabric_kernel.agent import state\nshell = get_ipython()"
 FIXTURE = Path(__file__).with_name("format-1")
@@ -179,3 +180,44 @@ def test_state_saved_in_format_1_still_loads(notebook):
     saved = json.loads((FIXTURE / "saved.json").read_text())
     (report,) = notebook.run(load(saved), *saved["checks"])
     assert report["not_carried"] == report["notices"] == []
+
+
+def test_what_comes_back_different_is_named(notebook):
+    cells = ["(i for i in 'a')", "import numpy as np, os, polars as pl\npaths = [os.path.abspath('a')]"]
+    cells += ["array, frame = np.array(paths), pl.DataFrame({'p': paths})"]
+    cells += ["udf = pl.col('a').map_elements(lambda v: v)"]
+    (saved,) = notebook.run(*cells, SAVE)
+    (report,) = notebook.run(load(saved), python=VERSION_WITH_LIBRARIES)
+    notices = "\n".join(report["notices"])
+    assert "Out[1] was left out, as it is a generator" in notices and "array, frame: paths" in notices
+    assert [lost["name"] for lost in report["not_carried"]] == ["udf"]
+
+
+def test_a_restore_undoes_later_settings_and_names_later_patches(notebook):
+    later = """import numpy as np, shlex
+os.mkdir('d'); os.chdir('d'); os.environ['LATER'] = '1'; sys.path.append('lib')
+np.set_printoptions(precision=1); shlex.quote = str"""
+    check = """import numpy as np
+assert (os.getcwd(), dict(os.environ), sys.path) == before and np.get_printoptions()['precision'] == 8"""
+    first = "import os, sys\nbefore = os.getcwd(), dict(os.environ), sys.path[:]"
+    _, report = notebook.run(first, SAVE, later, load(0), check)
+    assert report["notices"] == ["Still in effect, though newer than the snapshot: patch (shlex.quote)."]
+
+
+def test_a_file_in_the_workspace_never_stands_in_for_a_library(notebook):
+    setup = """import csv, numpy, os, sys
+values, rows = numpy.arange(3), csv.reader(['a'])
+sys.path.insert(0, os.getcwd())
+for name in ('numpy', 'csv'):
+    open(f'{name}.py', 'w').write('raise SystemExit')"""
+    (saved,) = notebook.run(setup, SAVE)
+    notebook.run(load(saved), "assert values.sum() == 3 and next(rows) == ['a']")
+
+
+def test_a_plotly_figure_keeps_its_arrays_traces_and_order(notebook):
+    setup = """import numpy as np, plotly.graph_objects as go
+chart = go.Figure(go.Scatter(x=np.arange(3.0))).update_layout(width=300, title='t')
+trace, text = chart.data[0], chart.to_json()"""
+    (saved,) = notebook.run(setup, SAVE)
+    check = "assert chart.to_json() == text and trace.x.sum() == 3\ntrace.name = 'n'"
+    notebook.run(load(saved), check, "assert chart.to_dict()['data'][0]['name'] == 'n'")

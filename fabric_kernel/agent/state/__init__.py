@@ -2,7 +2,7 @@
 
 `tracking` watches cells. `saving` turns each variable into a record of instructions (`writer`), which
 `loading` carries out (`reader`). `kinds` knows how to rebuild each type, and `process` what cells change
-outside their variables. Only `tracking` is imported at a kernel's start.
+outside their variables. Only `tracking` and `shadows` are imported at a kernel's start.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.state.tracking import register_reducer, track
+from fabric_kernel.agent.state.shadows import libraries_first
+from fabric_kernel.agent.state.tracking import register_reducer, session_of, track
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.state.storage import Sink, Source
@@ -24,9 +25,10 @@ def save(shell: Any, sink: Sink, names: list[str] | None = None) -> dict[str, An
     Open files are flushed, so read the workspace after this. Nothing else changes, and a
     KeyboardInterrupt at any moment does no damage.
     """
-    from fabric_kernel.agent.state.saving import save_state
+    with libraries_first(session_of(shell)):
+        from fabric_kernel.agent.state.saving import save_state
 
-    return save_state(shell, sink, names)
+        return save_state(shell, sink, names)
 
 
 def load(
@@ -41,6 +43,7 @@ def load(
 
     The report's `not_carried` and `notices` include those of the save.
     """
-    from fabric_kernel.agent.state.loading import load_state
+    with libraries_first(session_of(shell)) as finder:
+        from fabric_kernel.agent.state.loading import load_state
 
-    return load_state(shell, saved, source, replace, on_variable or (lambda name: None))
+        return load_state(shell, saved, source, replace, on_variable or (lambda name: None), finder.homes)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 HINTS = (
     "setattr(",
     "setlocale(",
+    "umask(",
+    "cache=shared",
+    "mode=ro",
     ".create_function(",
     ".create_aggregate(",
     "duckdb.",

@@ -54,10 +54,11 @@ class Saving(Context):
 
 
 class Loading(Context):
-    def __init__(self, session: Session, fetcher: Fetcher, replace: bool) -> None:
+    def __init__(self, session: Session, fetcher: Fetcher, replace: bool, homes: dict[str, str]) -> None:
         super().__init__(session)
-        self.fetcher, self.replace = fetcher, replace
+        self.fetcher, self.replace, self.homes = fetcher, replace, homes
         self.memo: dict[Any, Any] = {}
+        self.is_from_other_python = False
         self.postponed: list[Callable[[], object]] = []
 
     def later(self, finish: Callable[[], object]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,12 @@ from fabric_kernel.agent.state.tracking import session_of
 
 
 def load_state(
-    shell: Any, saved: dict[str, Any], source: Source, replace: bool, on_variable: Callable[[str], None]
+    shell: Any,
+    saved: dict[str, Any],
+    source: Source,
+    replace: bool,
+    on_variable: Callable[[str], None],
+    homes: dict[str, str],
 ) -> dict[str, Any]:
     if saved.get("format") != FORMAT:
         raise AgentError(
@@ -27,12 +33,15 @@ def load_state(
         )
     session = session_of(shell)
     fetcher = Fetcher(source, saved["workspace"], session.workspace)
-    loading = Loading(session, fetcher, replace)
+    loading = Loading(session, fetcher, replace, homes)
+    loading.is_from_other_python = saved["python"] != "{}.{}".format(*sys.version_info)
     reader = Reader(loading)
     lost = {entry["name"]: entry for entry in saved["not_carried"]}
     with undisturbed():
         records = [record for group in saved["index"] for record in fetcher.unpickle(group)]
         if replace:
+            if session.sources and "%imports" in (keys := {record[0] for record in records}):
+                process.undo_later_changes(loading, keys)
             _clear(loading)
         importlib.invalidate_caches()
         for key, pages, links, is_whole, cell, text in records:

@@ -118,7 +118,7 @@ class Fetcher:
 
     def __init__(self, source: Source, old_folders: Sequence[str], folder: str) -> None:
         self._source, self._folder = source, folder
-        self._old = [] if folder in old_folders else [old for old in old_folders if old != os.sep]
+        self.old_folders = [] if folder in old_folders else [old for old in old_folders if old != os.sep]
 
     def read_into(self, data: Data, buffer: Any) -> None:
         if not size_of(data):
@@ -143,7 +143,7 @@ class Fetcher:
         return file.getvalue()
 
     def rebase(self, text: str) -> str:
-        for old in self._old:
+        for old in self.old_folders:
             if text.startswith(old) and text[len(old) : len(old) + 1] in ("", os.sep) and "\n" not in text:
                 return self._folder + text[len(old) :]
         return text
@@ -151,7 +151,7 @@ class Fetcher:
     def unpickle(self, data: Data, outside: Sequence[Any] = ()) -> Any:
         """`outside` are the objects that the pickler's memo began with."""
         stream = self.read(data)
-        has_paths = any(old.encode(errors="surrogatepass") in stream for old in self._old)
+        has_paths = any(old.encode(errors="surrogatepass") in stream for old in self.old_folders)
         if not outside and not has_paths:
             return pickle.loads(stream)
         remember = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP

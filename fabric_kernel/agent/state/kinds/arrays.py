@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import mmap
 import sys
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -61,7 +62,14 @@ def new_array(loading: Loading, kind: Any, shape: Any, dtype: Any, order: str, d
     values = numpy.ndarray.__new__(kind or numpy.ndarray, shape, dtype, order=order)
     if data is not None and values.nbytes:
         loading.fetcher.read_into(data, _flat(values).view("u1"))
+        if values.dtype.kind == "U":
+            warn_of_paths(loading, lambda old: numpy.char.startswith(_plain(values), old).any())
     return values
+
+
+def warn_of_paths(loading: Loading, has_prefix: Callable[[str], Any]) -> None:
+    for old in filter(has_prefix, loading.fetcher.old_folders):
+        loading.notice(f"paths in an array or a column still begin with the old workspace, {old}.")
 
 
 @builder

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
-from fabric_kernel.agent.state.recipes import ATOMS, Items, Recipe, builder, call_method, reducer
+from fabric_kernel.agent.state.recipes import ATOMS, Items, Recipe, Unmovable, builder, call_method, reducer
 from fabric_kernel.agent.state.storage import Data, Stream, size_of
 
 SLICE = 64 * 1024
@@ -60,8 +60,18 @@ def new_tuple(*items: Any) -> tuple[Any, ...]:
 
 
 @builder
-def frozen(items: Any) -> Any:
-    return frozenset(items) if isinstance(items, set) else tuple(items)
+def frozen(loading: Loading, items: Any) -> Any:
+    if not isinstance(items, set):
+        return tuple(items)
+    result = frozenset(items)
+
+    def verify() -> None:
+        if len(result) != len(items) or not all(map(result.__contains__, items)):
+            raise Unmovable("it holds a frozenset whose members' hashes depend on a cycle through it")
+
+    if ("hashed", id(items)) in loading.memo:
+        loading.later(verify)
+    return result
 
 
 @reducer("builtins.list")

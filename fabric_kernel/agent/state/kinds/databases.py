@@ -1,11 +1,15 @@
-"""SQLite and DuckDB: a database in memory is copied, and one in a file is opened again."""
+"""SQLite: a database in memory is copied, and one in a file is opened again."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pathlib
+import re
 import sys
 import tempfile
+import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
@@ -13,7 +17,7 @@ from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call_m
 from fabric_kernel.agent.state.storage import Data
 
 
-def _warn_of_functions(saving: Saving) -> None:
+def warn_of_functions(saving: Saving) -> None:
     if any(hint.startswith(".create_") for hint in saving.facts.hints):
         saving.notice("Python functions registered with a database connection must be registered again.")
 
@@ -46,15 +50,92 @@ def _sqlite_image(connection: Any, schema: str) -> bytes:
         return file.read()
 
 
+def _detected_types(connection: Any) -> int:
+    """No attribute tells `detect_types`, but a query shows which converters are used."""
+    sqlite3 = sys.modules["sqlite3"]
+    usual = dict(sqlite3.converters)
+    try:
+        sqlite3.converters.update(
+            TEXT=lambda _: sqlite3.PARSE_DECLTYPES, FABRIC=lambda _: sqlite3.PARSE_COLNAMES
+        )
+        query = """select name, 0 as "n [fabric]" from sqlite_master where 0 union all select 0, 0"""
+        return sum(map(int, _ask_sqlite(connection, query)[0]))
+    finally:
+        sqlite3.converters.clear()
+        sqlite3.converters.update(usual)
+
+
+@contextlib.contextmanager
+def _trial_write(connection: Any) -> Iterator[str]:
+    """Holds the write lock and changes nothing. Gives SQLite's objection, if it has one."""
+    if connection.in_transaction:
+        yield ""
+        return
+    try:
+        objection = ""
+        try:
+            _ask_sqlite(connection, "begin")
+            _ask_sqlite(connection, "pragma user_version = 0")
+        except sys.modules["sqlite3"].OperationalError as error:
+            objection = str(error)
+        yield objection
+    finally:
+        connection.rollback()
+
+
+def _is_readonly(saving: Saving, connection: Any) -> bool:
+    if "mode=ro" not in saving.facts.hints:
+        return False
+    with _trial_write(connection) as objection:
+        return "readonly" in objection
+
+
+def _share_memory(one: Any, other: Any) -> bool:
+    if other.in_transaction:
+        one, other = other, one
+    with _trial_write(other) as before:
+        pass
+    with _trial_write(one), _trial_write(other) as objection:
+        return "locked" in objection and (one.in_transaction or not before)
+
+
+def _shared_name(saving: Saving, connection: Any) -> str:
+    """The URI of a database in memory: the one that a cell or a variable spells out, or else a new one."""
+    if "cache=shared" not in saving.facts.hints:
+        return ""
+    texts = [*saving.shell.history_manager.input_hist_raw, *saving.variables.values()]
+    said = "\n".join(text for text in texts if type(text) is str and "cache=shared" in text)
+    for uri in dict.fromkeys(re.findall(r"file:[^\s'\"]*cache=shared[^\s'\"]*", said)):
+        if uri.startswith("file::memory:?") or re.search(r"[?&]mode=memory(&|$)", uri):
+            with contextlib.closing(sys.modules["sqlite3"].connect(uri, uri=True)) as named:
+                if _share_memory(connection, named):
+                    return uri
+    earlier = saving.memo.setdefault("sqlite", {})
+    for uri, other in earlier.items():
+        if other is connection or _share_memory(connection, other):
+            return uri
+    earlier[uri := f"file:{uuid.uuid4().hex}?mode=memory&cache=shared"] = connection
+    return uri
+
+
 @builder
-def sqlite_connection(kind: Any, path: str) -> Any:
+def sqlite_connection(
+    kind: Any, path: str, detect_types: int = 0, shared_as: str = "", is_readonly: bool = False
+) -> Any:
     import sqlite3
 
     if path and not os.path.exists(path):
         raise Unmovable(f"it is connected to {path}, which is not here")
     connection = sqlite3.Connection.__new__(kind)
-    # Whether the original kept to one thread, or detected types, it doesn't tell.
-    sqlite3.Connection.__init__(connection, path or ":memory:", check_same_thread=False)
+    uri = f"{pathlib.Path(path).as_uri()}?mode=ro" if is_readonly else shared_as
+    # Whether the original kept to one thread, it doesn't tell.
+    sqlite3.Connection.__init__(
+        connection,
+        uri or path or ":memory:",
+        detect_types=detect_types,
+        check_same_thread=False,
+        uri=bool(uri),
+    )
     return connection
 
 
@@ -100,7 +181,7 @@ def _sqlite(saving: Saving, connection: Any) -> Recipe:
                 "a SQLite connection with changes that are not in its file yet; commit them first"
             )
         saving.notice("the changes of an open transaction come back committed.")
-    _warn_of_functions(saving)
+    warn_of_functions(saving)
     steps: list[Any] = [
         (fill_sqlite, schema, path, b"" if path else saving.store.put(_sqlite_image(connection, schema)))
         for _, schema, path in schemas
@@ -111,7 +192,11 @@ def _sqlite(saving: Saving, connection: Any) -> Recipe:
         (set_attribute, name, getattr(connection, name))
         for name in ("isolation_level", "row_factory", "text_factory")
     ]
-    return Recipe(sqlite_connection, type(connection), schemas[0][2], steps=steps)
+    path = schemas[0][2]
+    access = ("", _is_readonly(saving, connection)) if path else (_shared_name(saving, connection), False)
+    return Recipe(
+        sqlite_connection, type(connection), path, _detected_types(connection), *access, steps=steps
+    )
 
 
 @builder
@@ -147,69 +232,3 @@ def sqlite_row(names: list[str], *values: Any) -> Any:
 @reducer("sqlite3.Row")
 def _sqlite_row(saving: Saving, row: Any) -> Recipe:
     return Recipe(sqlite_row, row.keys(), *row)
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-@builder
-def duckdb_connection(path: str | None, is_readonly: bool) -> Any:
-    import duckdb
-
-    if path and not os.path.exists(path):
-        raise Unmovable(f"it is connected to {path}, which is not here")
-    return duckdb.connect(path or ":memory:", read_only=is_readonly)
-
-
-@builder
-def default_duckdb_connection() -> Any:
-    import duckdb
-
-    duckdb.set_default_connection(connection := duckdb.connect())
-    return connection
-
-
-@builder
-def fill_duckdb(loading: Loading, connection: Any, *names_and_data: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in zip(names_and_data[::2], names_and_data[1::2], strict=True):
-            with open(os.path.join(folder, os.path.basename(name)), "wb") as file:
-                file.write(loading.fetcher.read(data))
-        connection.execute(f"import database {_literal(folder)}")
-
-
-def _export_duckdb(saving: Saving, cursor: Any) -> tuple[Any, ...]:
-    files: list[Any] = []
-    with tempfile.TemporaryDirectory() as folder:
-        cursor.execute(f"export database {_literal(folder)} (format parquet)")
-        for name in sorted(os.listdir(folder)):
-            with open(os.path.join(folder, name), "rb") as file:
-                data = file.read()
-            # The import looks beside `load.sql`, so the random folder's name need not be in it.
-            files += (
-                name,
-                saving.store.put(data.replace(folder.encode(), b".") if name == "load.sql" else data),
-            )
-    return (fill_duckdb, *files)
-
-
-@reducer("_duckdb.DuckDBPyConnection", "duckdb.DuckDBPyConnection")
-def _duckdb(saving: Saving, connection: Any) -> Recipe:
-    duckdb = sys.modules["duckdb"]
-    saving.modules.add("duckdb")
-    try:
-        # A query on the connection itself would discard a result that the notebook has yet to fetch.
-        cursor = connection.cursor()
-    except duckdb.ConnectionException:
-        return Recipe(duckdb_connection, None, False, steps=[(call_method, "close")])
-    with cursor:
-        query = "select path, readonly from duckdb_databases() where not internal order by database_oid"
-        (path, is_readonly), *attached = cursor.execute(query).fetchall()
-        steps = [] if path else [_export_duckdb(saving, cursor)]
-    _warn_of_functions(saving)
-    if attached or saving.facts.hints.keys() & {".register", " temp ", " temporary "}:
-        saving.notice("DuckDB's temporary tables, registered frames and attached databases stay behind.")
-    if "duckdb." in saving.facts.hints and not path and connection is duckdb.default_connection():
-        return Recipe(default_duckdb_connection, steps=steps)
-    return Recipe(duckdb_connection, path and os.path.abspath(path), is_readonly, steps=steps)

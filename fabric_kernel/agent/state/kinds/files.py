@@ -78,13 +78,12 @@ def closed_file(name: Any, mode: str, encoding: str | None) -> Any:
 
 
 def _closed(file: Any) -> Recipe:
-    mode = getattr(file, "mode", "r")
-    described = (
-        getattr(file, "name", ""),
-        mode if isinstance(mode, str) else "r",
-        getattr(file, "encoding", None),
-    )
-    return Recipe(closed_file, *described)
+    name, mode = "", "r"
+    # Some compressed files won't tell once they are closed.
+    with contextlib.suppress(ValueError):
+        mode = getattr(file, "mode", mode)
+        name = getattr(file, "name", name)
+    return Recipe(closed_file, name, mode if isinstance(mode, str) else "r", getattr(file, "encoding", None))
 
 
 @reducer("_io.FileIO")
@@ -96,7 +95,9 @@ def _raw(saving: Saving, file: io.FileIO) -> Recipe:
         path.startswith(tempfile.gettempdir() + os.sep) and not saving.session.holds(path)
     )
     content = (
-        _content(saving, file.fileno()) if is_temporary and file.readable() and file.writable() else None
+        _content(saving, file.fileno())
+        if is_temporary and file.readable() and (file.writable() or not path)
+        else None
     )
     if path is None and content is None:
         raise Unmovable(f"the open file {file.name}, which has been deleted")
@@ -179,10 +180,23 @@ def _text(saving: Saving, file: Any) -> Recipe:
     return Recipe(text_file, file.buffer, *settings, steps=attribute_steps(saving, file))
 
 
+@builder
+def decompressing(kind: Any, packed: Any, position: int) -> Any:
+    packed.seek(0)
+    file = kind(fileobj=packed, mode="rb") if kind.__name__ == "GzipFile" else kind(packed)
+    file.seek(position)
+    return file
+
+
 @reducer("_io.BytesIO", "_io.StringIO", "gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile")
 def _other_file(saving: Saving, file: Any) -> Recipe | None:
     if not file.closed:
-        return None
+        if isinstance(file, io.BytesIO | io.StringIO):
+            return None
+        if not file.readable():
+            raise Unmovable("a compressed file that is being written; close it first")
+        packed = getattr(file, "fileobj", None) or file._fp
+        return Recipe(decompressing, type(file), packed, file.tell())
     if isinstance(file, io.BytesIO | io.StringIO):
         return Recipe(call, type(file), steps=[(call_method, "close")])
     return Recipe(closed_file, getattr(file, "__dict__", {}).get("name", ""), "rb", None)
@@ -245,3 +259,9 @@ def _csv_reader(saving: Saving, reader: Any) -> Recipe:
 def _csv_writer(saving: Saving, writer: Any) -> Recipe:
     write = next(held for held in gc.get_referents(writer) if hasattr(held, "__self__"))
     return Recipe(csv_writer, write.__self__, describe_dialect(writer.dialect))
+
+
+@reducer("zipfile.ZipInfo")
+def _archive_member(saving: Saving, member: Any) -> Recipe:
+    # The constructor fills the slots that only a newer Python has.
+    return Recipe(call, type(member), steps=attribute_steps(saving, member))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import io
+import platform
 import sys
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
-from fabric_kernel.agent.state.kinds.arrays import new_array
+from fabric_kernel.agent.state.kinds.arrays import new_array, warn_of_paths
 from fabric_kernel.agent.state.kinds.containers import new_tuple
-from fabric_kernel.agent.state.kinds.instances import reduce_instance
-from fabric_kernel.agent.state.recipes import Recipe, builder, call, reducer
+from fabric_kernel.agent.state.kinds.instances import add_attributes, reduce_instance
+from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call, reducer
 from fabric_kernel.agent.state.storage import Data
 
 SMALL_FRAME = 256 * 1024
@@ -60,6 +61,69 @@ def _series_manager(saving: Saving, manager: Any) -> Recipe:
     return Recipe(call, type(manager), manager.blocks[0], manager.axes[0])
 
 
+@reducer("pandas.NDFrame", subclasses=True)
+def _frame(saving: Saving, frame: Any) -> Recipe:
+    """Pickle would drop what a cell added, as in `frame.name = ...`."""
+    recipe = reduce_instance(saving, frame)
+    for name, value in vars(frame).items():
+        if not name.startswith("_") and not hasattr(type(frame), name):
+            recipe.steps.append((add_attributes, name, value))
+    return recipe
+
+
+@builder
+def rebase_strings(loading: Loading, strings: Any) -> None:
+    """Paths in a column must go on matching those in lists and dicts."""
+    import pyarrow.compute
+
+    name = "_pa_array" if hasattr(strings, "_pa_array") else "_data"
+    column = getattr(strings, name)
+    if any(
+        pyarrow.compute.any(pyarrow.compute.starts_with(column, old)).as_py()
+        for old in loading.fetcher.old_folders
+    ):
+        moved = [text and loading.fetcher.rebase(text) for text in column.to_pylist()]
+        setattr(strings, name, pyarrow.chunked_array([moved], column.type))
+
+
+@reducer("pandas.ArrowStringArray", subclasses=True)
+def _strings(saving: Saving, strings: Any) -> Recipe:
+    recipe = reduce_instance(saving, strings)
+    recipe.steps.append((rebase_strings,))
+    return recipe
+
+
+@builder
+def check_polars_paths(loading: Loading, data: Any) -> None:
+    for column in data.get_columns() if hasattr(data, "get_columns") else [data]:
+        if column.dtype == sys.modules["polars"].String:
+            warn_of_paths(loading, lambda old: column.str.starts_with(old).any())  # noqa: B023
+
+
+@builder
+def polars_with_bytecode(kind: Any, version: str, state: bytes) -> Any:
+    if version != platform.python_version():
+        raise Unmovable(f"it holds a Python function that Polars runs only on Python {version}")
+    return polars_plan(kind, state)
+
+
+@builder
+def polars_plan(kind: Any, state: bytes) -> Any:
+    plan = kind.__new__(kind)
+    plan.__setstate__(state)
+    return plan
+
+
+@reducer("polars.Expr", "polars.LazyFrame")
+def _plan(saving: Saving, plan: Any) -> Recipe:
+    state = plan.__getstate__()
+    if b"cloudpickle" not in state:
+        return Recipe(polars_plan, type(plan), state)
+    saving.modules.add("cloudpickle")
+    saving.notice("a Python function in a Polars expression keeps the present values of its globals.")
+    return Recipe(polars_with_bytecode, type(plan), platform.python_version(), state)
+
+
 @builder
 def polars_numbers(name: str, *parts: Any) -> Any:
     import polars
@@ -99,7 +163,13 @@ def _column(saving: Saving, series: Any) -> Recipe:
 
 
 @reducer("polars.DataFrame", "polars.Series")
-def _polars(saving: Saving, data: Any) -> Recipe | None:
+def _polars(saving: Saving, data: Any) -> Recipe:
+    recipe = _by_column(saving, data) or reduce_instance(saving, data)
+    recipe.steps.append((check_polars_paths,))
+    return recipe
+
+
+def _by_column(saving: Saving, data: Any) -> Recipe | None:
     polars = sys.modules["polars"]
     is_series = isinstance(data, polars.Series)
     columns = [data] if is_series else data.get_columns()

@@ -142,7 +142,8 @@ def _function(saving: Saving, function: types.FunctionType) -> Recipe:
         steps.append((set_attribute, "__kwdefaults__", function.__kwdefaults__))
     for name, value in vars(function).items():
         # A wrapper that calls the original has it in its closure too.
-        steps.append((add_attributes, name, Recipe(optional, value) if name == "__wrapped__" else value))
+        if name != "__annotate__":
+            steps.append((add_attributes, name, Recipe(optional, value) if name == "__wrapped__" else value))
     steps += global_steps + annotation_steps(function)
     return Recipe(new_function, reduce_code(saving, code, function.__globals__), names, *closure, steps=steps)
 

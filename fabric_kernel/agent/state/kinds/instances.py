@@ -10,9 +10,18 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fabric_kernel.agent.state.context import Saving
-from fabric_kernel.agent.state.kinds import references
+from fabric_kernel.agent.state.kinds import references, versions
 from fabric_kernel.agent.state.kinds.containers import listed, members, pairs
-from fabric_kernel.agent.state.recipes import Items, Recipe, Unmovable, builder, call, optional, reducer
+from fabric_kernel.agent.state.recipes import (
+    ATOMS,
+    Items,
+    Recipe,
+    Unmovable,
+    builder,
+    call,
+    optional,
+    reducer,
+)
 from fabric_kernel.agent.state.storage import PROTOCOL
 
 HEAP_TYPE = 1 << 9
@@ -30,6 +39,8 @@ class Layout(NamedTuple):
     """The built-in type that holds all but the attributes, or None if the class has its own ways."""
     slots: list[tuple[str, Any]]
     is_ordinary: bool
+    is_standard: bool = False
+    """Whether the standard library sets its attributes, which then depend on the version."""
 
 
 def is_written_in_python(kind: type) -> bool:
@@ -53,7 +64,10 @@ def _find_layout(kind: type) -> Layout:
     # What `namedtuple` adds only repeats what the tuple holds.
     custom = [base for base in written if not (native is tuple and "_field_defaults" in vars(base))]
     defined = {name for base in custom for name in vars(base)}
-    library_new = any("__new__" in vars(base) and references.name_of(base) for base in custom)
+    # Python 3.10's pickle would ask a `__getattr__` for hooks, and a mock's invents them without end.
+    library_new = "__getattr__" not in defined and any(
+        "__new__" in vars(base) and references.name_of(base) for base in custom
+    )
     if defined & PICKLE_HOOKS or library_new or native not in (object, list, dict, set, *VALUE_BASES):
         return Layout(None, slots, False)
     is_ordinary = (
@@ -62,7 +76,8 @@ def _find_layout(kind: type) -> Layout:
         and not defined & OTHER_HOOKS
         and not (slots and "__setattr__" in defined)
     )
-    return Layout(native, slots, is_ordinary)
+    is_standard = bool(kind.__dictoffset__ and versions.standard_constructors(kind))
+    return Layout(native, slots, is_ordinary, is_standard)
 
 
 def layout_of(saving: Saving, kind: type) -> Layout:
@@ -132,6 +147,14 @@ def _references_to_attributes(value: Any) -> int:
 UNSHARED = _references_to_attributes(types.SimpleNamespace())
 
 
+def _defines(kind: type, name: str) -> bool:
+    """Whether it has such a method, written in Python. Unlike `getattr`, this runs no descriptor."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return type(base.__dict__[name]) is types.FunctionType
+    return False
+
+
 def attribute_steps(saving: Saving, value: Any) -> list[Any]:
     """Steps that restore an object's `__dict__` and slots directly."""
     steps: list[Any] = []
@@ -141,6 +164,10 @@ def attribute_steps(saving: Saving, value: Any) -> list[Any]:
         if (is_shared or len(attributes) > 1000) and is_written_in_python(type(value)):
             steps.append((adopt_attributes, attributes))
         elif attributes:
+            if _defines(type(value), "__hash__"):
+                # A cycle may hash it before its other attributes are made.
+                plain = [(name, held if type(held) in ATOMS else None) for name, held in attributes.items()]
+                steps.append((add_attributes, *chain.from_iterable(plain)))
             steps.append((add_attributes, *chain.from_iterable(list(attributes.items()))))
     for name, slot in layout_of(saving, type(value)).slots:
         try:
@@ -152,6 +179,8 @@ def attribute_steps(saving: Saving, value: Any) -> list[Any]:
 
 def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
     kind, steps = type(value), attribute_steps(saving, value)
+    if layout_of(saving, kind).is_standard:
+        steps.append((versions.add_newer_attributes,))
     if base is object:
         return Recipe(new_instance, kind, steps=steps)
     if base in VALUE_BASES:
@@ -191,7 +220,24 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
         return from_reduction(saving, value, registered(value))
     if base:
         return _by_layout(saving, value, base)
-    return from_reduction(saving, value, value.__reduce_ex__(PROTOCOL))
+    return from_reduction(saving, value, _harmless_reduction(value))
+
+
+def _harmless_reduction(value: Any) -> Any:
+    """A careless `__getstate__` drops attributes from the live object, where it meant to from a copy."""
+    if not type(value).__dictoffset__ or not _defines(type(value), "__getstate__"):
+        return value.__reduce_ex__(PROTOCOL)
+    attributes = object.__getattribute__(value, "__dict__")
+    before = dict(attributes)
+    try:
+        reduction = value.__reduce_ex__(PROTOCOL)
+        if type(reduction) is tuple and len(reduction) > 2 and reduction[2] is attributes:
+            reduction = (*reduction[:2], dict(attributes), *reduction[3:])
+            attributes.update(before)
+        return reduction
+    finally:
+        if type(value).__module__ == "__main__":
+            attributes.update(before)
 
 
 def from_reduction(saving: Saving, value: Any, reduction: Any) -> Recipe:

@@ -13,7 +13,19 @@ from fabric_kernel.agent.state.recipes import ATOMS, Recipe, Unmovable, attribut
 
 ABSENT = object()
 PROCESS_FIXTURES = {
-    "sys": ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__", "path", "argv", "modules"),
+    "sys": (
+        "stdin",
+        "stdout",
+        "stderr",
+        "__stdin__",
+        "__stdout__",
+        "__stderr__",
+        "path",
+        "argv",
+        "modules",
+        "version_info",
+        "float_info",
+    ),
     "builtins": ("__dict__", "help", "Ellipsis", "NotImplemented"),
     "os": ("environ",),
     "random": ("_inst",),
@@ -109,6 +121,8 @@ def _sentinels(saving: Saving) -> dict[int, tuple[str, str]]:
 
 def by_name(saving: Saving, module: str, path: str) -> Recipe:
     saving.modules.add(module)
+    if module == "collections" and path.startswith("_deque_"):
+        module = "_collections"
     return Recipe(imported, module, OLDER_NAMES.get((module, path), path), keeps_identity=False)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import _thread
 import collections
 import contextvars
+import functools
+import gc
 import itertools
 import pathlib
 import re
@@ -101,6 +103,37 @@ def _queue(saving: Saving, queue: Any) -> Recipe | None:
         return None
     steps = [(add_attributes, "queue", queue.queue, "unfinished_tasks", queue.unfinished_tasks)]
     return Recipe(call, type(queue), queue.maxsize, steps=steps)
+
+
+@reducer("_queue.SimpleQueue")
+def _simple_queue(saving: Saving, queue: Any) -> Recipe:
+    held = [part for part in gc.get_referents(queue) if part is not type(queue)]
+    items = held if sys.version_info >= (3, 13) else held[0]
+    waiting = items[len(items) - queue.qsize() :]
+    return Recipe(call, type(queue), steps=[(call_method, "put", item) for item in waiting])
+
+
+@reducer("functools.KeyWrapper")
+def _sort_key(saving: Saving, key: Any) -> Recipe:
+    compare = next(held for held in gc.get_referents(key) if held is not type(key))
+    recipe = Recipe(call, functools.cmp_to_key, compare)
+    return recipe if key.obj is None else Recipe(call, recipe, key.obj)
+
+
+@reducer("random.SystemRandom")
+def _stateless(saving: Saving, value: Any) -> Recipe:
+    return Recipe(call, type(value))
+
+
+@reducer("json.JSONDecoder", subclasses=True)
+def _decoder(saving: Saving, decoder: Any) -> Recipe:
+    kept = itertools.chain(*(item for item in vars(decoder).items() if item[0] != "scan_once"))
+    return Recipe(new_instance, type(decoder), steps=[(add_attributes, *kept), (start_decoder,)])
+
+
+@builder
+def start_decoder(decoder: Any) -> None:
+    decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
 
 
 @reducer("_contextvars.ContextVar")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import sys
+from typing import Any, cast
 
 from fabric_kernel.agent.state.context import Context, Loading, Saving
+from fabric_kernel.agent.state.namespace import variables_of
 from fabric_kernel.agent.state.process import environment, libraries, modules, settings, shell
 from fabric_kernel.agent.state.process.aspect import Aspect
 from fabric_kernel.agent.state.recipes import explain
-from fabric_kernel.agent.state.storage import STOPS
+from fabric_kernel.agent.state.storage import STOPS, Store
 
 BEFORE_VARIABLES = [
     *environment.ASPECTS,
@@ -61,7 +64,23 @@ def label(key: str) -> str:
 
 
 def report_loss(context: Context, key: str, reason: str) -> None:
-    aspect = BY_NAME.get(key[1:].partition(":")[0])
-    if aspect is None or not aspect.is_expendable:
+    name, _, part = key[1:].partition(":")
+    # `_` and its like repeat entries of `Out`.
+    if name != "Out" or part.isdigit():
+        text = BY_NAME[name].loss if name in BY_NAME else Aspect._field_defaults["loss"]
         context.variable = key
-        context.notice(f"not carried: {label(key)}, as {reason}.")
+        context.notice(text.format(label=label(key), part=part, reason=reason))
+
+
+def undo_later_changes(loading: Loading, keys: set[str]) -> None:
+    """Deals with what this process has and the snapshot, whose records are `keys`, says nothing of."""
+    for aspect in AFTER_VARIABLES:
+        if aspect.reset and aspect.is_present() and f"%{aspect.name}" not in keys:
+            with contextlib.suppress(Exception):
+                aspect.reset(sys.modules[aspect.module])
+    session = loading.session
+    # Capturing stores nothing.
+    present = Saving(session, cast(Store, None), variables_of(session), whole=True)
+    lasting = _capture(present, [BY_NAME[name] for name in ("extension", "patch", "hook")])
+    if later := [label(key) for key in lasting if key not in keys]:
+        loading.notice(f"still in effect, though newer than the snapshot: {', '.join(later)}.")

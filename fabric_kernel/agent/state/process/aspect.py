@@ -18,8 +18,9 @@ class Aspect(NamedTuple):
     """It exists only once this is imported."""
     in_parts: bool = False
     """`capture` gives a dict, each of whose items is applied, or fails, on its own."""
-    is_expendable: bool = False
-    """Its loss is not worth a notice."""
+    loss: str = "not carried: {label}, as {reason}."
+    reset: Callable[[Any], object] | None = None
+    """Given `module`, brings back its defaults, for a snapshot from before its import."""
 
     def is_present(self) -> bool:
         return self.module in sys.modules

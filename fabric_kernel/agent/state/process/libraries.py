@@ -11,14 +11,35 @@ from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.process.aspect import Aspect
 
 INLINE_SETTINGS = ("figure_formats", "print_figure_kwargs", "close_figures")
+NUMPY_DEFAULTS = (
+    {
+        "precision": 8,
+        "threshold": 1000,
+        "edgeitems": 3,
+        "linewidth": 75,
+        "suppress": False,
+        "sign": "-",
+        "floatmode": "maxprec",
+        "legacy": False,
+    },
+    {"all": "warn", "under": "ignore"},
+)
 
 
-def _through(name: str, module: str, get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Aspect:
+def _through(
+    name: str,
+    module: str,
+    get: Callable[[Any], Any],
+    put: Callable[[Any, Any], object],
+    reset: Callable[[Any], object] | None = None,
+) -> Aspect:
     def capture(saving: Saving) -> Any:
         saving.modules.add(module)
         return get(sys.modules[module])
 
-    return Aspect(name, capture, lambda loading, value: put(import_module(module), value), module)
+    return Aspect(
+        name, capture, lambda loading, value: put(import_module(module), value), module, reset=reset
+    )
 
 
 def _get_numpy_options(numpy: Any) -> Any:
@@ -111,6 +132,16 @@ def _set_torch_settings(torch: Any, settings: tuple[Any, ...]) -> None:
         torch.cuda.set_rng_state_all(settings[3][: torch.cuda.device_count()])
 
 
+def _get_colormaps(matplotlib: Any) -> dict[str, Any]:
+    known = matplotlib.colormaps
+    return {name: known[name] for name in sorted(set(known) - set(known._builtin_cmaps))}
+
+
+def _set_colormaps(matplotlib: Any, added: dict[str, Any]) -> None:
+    for name, colormap in added.items():
+        matplotlib.colormaps.register(colormap, name=name, force=True)
+
+
 def _default_duckdb(saving: Saving) -> Any:
     return sys.modules["duckdb"].default_connection() if "duckdb." in saving.facts.hints else None
 
@@ -125,10 +156,41 @@ ASPECTS = [
         in_parts=True,
     ),
     Aspect("DuckDB's default database", _default_duckdb, lambda loading, connection: None, "duckdb"),
-    _through("Matplotlib's style", "matplotlib", _get_plot_style, _set_plot_style),
-    _through("NumPy's options", "numpy", _get_numpy_options, _set_numpy_options),
-    _through("pandas' options", "pandas", _get_pandas_options, _set_pandas_options),
-    _through("Polars' options", "polars", lambda pl: pl.Config.save(), lambda pl, text: pl.Config.load(text)),
+    _through(
+        "Matplotlib's style",
+        "matplotlib",
+        _get_plot_style,
+        _set_plot_style,
+        lambda mpl: _set_plot_style(mpl, {"interactive": mpl.is_interactive()}),
+    ),
+    _through("Matplotlib's colour maps", "matplotlib", _get_colormaps, _set_colormaps),
+    _through(
+        "PyTorch's print options",
+        "torch",
+        lambda torch: dict(vars(torch._tensor_str.PRINT_OPTS)),
+        lambda torch, saved: vars(torch._tensor_str.PRINT_OPTS).update(saved),
+    ),
+    _through(
+        "NumPy's options",
+        "numpy",
+        _get_numpy_options,
+        _set_numpy_options,
+        lambda numpy: _set_numpy_options(numpy, NUMPY_DEFAULTS),
+    ),
+    _through(
+        "pandas' options",
+        "pandas",
+        _get_pandas_options,
+        _set_pandas_options,
+        lambda pandas: _set_pandas_options(pandas, {}),
+    ),
+    _through(
+        "Polars' options",
+        "polars",
+        lambda pl: pl.Config.save(),
+        lambda pl, text: pl.Config.load(text),
+        lambda pl: pl.Config.restore_defaults(),
+    ),
     _through(
         "scikit-learn's options",
         "sklearn",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import importlib
 import linecache
+import os
 import re
 import sys
 import types
@@ -26,11 +27,21 @@ ABSENT = references.ABSENT
 def _capture_imports(saving: Saving) -> dict[str, Any]:
     names = [name for name in saving.facts.imports if references.is_importable(name)]
     saving.modules.update(names)
-    return {"modules": names, "facts": saving.facts.as_lists()}
+    homes = {
+        module.__name__: _home(module) for module in _local_modules(saving) if "." not in module.__name__
+    }
+    return {"modules": names, "facts": saving.facts.as_lists(), "homes": homes}
+
+
+def _home(module: Any) -> str:
+    """Where a module was found, to which the current folder and `sys.path` may no longer lead."""
+    folder = os.path.dirname(module.__file__)
+    return os.path.dirname(folder) if hasattr(module, "__path__") else folder
 
 
 def _apply_imports(loading: Loading, imports: dict[str, Any]) -> None:
     facts_of(loading.session).add(imports["facts"])
+    loading.homes.update(imports.get("homes", {}))
     for name in imports["modules"]:
         try:
             importlib.import_module(name)
@@ -67,7 +78,9 @@ def _assigned(saving: Saving) -> list[tuple[Any, str]]:
             continue
         while middle and _is_shared_with_target(inner := vars(owner).get(middle[0])):
             owner, middle = inner, middle[1:]
-        is_fixture = not middle and name in references.PROCESS_FIXTURES.get(owner.__name__, ())
+        is_fixture = (
+            not middle and name != "argv" and name in references.PROCESS_FIXTURES.get(owner.__name__, ())
+        )
         # pandas' options are an aspect of their own.
         if not is_fixture and middle[:1] != ["options"] and owner is not saving.shell.user_module:
             found.append((owner, ".".join([*middle, name])))
@@ -95,6 +108,8 @@ def _capture_patches(saving: Saving) -> dict[str, Any]:
     patches = {}
     for owner, path in _assigned(saving) + _planted(saving):
         value = references.look_up(owner, path) if "." in path else vars(owner).get(path, ABSENT)
+        if value is sys.argv:
+            value = list(value)
         if value is not ABSENT:
             patches[f"{owner.__name__}.{path}"] = (owner, path, value)
     return patches
@@ -174,17 +189,31 @@ def _apply_registrations(loading: Loading, registrations: list[Any]) -> None:
         register_virtual(kind, subclass)
 
 
+def _capture_mocks(saving: Saving) -> list[Any]:
+    started = sys.modules["unittest.mock"]._patch._active_patches
+    return [(patch, getattr(patch.target, patch.attribute)) for patch in started if hasattr(patch, "target")]
+
+
+def _apply_mocks(loading: Loading, started: list[Any]) -> None:
+    if loading.replace and "unittest.mock" in sys.modules:
+        sys.modules["unittest.mock"].patch.stopall()
+    for patch, value in started:
+        setattr(patch.target, patch.attribute, value)
+        patch.is_started = True
+        patch._active_patches.append(patch)
+
+
 IMPORTS = Aspect("imports", _capture_imports, _apply_imports)
 REDUCERS = Aspect("reducer", _capture_reducers, _apply_reducer, in_parts=True)
 ASPECTS = [
-    # What can't be carried here, the module's import has made afresh.
     Aspect(
         "module data",
         _capture_module_data,
         lambda loading, part: setattr(*part[1]),
         in_parts=True,
-        is_expendable=True,
+        loss="{part} is as its import leaves it, as {reason}.",
     ),
     Aspect("patch", _capture_patches, _apply_patch, in_parts=True),
+    Aspect("started mocks", _capture_mocks, _apply_mocks, "unittest.mock"),
     Aspect("abstract classes", _capture_registrations, _apply_registrations),
 ]

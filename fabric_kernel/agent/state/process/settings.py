@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import importlib
+import os
 import sys
 import warnings
 from typing import Any
@@ -114,6 +115,31 @@ def _apply_dialect(loading: Loading, part: tuple[str, Any]) -> None:
     importlib.import_module("csv").register_dialect(part[0], **part[1])
 
 
+def _capture_umask(saving: Saving) -> int | None:
+    if "umask(" not in saving.facts.hints:
+        return None
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _capture_conversions(saving: Saving) -> list[dict[Any, Any]]:
+    sqlite3 = sys.modules["sqlite3"]
+    return [
+        {key: held for key, held in table.items() if getattr(held, "__module__", "") != "sqlite3.dbapi2"}
+        for table in (sqlite3.adapters, sqlite3.converters)
+    ]
+
+
+def _apply_conversions(loading: Loading, added: list[dict[Any, Any]]) -> None:
+    if not any(added):
+        return
+    import sqlite3
+
+    for (kind, _), adapter in added[0].items():
+        sqlite3.register_adapter(kind, adapter)
+    sqlite3.converters.update(added[1])
+
+
 def _capture_random(saving: Saving) -> tuple[Any, ...]:
     version, words, next_gaussian = sys.modules["random"].getstate()
     return version, array.array("I", words).tobytes(), next_gaussian
@@ -130,5 +156,7 @@ ASPECTS = [
     Aspect("logger", _capture_loggers, _apply_logger, "logging", in_parts=True),
     Aspect("locale", _capture_locale, _apply_locale, "locale"),
     Aspect("CSV dialect", _capture_dialects, _apply_dialect, "csv", in_parts=True),
+    Aspect("umask", _capture_umask, lambda loading, mask: mask is None or os.umask(mask)),
+    Aspect("SQLite's adapters and converters", _capture_conversions, _apply_conversions, "sqlite3"),
     Aspect("random state", _capture_random, _apply_random, "random"),
 ]

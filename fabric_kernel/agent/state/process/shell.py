@@ -150,7 +150,9 @@ EXTENSIONS = Aspect(
 )
 ASPECTS = [
     Aspect("In", _capture_inputs, _apply_inputs),
-    Aspect("Out", _capture_outputs, _apply_output, in_parts=True, is_expendable=True),
+    Aspect(
+        "Out", _capture_outputs, _apply_output, in_parts=True, loss="Out[{part}] was left out, as {reason}."
+    ),
     Aspect("hook", _capture_hooks, _apply_hook, in_parts=True),
     Aspect("shell settings", _capture_settings, _apply_settings),
     # Those that are on the page but in no variable, as `interact` leaves them. Loading opens them.
