@@ -48,7 +48,7 @@ def _problem() -> str | None:
     )
     if trial.returncode:
         said = trial.stderr.decode(errors="replace").strip()
-        return f"bubblewrap can't run here ({said}). Allow unprivileged user namespaces, or use Docker or Podman."
+        return f"bubblewrap can't run here ({said}). Allow user namespaces, or use Docker or Podman."
     return None
 
 
