@@ -136,7 +136,8 @@ def by_replaced_name(saving: Saving, value: Any) -> Recipe | None:
         return None
     leaf = "." + path.rpartition(".")[2]
     roots = (assigned.partition(".")[0] for assigned in saving.facts.assigned if assigned.endswith(leaf))
-    if any(
+    mocks = sys.modules["unittest.mock"]._patch._active_patches if "unittest.mock" in sys.modules else ()
+    if any(getattr(patch, "temp_original", None) is value for patch in mocks) or any(
         isinstance(saving.variables.get(root, sys.modules.get(root)), type | types.ModuleType)
         for root in roots
     ):
