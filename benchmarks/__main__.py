@@ -1,7 +1,9 @@
 """`python -m benchmarks [GROUP]...` prints a table, and fails if a target is missed."""
 
+import compileall
 import importlib
 import sys
+from pathlib import Path
 
 from benchmarks.measuring import HEADING
 
@@ -11,6 +13,8 @@ GROUPS = ("cells", "state", "remote", "scaling")
 def main():
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
+    # As installing the wheel would.
+    compileall.compile_dir(Path(__file__).parents[1] / "fabric_kernel", quiet=1)
     print(HEADING)
     missed = False
     for group in sys.argv[1:] or GROUPS:

@@ -56,16 +56,19 @@ def in_turns(rounds, *measures):
 def scratch():
     """A new folder for a notebook, with a new `FABRIC_HOME` beside it."""
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:
-        os.environ["FABRIC_HOME"] = str(Path(folder, "home"))
+        os.environ["FABRIC_HOME"] = str(home := Path(folder, "home"))
+        home.mkdir()
         (project := Path(folder, "project")).mkdir()
         yield project
 
 
-def start_to_first_result(notebook: Notebook):
-    """The cell is sent at once. `wait_for_ready` would add the same 0.4 s to both sides."""
+def start_to_first_result(notebook: Notebook, handshake=False):
+    """With `handshake`, as batch runners do: `wait_for_ready` first, which ends with 0.2 s of listening."""
     started = time.perf_counter()
     notebook.launch()
     try:
+        if handshake:
+            notebook.client.wait_for_ready(120)
         notebook.client.execute("1 + 1")
         assert notebook.client.get_shell_msg(timeout=120)["content"]["status"] == "ok"
         return time.perf_counter() - started

@@ -21,7 +21,7 @@ def greeting(request: dict[str, Any], **answer: Any) -> bytes:
 
 def main(request: dict[str, Any]) -> None:
     try:
-        daemon = _reach_daemon(Layout.from_request(request), request["may_start"])
+        daemon = _reach_daemon(Layout.from_request(request), request["may_start"], request["for_kernel"])
     except AgentError as error:
         os.write(1, greeting(request, error=str(error), kind=error.kind))
     except OSError as error:
@@ -32,7 +32,7 @@ def main(request: dict[str, Any]) -> None:
         daemon.recv(1)
 
 
-def _reach_daemon(layout: Layout, may_start: bool) -> socket.socket:
+def _reach_daemon(layout: Layout, may_start: bool, for_kernel: bool = False) -> socket.socket:
     daemon = socket.socket(socket.AF_UNIX)
     try:
         layout.check_sockets_are_ours()
@@ -43,6 +43,6 @@ def _reach_daemon(layout: Layout, may_start: bool) -> socket.socket:
         from fabric_kernel.agent.daemon import start_daemon
 
         daemon.close()
-        start_daemon(layout)
+        start_daemon(layout, for_kernel)
         return _reach_daemon(layout, may_start=False)
     return daemon

@@ -11,7 +11,7 @@ from fabric_kernel.agent.layout import Layout
 from fabric_kernel.agent.processes import adopt_orphans, kill_descendants
 
 
-def start_daemon(layout: Layout) -> None:
+def start_daemon(layout: Layout, for_kernel: bool) -> None:
     """Returns once the agent's socket accepts connections."""
     layout.make_folders()
     with contextlib.suppress(FileNotFoundError):
@@ -25,12 +25,12 @@ def start_daemon(layout: Layout) -> None:
         try:
             os.setsid()
             if not os.fork():
-                _supervise(layout, listener)
+                _supervise(layout, listener, for_kernel)
         finally:
             os._exit(0)
 
 
-def _supervise(layout: Layout, listener: socket.socket) -> None:
+def _supervise(layout: Layout, listener: socket.socket, for_kernel: bool) -> None:
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     log = os.open(os.path.join(layout.private, "agent.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -41,22 +41,27 @@ def _supervise(layout: Layout, listener: socket.socket) -> None:
     adopt_orphans()
     parent = os.getpid()
     if not (agent := os.fork()):
-        _serve(layout, listener, parent)
+        _serve(layout, listener, parent, for_kernel)
     listener.close()
     while os.wait()[0] != agent:
         pass
     kill_descendants(parent)
 
 
-def _serve(layout: Layout, listener: socket.socket, parent: int) -> None:
-    import asyncio
-    import traceback
-
-    from fabric_kernel.agent.server import Agent
-
+def _serve(layout: Layout, listener: socket.socket, parent: int, for_kernel: bool) -> None:
     try:
-        asyncio.run(Agent(layout, parent).serve(listener))
+        from fabric_kernel.agent.kernel.spawning import start_ahead
+
+        spare = start_ahead(layout) if for_kernel else None
+
+        import asyncio
+
+        from fabric_kernel.agent.server import Agent
+
+        asyncio.run(Agent(layout, parent, spare).serve(listener))
     except BaseException:
+        import traceback
+
         traceback.print_exc()
     finally:
         os._exit(0)

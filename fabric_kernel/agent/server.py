@@ -15,6 +15,7 @@ from typing import Any
 from fabric_kernel.agent.connect import greeting
 from fabric_kernel.agent.connection import Connection
 from fabric_kernel.agent.errors import AgentError, describe_failure
+from fabric_kernel.agent.kernel.spawning import Interpreter
 from fabric_kernel.agent.layout import Layout
 from fabric_kernel.agent.wire.channel import Channel
 from fabric_kernel.agent.wire.session import Session
@@ -69,8 +70,10 @@ class Client:
 
 
 class Agent:
-    def __init__(self, layout: Layout, parent: int) -> None:
+    def __init__(self, layout: Layout, parent: int, spare: Interpreter | None) -> None:
         self.layout = layout
+        self.spare = spare
+        """An interpreter that was started ahead, for the first kernel."""
         self.parent = parent
         """The process that all of this sandbox's processes descend from."""
         self.env = dict(os.environ)

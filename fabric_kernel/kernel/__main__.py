@@ -6,5 +6,6 @@ gc.disable()  # Imports make no garbage worth looking for.
 
 from fabric_kernel.kernel.app import main  # noqa: E402
 
+gc.freeze()
 gc.enable()
 main()

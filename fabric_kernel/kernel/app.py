@@ -43,6 +43,7 @@ async def _serve(connection: dict[str, Any]) -> None:
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
     supervisor.start_early()
+    await asyncio.sleep(0)  # The sandbox's first process starts while the sockets are made.
     sockets.open(dispatcher.receive)
     tasks = [asyncio.create_task(job) for job in (dispatcher.work(), _watch_parent(dispatcher.stopping))]
     await dispatcher.stopping.wait()

@@ -9,12 +9,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import zmq
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fabric_kernel.agent.wire.frames import ProtocolError
 from fabric_kernel.sandbox.messages import Message
+
+if TYPE_CHECKING:
+    import zmq
 
 _DELIMITER = b"<IDS|MSG>"
 _BATCH = 100
@@ -33,7 +34,6 @@ class Sockets:
         self._connection = connection
         self._key = connection.get("key", "").encode()
         self._scheme = connection.get("signature_scheme", "hmac-sha256").removeprefix("hmac-")
-        self._context = zmq.Context()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
         self._on_request: Callable[[Request], None] = lambda request: None
         self._seen: dict[bytes, None] = {}
@@ -43,6 +43,9 @@ class Sockets:
         self._backlog = 0
 
     def open(self, on_request: Callable[[Request], None]) -> None:
+        import zmq  # Here, where it overlaps with the sandbox's start.
+
+        self._zmq, self._context = zmq, zmq.Context()
         self._on_request = on_request
         self._loop = asyncio.get_running_loop()
         for name in ("shell", "control", "stdin", "iopub"):
@@ -79,7 +82,7 @@ class Sockets:
         self._context.term()
 
     def _bind(self, name: str, kind: int) -> zmq.Socket[bytes]:
-        socket = self._context.socket(kind)
+        zmq, socket = self._zmq, self._context.socket(kind)
         socket.sndhwm = socket.rcvhwm = 0
         socket.setsockopt(zmq.XPUB_VERBOSE if kind == zmq.XPUB else zmq.ROUTER_HANDOVER, 1)
         transport, address = self._connection.get("transport", "tcp"), self._connection["ip"]
@@ -92,7 +95,7 @@ class Sockets:
         """Follow one frame in so many bytes: once it has left, so has all before it."""
         self._unmarked += 300 + sum(map(len, frames))
         if self._unmarked >= _MARK_EVERY:
-            last = frames[-1] = zmq.Frame(frames[-1], copy=False, track=True)
+            last = frames[-1] = self._zmq.Frame(frames[-1], copy=False, track=True)
             assert last.tracker
             self._unsent.append((last.tracker, self._unmarked))
             self._backlog, self._unmarked = self._backlog + self._unmarked, 0
@@ -114,7 +117,7 @@ class Sockets:
         self._due.discard(name)
         socket = self._sockets[name]
         for _ in range(_BATCH):
-            if not int(socket.getsockopt(zmq.EVENTS)) & 1:
+            if not int(socket.getsockopt(self._zmq.EVENTS)) & 1:
                 return
             frames = socket.recv_multipart()
             if name == "iopub":
@@ -147,6 +150,8 @@ class Sockets:
 
 
 def _beat(heart: zmq.Socket[bytes]) -> None:
+    import zmq
+
     with contextlib.suppress(zmq.ZMQError):
         while True:
             with contextlib.suppress(InterruptedError):

@@ -49,10 +49,13 @@ class Link:
         self._heard = 0.0
         self._task: asyncio.Task[None] | None = None
 
-    async def open(self, *, may_start: bool = True) -> None:
-        """Connect, and start the agent unless it runs. Without `may_start`, its absence is an error."""
+    async def open(self, *, may_start: bool = True, for_kernel: bool = False) -> None:
+        """Connect, and start the agent unless it runs. Without `may_start`, its absence is an error.
+
+        `for_kernel` says that a kernel on the agent's own Python follows, so it may be started ahead.
+        """
         try:
-            connection, hello = await self._connect(first=True, may_start=may_start)
+            connection, hello = await self._connect(first=True, may_start=may_start, for_kernel=for_kernel)
         except ProtocolError as error:
             raise self._garbage(error) from error
         self.workspace = str(hello.get("workspace"))
@@ -109,13 +112,16 @@ class Link:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _connect(self, *, first: bool, may_start: bool = False) -> tuple[Connection, dict[str, Any]]:
+    async def _connect(
+        self, *, first: bool, may_start: bool = False, for_kernel: bool = False
+    ) -> tuple[Connection, dict[str, Any]]:
         return await connect(
             self._provider,
             self._machine,
             self._destination,
             first=first,
             may_start=may_start,
+            for_kernel=for_kernel,
             session=self._name,
             received=self._session.received,
         )

@@ -40,6 +40,7 @@ class Message(NamedTuple):
     parent: dict[str, Any]
     metadata: bytes = b"{}"
     content: bytes = b"{}"
+    """A memoryview where it is large: use `read`."""
     buffers: tuple[bytes, ...] = ()
 
     @classmethod
@@ -49,7 +50,7 @@ class Message(NamedTuple):
     @classmethod
     def from_parts(cls, parts: list[bytes]) -> Message:
         """From the socket's name, the four JSON frames and the buffers. Raises `ProtocolError`."""
-        if len(parts) < 5 or parts[0] not in _SOCKETS:
+        if len(parts) < 5 or type(parts[0]) is not bytes or parts[0] not in _SOCKETS:
             raise ProtocolError("a message that is not Jupyter's")
         header, parent = _decode_object(parts[1]), _decode_object(parts[2])
         if not all(isinstance(key, str) for key in (header.get("msg_type"), parent.get("msg_id", ""))):
@@ -83,7 +84,7 @@ class Message(NamedTuple):
 
 
 def _decode_object(data: bytes) -> dict[str, Any]:
-    value = decode_json(data)
+    value = decode_json(bytes(data))
     if not isinstance(value, dict):
         raise ProtocolError("a message part that is not an object")
     return value

@@ -17,6 +17,7 @@ from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox.messages import Message, encode, new_header
 
 Listener = Callable[[Message], None]
+_LARGE_PART = 1 << 20
 _MAX_HELD_BYTES = 64 << 20
 
 
@@ -132,9 +133,9 @@ class RemoteKernel:
                 request.done.set_exception(error)
 
     def _receive(self, data: bytes) -> None:
-        parts = frames.unpack(data)
+        parts = frames.unpack(data, view_over=_LARGE_PART)
         if len(parts) == 2 and parts[0] == b"event":
-            self._on_event(decode_json(parts[1]))
+            self._on_event(decode_json(bytes(parts[1])))
             return
         message = Message.from_parts(parts)
         pending = self._pending.get(message.parent_id)

@@ -90,7 +90,7 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
     box = _assemble(site, claim)
     target = box.target
     try:
-        await box.link.open()
+        await box.link.open(for_kernel=kernel and not (target.env or target.python or target.setup))
         if target.ttl:
             await box.end_at(box.record.ttl_ends)
         env, secret = environment_for(site, target)

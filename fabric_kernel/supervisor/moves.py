@@ -96,7 +96,11 @@ async def preview(supervisor: Supervisor) -> dict[str, Any]:
         "files": files,
         "bytes_files": file_bytes,
         "bytes_total": saved["bytes"] + file_bytes,
-        "packages": [f"{package['name']}=={package['version']}" for package in packages],
+        "packages": [
+            f"{package['name']}=={package['version']}"
+            for package in packages
+            if not package.get("dependency")
+        ],
     }
 
 

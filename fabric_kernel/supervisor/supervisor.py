@@ -111,6 +111,10 @@ class Supervisor:
             yield
         except SandboxGoneError as error:
             raise self.explain(error) from None
+        except DetachedError:
+            if not isinstance(self.absence, recovery.Detached):
+                raise
+            raise DetachedError(self.absence.describe(self)) from None
         finally:
             self.in_turn, self.last_active = False, time.time()
             self.autosaver.when_idle()

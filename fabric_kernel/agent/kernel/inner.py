@@ -137,8 +137,18 @@ def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:
     )
 
 
+def _await_setup() -> dict[str, Any]:
+    setup = json.loads(sys.stdin.buffer.read())
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.environ.update(setup["env"])
+    os.chdir(setup["folder"])
+    return setup
+
+
 def main() -> None:
-    connection_file, setup = sys.argv[1], json.loads(sys.argv[2])
+    setup = _await_setup()
+    connection_file = setup["connection_file"]
     sys.argv = [os.path.join(os.path.dirname(__file__), "ipykernel_launcher.py"), "-f", connection_file]
     layout = Layout(**setup["layout"])
     config = Config()
@@ -154,5 +164,6 @@ def main() -> None:
     state.track(shell, layout.workspace, setup["secret_names"])
     pace(sys.stdout)
     pace(sys.stderr)
+    gc.freeze()  # Or the first cell would pay for a look at all that was imported.
     gc.enable()
     app.start()

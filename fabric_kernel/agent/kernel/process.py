@@ -7,12 +7,12 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent.kernel.spawning import Interpreter
 from fabric_kernel.agent.processes import kill_tree, send_signal
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 _DELIMITER = b"<IDS|MSG>"
 _BATCH = 200
+_LARGE = 1 << 20
 
 
 class KernelProcess:
@@ -42,9 +43,8 @@ class KernelProcess:
         self._sockets: dict[bytes, Any] = {}
         self._kills_before = _out_of_memory_kills()
         self._partial_line = b""
-        self._progress, progress_end = os.pipe()
-        self._child = self._start(progress_end)
-        os.close(progress_end)
+        interpreter = self._start()
+        self._child, self._progress = interpreter.child, interpreter.progress
         assert self._child.stdout
         self._output = self._child.stdout.fileno()
         for descriptor, reader in ((self._output, self._read_output), (self._progress, self._read_progress)):
@@ -72,27 +72,25 @@ class KernelProcess:
         if not self.ended.done():
             kill_tree(self.pid)
 
-    def _start(self, progress: int) -> subprocess.Popen[bytes]:
+    def _start(self) -> Interpreter:
         agent = self._agent
         ports = {f"{name}_port": port for name, port in _PORTS.items()}
         with open(f"{self._address}.json", "w") as file:
             json.dump({"transport": "ipc", "ip": self._address, "key": "", **ports}, file)
-        setup = {"layout": agent.layout._asdict(), "secret_names": agent.secret_names, "progress": progress}
-        script = os.path.join(os.path.dirname(__file__), "launch.py")
-        child = subprocess.Popen(
-            [agent.python, script, f"{self._address}.json", json.dumps(setup)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[progress],
-            cwd=agent.folder if os.path.isdir(agent.folder) else agent.layout.workspace,
-            env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **agent.env},
-            start_new_session=True,
+        folder = agent.folder if os.path.isdir(agent.folder) else agent.layout.workspace
+        interpreter, agent.spare = agent.spare, None
+        if interpreter and not interpreter.suits(agent.python, agent.env):
+            interpreter.discard()
+            interpreter = None
+        interpreter = interpreter or Interpreter(agent.python, agent.env, folder)
+        interpreter.begin(
+            agent.env,
+            connection_file=f"{self._address}.json",
+            folder=folder,
+            layout=agent.layout._asdict(),
+            secret_names=agent.secret_names,
         )
-        # When memory runs out the kernel should go, not the agent that can report it.
-        with contextlib.suppress(OSError), open(f"/proc/{child.pid}/oom_score_adj", "w") as score:
-            score.write("500")
-        return child
+        return interpreter
 
     def _connect(self) -> None:
         import zmq
@@ -117,7 +115,11 @@ class KernelProcess:
         for _ in range(_BATCH):
             if not socket or not socket.getsockopt(self._zmq.EVENTS) & 1:
                 return False
-            frames = socket.recv_multipart()
+            # A large output is copied once, when it is packed, and not here as well.
+            frames = [
+                each.buffer if len(each) > _LARGE else each.bytes
+                for each in socket.recv_multipart(copy=False)
+            ]
             if _DELIMITER in frames:
                 self._on_message([name, *frames[frames.index(_DELIMITER) + 2 :]])
         self._loop.call_soon(self._receive, name)

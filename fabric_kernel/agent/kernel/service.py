@@ -161,7 +161,7 @@ class Service:
             if socket == b"iopub":
                 self._iopub_works.set()
             elif reply := self._replies.get(json.loads(parent)["msg_id"]):
-                reply.set_result(json.loads(parts[4]))
+                reply.set_result(json.loads(bytes(parts[4])))
             # What a restored widget announces is for the frontend; the rest is our own business.
             if b'"comm_' not in header:
                 return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Numbered frames are kept until acknowledged, and sent again after a dropped connection.
 OPEN, PART, MESSAGE, RESULT, FINISH, CREDIT, CANCEL = range(1, 8)
@@ -57,14 +57,15 @@ def pack(parts: Sequence[bytes]) -> bytes:
     return b"".join([struct.pack(f"!{len(parts) + 1}I", len(parts), *map(len, parts)), *parts])
 
 
-def unpack(message: bytes) -> list[bytes]:
+def unpack(message: bytes, view_over: int = MAX_MESSAGE) -> list[Any]:
+    """A part of more than `view_over` bytes is a memoryview, which spares copying it."""
     count = int.from_bytes(message[:4], "big")
     start = 4 * (count + 1)
     if start > len(message):
         raise ProtocolError("a message with a cut-off list of parts")
     parts = []
     for length in struct.unpack_from(f"!{count}I", message, 4):
-        parts.append(message[start : start + length])
+        parts.append((memoryview(message) if length > view_over else message)[start : start + length])
         start += length
     if start != len(message):
         raise ProtocolError("a message whose parts don't add up")
