@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -76,12 +78,21 @@ class LocalProcess(StreamProcess):
         return await self._child.wait()
 
     async def close(self) -> None:
-        self._stdin.close()
-        with contextlib.suppress(ProcessLookupError):
-            self._child.kill()
-        # `wait` also waits for the pipes, which a process in the background may hold for ever.
-        self._child._transport.close()  # type: ignore[attr-defined]
-        await self._child.wait()
+        await end_child(self._child)
+
+
+async def end_child(child: asyncio.subprocess.Process) -> None:
+    """Kill it and drop its pipes, which a process in the background may hold for ever. Harmless twice."""
+    if child.returncode is None:
+        # `child.kill()` and closing its transport poll, which takes the exit code from asyncio's watcher.
+        with contextlib.suppress(OSError):
+            os.kill(child.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    if child.stdin and child.stdin.transport.get_write_buffer_size():
+        child.stdin.transport.abort()
+    for number in range(3):
+        if pipe := child._transport.get_pipe_transport(number):  # type: ignore[attr-defined]
+            pipe.close()
+    await child.wait()
 
 
 class Finished(NamedTuple):

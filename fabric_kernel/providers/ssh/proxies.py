@@ -10,6 +10,7 @@ from typing import Any
 
 import asyncssh
 
+from fabric_kernel.providers.processes import end_child
 from fabric_kernel.providers.ssh.channel import FLOW_CONTROL
 
 
@@ -50,9 +51,7 @@ class ProxyCommand:
                 yield proxy
             finally:
                 proxy._listening.cancel()
-                # Kills it, without waiting for a pipe that its own children may hold.
-                child._transport.close()  # type: ignore[attr-defined]
-                await child.wait()
+                await end_child(child)
 
     async def last_words(self) -> bytes:
         await asyncio.wait([self._listening], timeout=0.5)
