@@ -25,6 +25,7 @@ class Service:
         self._agent = agent
         self._deadline: float | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._serving = asyncio.current_task()
         self._check()
 
     async def configure(self, channel: Channel, env: dict[str, str], secret: list[str], folder: str) -> None:
@@ -41,9 +42,28 @@ class Service:
 
     async def stop(self, channel: Channel) -> None:
         """Once this sends its message nothing but the agent is left, and that follows at once."""
-        self._clear()
-        await channel.send(b"")
-        asyncio.get_running_loop().call_later(_TIME_TO_ANSWER, self._agent.stopping.set)
+        try:
+            self._clear(keep_files=True)
+            if not self._agent.layout.local:
+                await self._remove_files()
+            await channel.send(b"")
+        finally:
+            asyncio.get_running_loop().call_later(_TIME_TO_ANSWER, self._agent.stopping.set)
+
+    async def _remove_files(self) -> None:
+        """In a thread, because the host takes a long silence for a dropped link."""
+        from fabric_kernel.agent.files.threads import in_thread
+
+        layout = self._agent.layout
+        # No request, under way or to come, may tell a host of these deletions: it would repeat them.
+        for task in asyncio.all_tasks() - {self._serving, asyncio.current_task()}:
+            task.cancel()
+        try:
+            with contextlib.suppress(OSError):
+                os.rename(layout.workspace, f"{layout.workspace}-{os.urandom(4).hex()}")
+                await in_thread(remove_tree, layout.private)
+        finally:
+            remove_tree(layout.private)  # Requests may have left something as they ended.
 
     def _check(self) -> None:
         if self._timer:

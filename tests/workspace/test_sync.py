@@ -192,6 +192,18 @@ async def test_the_ignore_file_and_the_limits_hold_from_the_next_cell(bench):
     assert bench.host.read()["result"] == "r"
 
 
+async def test_stopping_a_sandbox_that_is_still_watched_deletes_nothing_at_home(bench):
+    files = {f"d{number % 30}/{number}": "" for number in range(3000)}
+    await bench.start(files)
+    await bench.copy.level()
+    bench.link.stop_agent = bench.link.close  # The fixture has nothing left to stop.
+    with bench.link.channel("agent.stop") as channel:
+        await channel.receive()
+    assert not bench.box.path.parent.exists()
+    await bench.until(lambda: bench.link.failure)
+    assert bench.host.read() == files
+
+
 async def test_a_workspace_that_vanishes_deletes_nothing_on_the_other_side(bench):
     await bench.start({"a": "1"})
     await bench.copy.level()
