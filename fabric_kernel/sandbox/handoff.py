@@ -78,7 +78,8 @@ async def _check_room(box: Box, taken: Taken) -> None:
 
 async def _load(site: Site, taken: Taken, box: Box) -> Moved:
     try:
-        return await deliver(site, taken.manifest, box)
+        async with box.carrier.lending(taken.manifest.variables or {}):
+            return await deliver(site, taken.manifest, box)
     except (KernelDiedError, SandboxTimeoutError) as error:
         raise type(error)(
             f"The handoff to {box.label} failed, and you are where you were. {error}"

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.home import home_folder, private_folders
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import UsageError
@@ -28,6 +28,8 @@ async def plan_local(
     # With a private workspace, what the sandbox installs is private too.
     layer = private.with_name("layer") if is_scratch(workspace.root) else layers.writable
     layer.mkdir(exist_ok=True)
+    # The store's packs are linked here, so a sandbox must never be able to write to it.
+    (lent := private.with_name("lent")).mkdir(exist_ok=True)
     own = {"private": private, "base": layers.base, "layer": layer}
     root = str(workspace.root)
     if target.provider == "subprocess":
@@ -36,6 +38,7 @@ async def plan_local(
 
     folders = {name: f"{_FABRIC}/{name}" for name in own} | {"workspace": WORKSPACE}
     fabric = [Mount(str(path), folders[name], read_only=name == "base") for name, path in own.items()]
+    fabric.append(Mount(str(lent), f"{_FABRIC}/{lent.name}", read_only=True))
     fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
     shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
     if target.provider != "bubblewrap":
@@ -72,9 +75,10 @@ def _with_guards(mounts: Sequence[Mount], workspace: Workspace) -> list[Mount]:
         for path in sorted(protected):
             if not mount.read_only and path.is_relative_to(source):
                 guarded.append(Mount(str(path), _join(mount.destination, path.relative_to(source)), True))
-        if (home := home_folder()) != source and home.is_relative_to(source):
+        for path in private_folders(source):
             nothing = str(home_folder("empty"))
-            guarded.append(Mount(nothing, _join(mount.destination, home.relative_to(source)), True))
+            path.mkdir(exist_ok=True)  # Or the sandbox could be the first to make it.
+            guarded.append(Mount(nothing, _join(mount.destination, path.relative_to(source)), True))
     return guarded
 
 

@@ -21,7 +21,7 @@ BEFORE_RESTORE = "before-restore"
 async def check_restorable(site: Site, manifest: Manifest, label: str, *, trust: bool) -> None:
     check_trust(manifest.untrusted and manifest.variables is not None, label, trust)
     site.reporter.progress("Checking the snapshot")
-    await asyncio.to_thread(site.store.has, manifest.chunks())  # Keeps them from being collected meanwhile.
+    await asyncio.to_thread(site.store.hold, manifest.chunks())
     await asyncio.to_thread(site.store.check, manifest)
 
 

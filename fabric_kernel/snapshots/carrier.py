@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,12 @@ from fabric_kernel.agent.chunks.progress import BYTES, VARIABLE
 from fabric_kernel.agent.chunks.transfer import Located, decode, off_loop, send_chunks, size_of
 from fabric_kernel.agent.wire.channel import Channel
 from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError
+from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.reporting import Reporter, format_bytes, format_duration
 from fabric_kernel.snapshots import shapes
 from fabric_kernel.snapshots.failures import bad_answer, expect, storing
-from fabric_kernel.snapshots.staging import copy_in, copy_out, open_staging
+from fabric_kernel.snapshots.manifest import Manifest
+from fabric_kernel.snapshots.staging import Staging, open_staging
 from fabric_kernel.snapshots.store import Store
 from fabric_kernel.snapshots.writer import ChunkWriter
 
@@ -30,6 +32,8 @@ Saved = dict[str, Any]
 Advance = Callable[[int], None]
 
 _MAX_SHOWN = 100_000
+# Reserving may have to copy them, and a cancel waits for it.
+_RESERVED_AT_ONCE = 512
 
 
 class StateCarrier:
@@ -42,6 +46,24 @@ class StateCarrier:
         self._own_packs: set[str] = set()
         self._shown: set[str] = set()
         """Chunks that this sandbox was given, or has shown that it has."""
+        self._lends = False
+
+    @contextlib.asynccontextmanager
+    async def lending(self, saved: Saved) -> AsyncIterator[None]:
+        """Meanwhile `send` may link packs unread, so damage shows only part of the way through `load`.
+
+        It is for a new sandbox, which has nothing to lose.
+        """
+        self._lends = True
+        try:
+            yield
+        except SnapshotError:
+            # The store drops what it finds damaged, and the next attempt fetches that again.
+            with contextlib.suppress(SnapshotError):
+                await off_loop(self._store.check, Manifest(variables=saved))
+            raise
+        finally:
+            self._lends = False
 
     async def save(self, names: list[str] | None = None) -> Saved:
         """Save variables inside the sandbox only."""
@@ -77,7 +99,9 @@ class StateCarrier:
         chunks = _chunks(saved)
         with await off_loop(self._store.writer) as writer, open_staging(self._private) as staging:
             writer.own_packs = self._own_packs
-            wanted = await off_loop(writer.reserve, chunks)
+            wanted = []
+            for start in range(0, len(chunks), _RESERVED_AT_ONCE):
+                wanted += await off_loop(writer.reserve, chunks[start : start + _RESERVED_AT_ONCE])
             if self._private:
                 # Or a sandbox could name a chunk of another snapshot, and be given it by a restore.
                 wanted = list({*wanted, *set(chunks).difference(self._shown)})
@@ -101,7 +125,7 @@ class StateCarrier:
                     await send_chunks(channel, located, source.read, advance)
                 else:
                     with storing(self._private or Path()):
-                        await copy_out(located, source, staging, advance)
+                        await staging.give_out(located, source, advance, lend=self._lends)
             channel.finish()
             await channel.result()
         self._remember([chunk for chunk, _ in located])
@@ -135,7 +159,7 @@ class StateCarrier:
         room = await self._link.call("chunks.room")
         return room if shapes.is_count(room) else None
 
-    async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: int | None) -> None:
+    async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: Staging | None) -> None:
         with self._link.channel("chunks.give", pin=pin, chunks=wanted) as channel:
             if staging is None:
                 channel.send_nowait(b"send")
@@ -147,7 +171,7 @@ class StateCarrier:
                     advance(await off_loop(_accept_batch, message, awaited, writer))
                 expect(not awaited, "only some of the data")
             else:
-                await copy_in(located, staging, writer, advance)
+                await staging.bring_in(located, writer, advance)
                 channel.finish()
             await channel.result()
 

@@ -18,6 +18,7 @@ from fabric_kernel.snapshots.claims import claims_of
 from fabric_kernel.snapshots.database import Database, for_all
 from fabric_kernel.snapshots.manifest import Manifest
 from fabric_kernel.snapshots.shapes import ShapeError, is_id
+from fabric_kernel.snapshots.takeover import is_taken_over, true_rows
 
 UNVERIFIED = NO_FINGERPRINT
 """Stands for the fingerprint of a chunk whose address the host has not checked yet."""
@@ -80,12 +81,15 @@ class Index:
         except FileNotFoundError:
             return 0
 
-    def add_pack(self, table: Table) -> None:
-        """From now on its chunks are read from this pack, but an unverified one never displaces another."""
-        pack, size = next(iter(table.values())).pack, sum(place.size for place in table.values())
+    def add_pack(self, table: Table, unlisted: int = 0) -> None:
+        """From now on its chunks are read from this pack, but an unverified one never displaces another.
+
+        `unlisted` is how many more bytes the file has.
+        """
+        pack, size = next(iter(table.values())).pack, unlisted + sum(place.size for place in table.values())
         with self.transaction() as db:
             rivals = self.locate(c for c, place in table.items() if place.fingerprint == UNVERIFIED)
-            dead = sum(table[chunk].size for chunk in rivals)
+            dead = unlisted + sum(table[chunk].size for chunk in rivals)
             db.execute(
                 "REPLACE INTO packs VALUES (?, ?, ?, ?, ?)", (pack, size, dead, time.time(), boot_time())
             )
@@ -164,8 +168,9 @@ class Index:
             db.execute(f"PRAGMA user_version = {_VERSION}")
 
     def _rebuild(self, db: sqlite3.Connection) -> None:
-        for pack in os.listdir(self.packs):
-            if pack.endswith(SUFFIX) and (table := read_table(self.packs, pack)):
+        packs = [pack for pack in os.listdir(self.packs) if pack.endswith(SUFFIX)]
+        for pack in sorted(packs, key=is_taken_over):
+            if table := (true_rows if is_taken_over(pack) else read_table)(self.packs, pack):
                 self.add_pack(table)
         paths = [path for path in self.manifests.glob("*.json") if is_id(path.stem)]
         for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns):

@@ -18,12 +18,13 @@ from fabric_kernel.agent.chunks.hashing import (
     in_parallel,
     is_intact,
 )
-from fabric_kernel.agent.chunks.packs import PackWriter, Table
+from fabric_kernel.agent.chunks.packs import PackWriter, Place, Table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.collection import remove_unused
 from fabric_kernel.snapshots.failures import is_disk_full, storing
 from fabric_kernel.snapshots.index import UNVERIFIED, Index
 from fabric_kernel.snapshots.source import ChunkSource
+from fabric_kernel.snapshots.takeover import link_in
 
 _FILE_BLOCK = 32 * CHUNK_SIZE
 _MAX_REMEMBERED = 200_000
@@ -96,6 +97,26 @@ class ChunkWriter:
         self._write(chunk, UNVERIFIED, data)
         return True
 
+    def take_over(self, staging: int, table: Table) -> Table:
+        """Like `accept_unverified` for one staged pack, by a link. Returns the chunks left to copy."""
+        new = {c: place for c, place in table.items() if c not in self._found and c not in self._written}
+        size, staged = sum(place.size for place in new.values()), next(iter(table.values())).pack
+        with storing(self._index.folder):
+            if not (size and (pack := link_in(staging, staged, self._index.packs))):
+                return table
+            length = self._index.pack_length(pack)
+            if not size <= length <= 2 * size or any(
+                not 0 < p.size <= length - p.offset for p in new.values()
+            ):
+                os.unlink(os.path.join(self._index.packs, pack))
+                return table
+            self._register(
+                {c: Place(pack, p.offset, p.size, UNVERIFIED) for c, p in new.items()}, length - size
+            )
+        self._written.update(new)
+        self.bytes_new += size
+        return {chunk: place for chunk, place in table.items() if chunk not in new}
+
     def flush(self) -> None:
         """Make what was written so far readable."""
         with storing(self._index.folder):
@@ -119,16 +140,19 @@ class ChunkWriter:
         if self._failure and not failure:
             raise self._failure
 
-    def _register(self, table: Table) -> None:
+    def _register(self, table: Table, unlisted: int = 0) -> None:
         pack = next(iter(table.values())).pack
         self.own_packs.add(pack)
         try:
+            # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
+            unverified = [chunk for chunk, place in table.items() if place.fingerprint == UNVERIFIED]
+            ChunkSource(self._index).reliable(unverified, self.own_packs)
             with self._index.transaction():
-                # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
                 # One by one, since no helper thread could enter the index now.
-                for chunk in self._index.locate(table):
-                    ChunkSource(self._index).reliable([chunk], self.own_packs)
-                self._index.add_pack(table)
+                for chunk, place in self._index.locate(unverified).items():
+                    if place.fingerprint == UNVERIFIED:
+                        ChunkSource(self._index).reliable([chunk], self.own_packs)
+                self._index.add_pack(table, unlisted)
         except SnapshotError:
             os.unlink(os.path.join(self._index.packs, pack))
             raise

@@ -16,7 +16,7 @@ except ImportError:
 CHUNK_SIZE = 256 << 10
 NO_FINGERPRINT = bytes(16)
 
-_THREADS = min(4, os.cpu_count() or 1)
+THREADS = min(4, os.cpu_count() or 1)
 _ITEMS_PER_THREAD = 2
 
 Data = bytes | bytearray | memoryview
@@ -67,7 +67,7 @@ def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
 
     helpers = []
     try:
-        for _ in range(min(_THREADS, len(items) // _ITEMS_PER_THREAD) - 1):
+        for _ in range(min(THREADS, len(items) // _ITEMS_PER_THREAD) - 1):
             helper = threading.Thread(target=drain, name="fabric-chunks", daemon=True)
             try:
                 helper.start()

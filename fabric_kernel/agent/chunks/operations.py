@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 from fabric_kernel.agent import state
 from fabric_kernel.agent.chunks.hashing import (
+    NO_FINGERPRINT,
+    THREADS,
     Data,
     address,
     byte_view,
@@ -27,8 +30,9 @@ _STEP = 256
 
 
 class _Sink:
-    def __init__(self, shelf: Shelf, packs: PackWriter, meter: Meter) -> None:
-        self._shelf, self._packs, self._meter = shelf, packs, meter
+    def __init__(self, shelf: Shelf, writers: list[PackWriter], meter: Meter) -> None:
+        """There is a writer for each thread, since writes to one file take turns."""
+        self._shelf, self._idle, self._meter = shelf, writers, meter
         self._written: set[str] = set()
 
     def put(self, data: Data) -> list[str]:
@@ -47,7 +51,11 @@ class _Sink:
         data = bytes(piece)
         chunk = address(data)
         if chunk not in self._shelf.places and chunk not in self._written:
-            self._packs.add(chunk, fingerprint(data), data)
+            packs = self._idle.pop()
+            try:
+                packs.add(chunk, fingerprint(data), data)
+            finally:
+                self._idle.append(packs)
             self._written.add(chunk)
         return chunk
 
@@ -72,10 +80,13 @@ class _Source:
     def _fill(self, packs: PackReader, job: tuple[str, memoryview]) -> int:
         chunk, piece = job
         place = self._shelf.places[chunk]
-        packs.read_into(place, piece)
+        with contextlib.suppress(FileNotFoundError):  # Another thread has found it damaged.
+            packs.read_into(place, piece)
         if not is_intact(piece, chunk, place.fingerprint):
             self._shelf.remove(place.pack)
             raise AgentError("The saved variables were damaged on the sandbox's disk. Try again.", "snapshot")
+        if place.fingerprint == NO_FINGERPRINT and (mark := fingerprint(piece)) != NO_FINGERPRINT:
+            self._shelf.by_fingerprint[mark] = chunk
         return place.size
 
 
@@ -83,8 +94,9 @@ def save(context: Context, names: list[str] | None) -> dict[str, Any]:
     """If it is cancelled, the next save finds what this one wrote."""
     shelf = _refreshed_shelf(context)
     try:
-        with PackWriter(shelf.folder) as packs:
-            return state.save(context.shell, _Sink(shelf, packs, Meter(context.progress)), names)
+        with contextlib.ExitStack() as stack:
+            writers = [stack.enter_context(PackWriter(shelf.folder)) for _ in range(THREADS)]
+            return state.save(context.shell, _Sink(shelf, writers, Meter(context.progress)), names)
     except BaseException as error:
         _let_go_of_buffers(error)
         raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import struct
 import threading
@@ -34,13 +35,13 @@ class Place(NamedTuple):
 Table = dict[str, Place]
 
 
-def read_table(folder: str, pack: str) -> Table:
+def read_table(folder: str, pack: str, max_rows: float = math.inf) -> Table:
     """The chunks in a pack; none if it is cut short or gone."""
     try:
         with open(os.path.join(folder, pack), "rb") as file:
             end = file.seek(-_TRAILER.size, os.SEEK_END)
             count, magic = _TRAILER.unpack(file.read())
-            if magic != _MAGIC or count * _ROW.size > end:
+            if magic != _MAGIC or count * _ROW.size > end or count > max_rows:
                 return {}
             end = file.seek(end - count * _ROW.size)
             rows = file.read(count * _ROW.size)

@@ -37,12 +37,12 @@ class Shelf:
         packs = {name for name in os.listdir(self.folder) if name.endswith(SUFFIX)}
         kept = {pack: table for pack, table in self.tables.items() if pack in packs}
         if len(kept) < len(self.tables):
-            self.places, self.by_fingerprint = {}, {}
-            for table in kept.values():
-                self._learn(table)
+            places = {chunk: place for table in kept.values() for chunk, place in table.items()}
+            self.by_fingerprint = {mark: c for mark, c in self.by_fingerprint.items() if c in places}
+            self.places = places
             self.tables = kept
         for pack in packs - kept.keys():
-            self._learn(table := read_table(self.folder, pack))
+            self._learn(table := self._read_table(pack))
             self.tables[pack] = table
 
     def path(self, pack: str) -> str:
@@ -72,6 +72,13 @@ class Shelf:
             elif live * 2 < status.st_size:
                 sparse.append(entry.name)
         self._repack(sparse + (small if len(small) > MAX_SMALL_PACKS else []), pinned)
+
+    def _read_table(self, pack: str) -> Table:
+        table = read_table(self.folder, pack)
+        if os.path.islink(self.path(pack)):
+            # The host has lent it, and the sandbox that wrote it may have forged its fingerprints.
+            return {chunk: place._replace(fingerprint=NO_FINGERPRINT) for chunk, place in table.items()}
+        return table
 
     def _learn(self, table: Table) -> None:
         self.places.update(table)

@@ -1,0 +1,163 @@
+"""Large states, which go between a local sandbox and the store by hard links."""
+
+import errno
+import os
+
+import pytest
+
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address, fingerprint
+from fabric_kernel.agent.chunks.packs import PackWriter
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots import Manifest, staging
+from fabric_kernel.testing.machines import open_provider
+from tests.snapshots.kernels import kernel
+from tests.snapshots.making import MB, contents, flip_byte, noise, packs, snapshot
+from tests.support import needs
+from tests.support.notebook import Notebook
+
+DATA = "import random; data = bytearray(random.Random(0).randbytes(8 << 20))"
+
+
+@pytest.fixture(autouse=True)
+def all_states_are_large(monkeypatch):
+    monkeypatch.setattr(staging, "VERIFY_AT_ONCE", 0)
+
+
+def inodes(paths):
+    return {path.stat().st_ino for path in paths}
+
+
+def overwrite(path, data):
+    """As through a descriptor that was kept: the file stays the same one."""
+    with open(path, "r+b") as file:
+        file.write(data)
+        file.truncate()
+
+
+def forge(path, scratch, rows):
+    """Give a pack these addresses and contents, with fingerprints to match."""
+    scratch.mkdir()
+    with PackWriter(str(scratch)) as writer:
+        for chunk, data in rows.items():
+            writer.add(chunk, fingerprint(data), data)
+    overwrite(path, next(scratch.iterdir()).read_bytes())
+
+
+def delete_index(store):
+    for path in store.folder.glob("index.*"):
+        path.unlink()
+
+
+async def stored(box, store, names=None):
+    saved = await box.carrier.save(names)
+    size = await box.carrier.fetch(saved)
+    store.add(manifest := Manifest(variables=saved))
+    return manifest, size
+
+
+async def hand_over(saved, box):
+    (box.private.with_name("lent")).mkdir(exist_ok=True)
+    async with box.carrier.lending(saved):
+        await box.carrier.send(saved)
+        await box.carrier.load(saved, timeout=60)
+
+
+async def test_a_sandbox_that_writes_to_its_packs_spoils_only_its_own_snapshots(store, tmp_path):
+    shared = noise(8 * MB)[:CHUNK_SIZE]
+    async with kernel(tmp_path, store, local=True) as box:
+        await box.run(DATA)
+        own, size = await stored(box, store)
+        assert size >= 8 * MB and inodes(packs(store)) <= inodes(box.packs())
+        assert (await stored(box, store))[1] == 0
+        delete_index(store)
+        store.check(own)
+        other = snapshot(store, tmp_path, "other", {"a": shared})
+        for number, pack in enumerate(box.packs()):
+            forge(pack, tmp_path / str(number), dict.fromkeys(own.chunks()[:40], bytes(CHUNK_SIZE)))
+    for _ in range(2):
+        assert contents(store, other) == {"a": shared}
+        with pytest.raises(SnapshotError, match="damaged"):
+            store.check(own)
+        delete_index(store)
+    assert not store.has(own.chunks()[-1:])
+
+
+async def test_a_target_is_lent_its_state_and_nothing_else_and_checks_it(store, tmp_path):
+    async with (
+        kernel(tmp_path / "a", store, local=True) as a,
+        kernel(tmp_path / "b", store, local=True) as b,
+    ):
+        await a.run(f"{DATA}; secret = b'private!' * 4000")
+        await stored(a, store)
+        await a.run("del secret")
+        saved = (await stored(a, store))[0].variables
+        await hand_over(saved, b)
+        await b.run(f"got = data; {DATA}; assert got == data; del got")
+        assert not any(b"private!" * 2 in pack.read_bytes() for pack in b.packs())
+
+        await a.run("more = random.Random(1).randbytes(4 << 20)")
+        saved = (await stored(a, store))[0].variables
+        await hand_over(saved, b)
+        lent = [pack for pack in b.packs() if pack.is_symlink()]
+        assert sum(pack.stat().st_size for pack in lent) >= 4 * MB and inodes(lent) <= inodes(a.packs())
+        later, size = await stored(b, store)
+        assert size < MB
+        for pack in lent:
+            flip_byte(pack)
+        store.check(later)
+        with pytest.raises(SnapshotError, match="damaged"):
+            await b.carrier.load(saved, timeout=60)
+
+
+async def test_forged_fingerprints_and_spoiled_loans_are_found(store, tmp_path):
+    async with (
+        kernel(tmp_path / "a", store, local=True) as a,
+        kernel(tmp_path / "b", store, local=True) as b,
+    ):
+        await a.run("data = bytes(range(256)) * 1024")
+        saved = (await stored(a, store, ["data"]))[0].variables
+        await hand_over(saved, b)
+        (pack,) = a.packs()
+        honest, chunk = pack.read_bytes(), address(bytes(range(256)) * 1024)
+        flip_byte(pack)
+        with pytest.raises(SnapshotError, match="does not match its hash"):
+            await stored(b, store, ["data"])
+        store.check((await stored(b, store, ["data"]))[0])
+
+        overwrite(pack, honest)
+        await a.run("data = data[::-1]")
+        saved = (await stored(a, store, ["data"]))[0].variables
+        (pack,) = set(a.packs()) - {pack}
+        true, false = bytes(range(256))[::-1] * 1024, bytes(CHUNK_SIZE)
+        overwrite(pack, pack.read_bytes().replace(true, false).replace(fingerprint(true), fingerprint(false)))
+        with pytest.raises(SnapshotError, match="damaged"):
+            await hand_over(saved, b)
+        assert store.sizes([chunk, address(true)]).keys() == {chunk}
+
+
+async def test_packs_are_copied_where_the_file_system_has_no_links(store, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EXDEV, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    async with (
+        kernel(tmp_path / "a", store, local=True) as a,
+        kernel(tmp_path / "b", store, local=True) as b,
+    ):
+        await a.run(DATA)
+        await hand_over((await stored(a, store))[0].variables, b)
+        await b.run(f"got = data; {DATA}; assert got == data")
+        assert not inodes(packs(store)) & inodes(a.packs() + b.packs())
+
+
+def test_an_isolated_target_cannot_write_to_what_it_was_lent(folder, fabric_home):
+    if problem := open_provider(Target("bubblewrap"), folder).why_unusable():
+        needs.missing(problem)
+    with Notebook(folder, "bubblewrap") as notebook:
+        notebook.run("import os, glob; data = os.urandom(40 << 20); mark = hash(tuple(data[::9999]))")
+        notebook.run("%fabric handoff --new")
+        assert notebook.value("mark == hash(tuple(data[::9999]))") == "True"
+        notebook.run("lent = glob.glob('/fabric/lent/*')")
+        assert notebook.value("sum(map(os.path.getsize, lent)) > 40 << 20") == "True"
+        assert notebook.value("any(os.access(path, os.W_OK) for path in ['/fabric/lent', *lent])") == "False"
