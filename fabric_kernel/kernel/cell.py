@@ -70,7 +70,7 @@ class Cell:
             with contextlib.suppress(FabricError):
                 self._running_in.kernel.send(reply)
 
-    async def run(self, count: int, *, queued: bool) -> int:
+    async def run(self, count: int, *, queued: bool, save_first: bool) -> int:
         """Everything but the reply. Takes the last execution count, and returns the new one."""
         console, number = self._console, count + 1
         self._task = asyncio.current_task()
@@ -80,7 +80,7 @@ class Cell:
             console.publish("execute_input", announced, self.request.message.header)
         console.begin_cell(self.request, allow_stdin=self._allow_stdin, visible=not self.is_hidden)
         try:
-            async with self._supervisor.turn(number, queued=queued):
+            async with self._supervisor.turn(number, queued=queued, save_first=save_first):
                 await self._run_pieces(split_cell(self.code), number)
         except FabricError as error:
             self._fail(type(error).__name__, str(error))

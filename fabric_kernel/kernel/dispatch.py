@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Container
 
@@ -27,6 +28,7 @@ _COMM_MESSAGES = frozenset({"comm_open", "comm_msg", "comm_close"})
 _STRAGGLER_SECONDS = 0.01
 # Jupyter interrupts a kernel just before it shuts it down.
 _SHUTDOWN_FOLLOWS_WITHIN = 0.3
+_LOOK_AHEAD = 200
 
 
 class Dispatcher:
@@ -97,7 +99,7 @@ class Dispatcher:
         cell = self._cell = Cell(request, self._console, self._supervisor, debugging=self._debugger.is_on)
         before = self._supervisor.box
         try:
-            self._count = await cell.run(self._count, queued=queued)
+            self._count = await cell.run(self._count, queued=queued, save_first=self._undo_awaits(request))
         finally:
             self._cell = None
         if (box := self._supervisor.box) and box is not before:
@@ -111,6 +113,14 @@ class Dispatcher:
             self._abort_queued_cells()
         if cell.wants_exit:
             self.stopping.set()
+
+    def _undo_awaits(self, request: Request) -> bool:
+        coming = [each.message for each in (request, *itertools.islice(self._queue, _LOOK_AHEAD))]
+        if not any(b"undo" in message.content for message in coming):
+            return False
+        from fabric_kernel.kernel.lookahead import undo_comes_back
+
+        return undo_comes_back(coming, self._supervisor.history.present.cell)
 
     def _abort_queued_cells(self) -> None:
         for request in self._take_queued({"execute_request"}):

@@ -67,12 +67,14 @@ class Autosaver:
             self._saving.cancel()
         self._timer = self._saving = None
 
-    async def before_cell(self, *, queued: bool) -> None:
+    async def before_cell(self, *, queued: bool, save_first: bool) -> None:
         """Give way, but between the cells of a run first save work that would hurt to lose."""
         from_program = self._timer is not None
         self.give_way()
         work = self._unsaved_seconds
-        if self._is_wanted and work > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._cost):
+        if self._is_wanted and save_first:
+            await self._save()
+        elif self._is_wanted and work > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._cost):
             if queued:
                 await self._save()
             elif from_program:

@@ -100,13 +100,13 @@ class Supervisor:
         return box
 
     @contextlib.asynccontextmanager
-    async def turn(self, cell: int, *, queued: bool = False) -> AsyncIterator[None]:
-        """`queued` says that the cell was waiting when the one before it ended."""
+    async def turn(self, cell: int, *, queued: bool = False, save_first: bool = False) -> AsyncIterator[None]:
+        """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here."""
         self.in_turn, self._ran_code, self._told_of_trouble = True, False, False
         self._upkeep.give_way()
         try:
             self._on_link_change()
-            await self.autosaver.before_cell(queued=queued)
+            await self.autosaver.before_cell(queued=queued, save_first=save_first)
             self.cell = cell
             yield
         except SandboxGoneError as error:

@@ -120,3 +120,16 @@ async def test_a_sandbox_that_is_gone_offers_the_command_that_restores_it(folder
 def _pause():
     """As a person does between cells, which is when autosave works."""
     time.sleep(0.3)
+
+
+def test_an_undo_in_the_queue_finds_its_state_saved(folder):
+    with Notebook(folder, "subprocess") as notebook:
+        wait = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+        cells = [wait, "x = 1", "x = 2", "x = 3", "x = 4", "%fabric undo", "%fabric undo", "x"]
+        cells += ["x = 5\n%fabric undo", "x", "%fabric undo --to 2", "x"]
+        sent = [notebook.send(cell) for cell in cells]
+        notebook.outputs(sent[0], lambda message: message["msg_type"] == "execute_input")
+        (folder / "go").touch()
+        outcomes = [notebook.finish(each) for each in sent]
+        assert [each.error for each in outcomes if each.error] == []
+        assert [each.value for each in outcomes if each.value] == ["2", "2", "1"]
