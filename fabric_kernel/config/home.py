@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from pathlib import Path
+from typing import Any
+
+OWNER_FILE = "owner"
+# Every folder that Fabric keeps there. A new one must be added, or it may be shown to a sandbox.
+_FOLDERS = (
+    *("allowed", "empty", "files", "logs", "packages", "pythons"),
+    *("sandboxes", "scratch", "services", "snapshots", "workspaces"),
+)
 
 
 def fabric_home() -> Path:
+    """A real path, so that it can be recognised inside a folder that a sandbox is given."""
     if chosen := os.environ.get("FABRIC_HOME"):
         return Path(chosen).expanduser().resolve()
     from platformdirs import user_data_path
 
-    return user_data_path("fabric-kernel", appauthor=False)
+    return user_data_path("fabric-kernel", appauthor=False).resolve()
+
+
+def private_folders(folder: Path) -> list[Path]:
+    """What in `folder`, a real path, is Fabric's own data. They may not exist yet."""
+    home = fabric_home()
+    if home == folder:
+        return [home / name for name in _FOLDERS]
+    return [home] if folder in home.parents else []
 
 
 def home_folder(*parts: str) -> Path:
@@ -35,7 +54,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def owner_id() -> str:
     """Tags this home's sandboxes, so that teammates who share an account never collect each other's."""
-    path = home_folder() / "owner"
+    path = home_folder() / OWNER_FILE
     if not path.exists():
         draft = path.with_name(f".owner.{os.urandom(4).hex()}")
         draft.write_text(os.urandom(6).hex())
@@ -47,3 +66,20 @@ def owner_id() -> str:
         finally:
             draft.unlink(missing_ok=True)
     return path.read_text().strip()
+
+
+def origin_of(workspace: Path) -> dict[str, Any]:
+    """What a cache's JSON file holds under `origin`, so that `gc` can tell when its workspace is gone."""
+    return {"folder": str(workspace), "device": workspace.stat().st_dev}
+
+
+def vanished_origin(note: Path) -> Path | None:
+    """The workspace that this file names, if it was deleted. One on a disk that is not mounted was not."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        origin = json.loads(note.read_bytes())["origin"]
+        workspace = Path(origin["folder"])
+        for folder in (workspace, *workspace.parents):
+            with contextlib.suppress(FileNotFoundError):
+                on_same_disk = folder.lstat().st_dev == origin["device"]
+                return workspace if on_same_disk and folder != workspace else None
+    return None

@@ -10,21 +10,16 @@ from pathlib import Path
 
 import fabric_kernel
 from fabric_kernel.agent.files.rules import CONTROL_NAMES
-from fabric_kernel.config.home import fabric_home
+from fabric_kernel.config.home import OWNER_FILE, fabric_home, private_folders
 
 # Nested repositories are looked for while the sandbox starts, so the search must be brief.
 _MAX_FOLDERS, _MAX_ENTRIES = 40, 300
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "Scripts", "lib", "lib64", "Lib", "include", "etc", "share", "pyvenv.cfg")
 
 
-def hidden(root: Path) -> list[Path]:
-    home = fabric_home().resolve()
-    return [home] if root in home.parents else []
-
-
 def host_code(root: Path) -> list[Path]:
-    """The host's Python, and Fabric itself where it is installed from a checkout."""
-    paths = [Path(fabric_kernel.__file__).resolve().parent]
+    """The host's Python, Fabric itself where it is installed from a checkout, and its owner tag."""
+    paths = [Path(fabric_kernel.__file__).resolve().parent, fabric_home() / OWNER_FILE]
     for prefix in {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}:
         paths += [prefix / name for name in _PARTS_OF_AN_ENVIRONMENT] if prefix == root else [prefix]
     return [path for path in paths if root in path.parents]
@@ -41,7 +36,7 @@ def protected(root: Path, folder: Path) -> list[Path]:
     candidates = [f"{parent}/{name}" for parent in folders for name in CONTROL_NAMES]
     candidates += map(str, host_code(root))
     real = {Path(path).resolve() for path in candidates if os.path.exists(path)}
-    unseen = hidden(root)
+    unseen = private_folders(root)
     return sorted(
         path
         for path in real

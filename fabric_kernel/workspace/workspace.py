@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
 from fabric_kernel.agent.files.stamps import Stamp, parents, walk
+from fabric_kernel.config.home import private_folders
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.config.text import read_text
@@ -54,12 +55,12 @@ class Workspace:
 
     def hidden_paths(self) -> list[Path]:
         """What in the workspace a local sandbox must not see."""
-        return protection.hidden(self.root)
+        return private_folders(self.root)
 
     def rules(self, links: Iterable[DataLink] = ()) -> Rules:
         """As `.fabricignore` stands now. Raises `ConfigError` if it can't be read."""
         version = self.rules_version()
-        lines = read_text(Path(self._ignore_file)).split("\n") if version else []
+        lines = self._ignore_lines() if version else []
         return Rules(
             str(self.root),
             lines,
@@ -162,6 +163,16 @@ class Workspace:
 
     def close(self) -> None:
         self.authorship.save()
+
+    def _ignore_lines(self) -> list[str]:
+        # A local sandbox can make the link, and a remote one is sent the lines.
+        real = os.path.realpath(self._ignore_file)
+        if "ignore" not in os.path.basename(real).lower():
+            raise ConfigError(
+                f"{self._ignore_file} is a link to a file that is not named like an ignore file. "
+                "Remove the link, or link to one such as .gitignore."
+            )
+        return read_text(Path(self._ignore_file)).split("\n")
 
     def _relative(self, paths: list[Path]) -> list[str]:
         return [path.relative_to(self.root).as_posix() for path in paths]

@@ -176,6 +176,15 @@ def test_a_home_folder_is_never_opened_to_a_sandbox(folder):
         assert sorted(os.listdir(folder)) == ["diary.txt", "fabric", "reply.txt"]
 
 
+def test_fabrics_data_is_hidden_even_where_its_home_is_the_workspace(folder):
+    need_program("bwrap")
+    with Notebook(folder, env={"FABRIC_HOME": str(folder)}) as notebook:
+        notebook.run("import os; open('result', 'w').write('1')\n%fabric snapshot")
+        assert os.listdir(folder / "snapshots") and (folder / "result").exists()
+        assert notebook.value("os.listdir('snapshots') + os.listdir('sandboxes')") == "[]"
+        assert notebook.value("[os.access(n, os.W_OK) for n in ('allowed', 'owner')]") == "[False, False]"
+
+
 def test_unsigned_and_replayed_requests_are_ignored(notebook):
     session, shell = notebook.client.session, notebook.client.shell_channel.socket
     notebook.run("calls = []")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fabric_kernel.agent.files.rules import Rules
-from fabric_kernel.errors import TransferError
+from fabric_kernel.errors import ConfigError, TransferError
 from tests.support.needs import need_program
 
 
@@ -76,6 +76,30 @@ async def test_what_the_host_obeys_is_protected_and_its_home_is_hidden(bench, mo
     assert bench.workspace.hidden_paths() == [bench.host / "state"]
     rules = bench.workspace.rules()
     assert [path for path in files if rules.returns(path)] == ["a"] and not rules.sends("state/key")
+
+
+def test_the_usual_home_is_recognised_behind_a_link(bench, monkeypatch):
+    bench.outside.write({"alias": f"-> {bench.host.path}"})
+    monkeypatch.delenv("FABRIC_HOME")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: bench.outside / "alias/data")
+    assert bench.workspace.hidden_paths() == [bench.host / "data"]
+
+
+def test_a_home_that_is_the_workspace_keeps_its_data_out_of_sync(bench, monkeypatch):
+    monkeypatch.setenv("FABRIC_HOME", str(bench.host.path))
+    rules, paths = bench.workspace.rules(), ["allowed/x.json", "snapshots/x", "owner", "a"]
+    assert [path for path in paths if rules.returns(path)] == ["a"]
+    assert [path for path in paths if rules.sends(path)] == ["owner", "a"]
+
+
+def test_an_ignore_file_that_is_a_link_is_read_only_if_it_leads_to_one(bench):
+    bench.outside.write({"token": "secret", ".gitignore": "junk"})
+    bench.host.write({".fabricignore": "-> ../outside/token"})
+    with pytest.raises(ConfigError, match="Remove the link"):
+        bench.workspace.rules()
+    (bench.host / ".fabricignore").unlink()
+    bench.host.write({".fabricignore": "-> ../outside/.gitignore"})
+    assert not bench.workspace.rules().sends("junk")
 
 
 async def test_an_ignore_file_that_a_cell_wrote_brings_back_no_secret_until_it_is_saved(bench):
