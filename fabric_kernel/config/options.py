@@ -16,26 +16,11 @@ from fabric_kernel.config.quantities import (
     format_size,
     parse_duration,
     parse_number,
-    parse_size,
     parse_switch,
     quoted,
 )
 from fabric_kernel.config.target import DataLink, EnvVar, Mount, Target
 from fabric_kernel.errors import UsageError, did_you_mean
-
-__all__ = [
-    "OPTIONS",
-    "Option",
-    "Pair",
-    "find_option",
-    "make_target",
-    "options_from_python",
-    "parse_duration",
-    "parse_size",
-    "split_target",
-    "target_words",
-    "uses_host_python",
-]
 
 Pair = tuple[str, str]
 """An option's field and its value as text."""

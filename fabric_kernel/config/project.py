@@ -12,12 +12,9 @@ from fabric_kernel.config import trust
 from fabric_kernel.config.fabric_file import FabricFile, ProviderCheck
 from fabric_kernel.config.folders import find_file, find_root
 from fabric_kernel.config.options import Pair, make_target, split_target
-from fabric_kernel.config.profiles import template
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.config.target import LOCAL_ISOLATED, Target
 from fabric_kernel.errors import ConfigError, NotFoundError, TrustError, UsageError
-
-__all__ = ["Project", "find_root", "template"]
 
 
 class Project:

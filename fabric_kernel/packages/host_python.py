@@ -37,7 +37,7 @@ def uv_program() -> str | None:
 
 async def choose_interpreter(wanted: str | None, workspace: Path, isolated: bool) -> tuple[str, list[Path]]:
     facts = interpreter.describe()
-    if not wanted or f"{facts['version']}.".startswith(f"{wanted}."):
+    if not wanted or interpreter.satisfies(facts["version"], wanted):
         python, needs = sys.executable, list(_needs(facts))
     else:
         python, needs = await asyncio.to_thread(_other, wanted, workspace, isolated)

@@ -14,6 +14,7 @@ from fabric_kernel.errors import FabricError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.workspace.failures import explained
 
+NO_LONGER_LEVEL = "The workspace is no longer kept level with this sandbox."
 _MAX_PENDING = 1_000_000
 
 
@@ -55,9 +56,7 @@ class Feed:
             await self._heard.wait()
 
     def close(self) -> None:
-        self.failure = self.failure or TransferError(
-            "The workspace is no longer kept level with this sandbox."
-        )
+        self.failure = self.failure or TransferError(NO_LONGER_LEVEL)
         self._heard.set()
         self._task.cancel()
         self._channel.close()

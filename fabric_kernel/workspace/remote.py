@@ -16,7 +16,7 @@ from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.failures import explained
-from fabric_kernel.workspace.feed import Feed
+from fabric_kernel.workspace.feed import NO_LONGER_LEVEL, Feed
 from fabric_kernel.workspace.inbound import Inbound, Pending
 from fabric_kernel.workspace.ledger import Ledger, Level
 from fabric_kernel.workspace.outbound import Outbound
@@ -155,7 +155,7 @@ class RemoteCopy(Copy):
     async def _current(self) -> _Watchers:
         version, old = self.workspace.rules_version(), self._watchers
         if self._closed:
-            raise TransferError("The workspace is no longer kept level with this sandbox.")
+            raise TransferError(NO_LONGER_LEVEL)
         if old and old.version == version and not old.feed.failure:
             return old
         rules = self.workspace.rules(self._links)

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fabric_kernel.config.folders import find_root
 from fabric_kernel.config.options import OPTIONS
-from fabric_kernel.config.profiles import PROFILES
-from fabric_kernel.config.project import Project, find_root, template
+from fabric_kernel.config.profiles import PROFILES, template
+from fabric_kernel.config.project import Project
 from fabric_kernel.config.settings import SETTING_PARSERS, Settings
 from fabric_kernel.config.target import EnvVar, Mount, Target
 from fabric_kernel.errors import ConfigError, UsageError

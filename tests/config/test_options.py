@@ -7,15 +7,8 @@ from pathlib import Path
 import pytest
 
 from fabric_kernel.config import images
-from fabric_kernel.config.options import (
-    OPTIONS,
-    make_target,
-    options_from_python,
-    parse_duration,
-    parse_size,
-    split_target,
-    target_words,
-)
+from fabric_kernel.config.options import OPTIONS, make_target, options_from_python, split_target, target_words
+from fabric_kernel.config.quantities import parse_duration, parse_size
 from fabric_kernel.config.target import DataLink, EnvVar, Mount, Target
 from fabric_kernel.errors import UsageError
 

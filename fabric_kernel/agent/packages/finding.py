@@ -30,10 +30,6 @@ def is_version(wanted: str) -> bool:
     return re.fullmatch(r"\d+(\.\d+){0,2}", wanted) is not None
 
 
-def satisfies(version: str, wanted: str) -> bool:
-    return f"{version}.".startswith(f"{wanted}.")
-
-
 def find_python(wanted: str, env: Mapping[str, str], uv: str | None, downloads: str) -> dict[str, Any]:
     """Describe that interpreter. A version that is not installed is fetched into `downloads`, if uv can."""
     if not is_version(wanted):
@@ -81,7 +77,7 @@ def _at_path(wanted: str, env: Mapping[str, str]) -> dict[str, Any]:
 def _installed(wanted: str, env: Mapping[str, str], downloads: str) -> dict[str, Any] | None:
     for python in dict.fromkeys(_candidates(wanted, env, downloads)):
         facts = probe(python, env)
-        if facts and "sites" in facts and satisfies(facts["version"], wanted):
+        if facts and "sites" in facts and interpreter.satisfies(facts["version"], wanted):
             return facts
     return None
 

@@ -37,6 +37,11 @@ def describe() -> dict[str, Any]:
     }
 
 
+def satisfies(version: str, wanted: str) -> bool:
+    """Whether `version`, such as 3.12.1, is what `--python 3.12` asks for."""
+    return f"{version}.".startswith(f"{wanted}.")
+
+
 def site_folders() -> list[str]:
     """With the user's own folder wherever a plain start would use it, even under `-I`."""
     folders = site.getsitepackages()

@@ -134,7 +134,7 @@ class Service:
         return entries
 
     async def _find(self, python: str, own: dict[str, Any]) -> dict[str, Any]:
-        if python == sys.executable or f"{own['version']}.".startswith(f"{python}."):
+        if python == sys.executable or interpreter.satisfies(own["version"], python):
             return own
         from fabric_kernel.agent.packages.finding import find_python
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import tempfile
 import zipfile
 from typing import Any
 
+from fabric_kernel.agent.files.threads import in_thread
 from fabric_kernel.agent.packages import archive, placing
 from fabric_kernel.agent.packages.distribution import Distribution
 from fabric_kernel.agent.packages.installer import Installer, InstallError, fetched_into
@@ -34,7 +34,7 @@ class Staging:
 
     async def fetch(self, requirements: list[str], **how: bool) -> list[dict[str, Any]]:
         found = await self._installer.fetch(requirements, self._new_folder(), **how)
-        return await asyncio.to_thread(self._keep, found)
+        return await in_thread(self._keep, found)
 
     async def versions(self, name: str, near: str) -> list[str]:
         return await self._installer.versions(name, near)
@@ -45,8 +45,8 @@ class Staging:
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             while data := await self._channel.receive():
                 file.write(data)
-            await asyncio.to_thread(archive.unpack, file, prefix)
-        return await asyncio.to_thread(self._keep, fetched_into(prefix))
+            await in_thread(archive.unpack, file, prefix)
+        return await in_thread(self._keep, fetched_into(prefix))
 
     async def commit(self, names: list[str], requested: list[str]) -> dict[str, Any]:
         """Returns what a running kernel must know of the change."""
@@ -58,19 +58,13 @@ class Staging:
                 file.name for found in chosen for file in found.files() if file.name[-4:] == ".pth"
             ],
         }
-        placed = asyncio.ensure_future(
-            asyncio.to_thread(placing.place_in_layer, chosen, self._destination, requested)
-        )
-        try:
-            await asyncio.shield(placed)
-        finally:
-            # Even after an interrupt: the scratch folder must not go while files are half moved.
-            await asyncio.wait([placed])
+        # Outlasts an interrupt: the scratch folder must not go while files are half moved.
+        await in_thread(placing.place_in_layer, chosen, self._destination, requested)
         return change
 
     async def commit_base(self, name: str) -> None:
         draft = os.path.join(self._scratch, "base")
-        await asyncio.to_thread(placing.place_in_base, self._staged.values(), draft)
+        await in_thread(placing.place_in_base, self._staged.values(), draft)
         placing.publish_base(draft, os.path.join(self._destination, name))
 
     def _new_folder(self) -> str:
