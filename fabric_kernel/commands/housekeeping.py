@@ -7,7 +7,6 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fabric_kernel.agent.lifetime import remove_tree
 from fabric_kernel.commands.cards import Card, counted, facts, some_of
 from fabric_kernel.commands.lifetimes import unasked
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
@@ -18,6 +17,7 @@ from fabric_kernel.reporting import format_bytes
 from fabric_kernel.sandbox import sweeping
 from fabric_kernel.sandbox.choosing import why_unusable
 from fabric_kernel.sandbox.inventory import take_inventory
+from fabric_kernel.sandbox.records import all_records
 
 
 async def _init(call: Call) -> Result:
@@ -82,19 +82,24 @@ async def _gc(call: Call) -> Result:
                 removed.append(name)
         except FabricError as error:
             failed[name] = str(error)
-    folders = [str(path) for path in sweeping.leftover_folders(found.records)]
-    for folder in () if dry else folders:
-        await asyncio.to_thread(remove_tree, folder)
+    staying = [record for record in all_records() if record.id not in removed]
+    paths = [*sweeping.leftover_folders(found.records), *sweeping.orphaned_caches(staying)]
+    folders = [str(path) for path in paths if path.is_dir()]
+    files = [str(path) for path in paths if not path.is_dir()]
+    for path in () if dry else paths:
+        await asyncio.to_thread(sweeping.remove, path)
     freed = 0 if dry else await asyncio.to_thread(site.store.collect)
     summary = facts(
         sandboxes=some_of(removed),
         folders=counted(len(folders), "folder") if folders else None,
+        files=counted(len(files), "file") if files else None,
         snapshot_data=format_bytes(freed) if freed else None,
     )
     title = ("Would remove" if dry else "Removed") if summary.rows else "Found nothing to remove"
     notes = [f"{name} is still there. {why}" for name, why in failed.items()] + unasked(found)
     data = {"removed": removed, "folders": folders, "bytes_freed": freed, "dry_run": dry, "failed": failed}
-    return Result(data | {"problems": found.problems, "ok": not failed}, Card(title, [summary], notes))
+    data |= {"files": files, "problems": found.problems, "ok": not failed}
+    return Result(data, Card(title, [summary], notes))
 
 
 COMMANDS = (

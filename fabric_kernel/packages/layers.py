@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import json
 from pathlib import Path
 
-from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.home import home_folder, origin_of, write_atomically
 from fabric_kernel.config.target import Target
 from fabric_kernel.packages.host_python import choose_interpreter
 
@@ -29,7 +31,11 @@ class Layers:
     @property
     def writable(self) -> Path:
         """The host must never run, import or follow anything in it."""
-        return home_folder("packages", "layers", self.name)
+        folder = home_folder("packages", "layers", self.name)
+        with contextlib.suppress(OSError):  # For `gc`. Beside the layer, where no sandbox can write.
+            note = json.dumps({"format": 1, "origin": origin_of(self.workspace)})
+            write_atomically(folder.with_name(f"{self.name}.json"), note.encode())
+        return folder
 
     @property
     def on_host_python(self) -> bool:

@@ -1,4 +1,4 @@
-"""Removes what was left behind: strays of ours, and folders that no sandbox uses."""
+"""Removes what was left behind: strays of ours, unused folders, and deleted projects' caches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabric_kernel.config.home import home_folder
+from fabric_kernel.agent.lifetime import remove_tree
+from fabric_kernel.config.home import home_folder, vanished_origin
 from fabric_kernel.errors import SandboxGoneError
 from fabric_kernel.sandbox import scratch, starting
 from fabric_kernel.sandbox.inventory import Unrecorded
@@ -58,3 +59,21 @@ def leftover_folders(records: list[Record]) -> Iterator[Path]:
                 in_use = any(path.iterdir()) if parent == "workspaces" else (path / "record.json").exists()
                 if not (in_use or path in used) and path.stat().st_mtime < time.time() - _YOUNG_SECONDS:
                     yield path
+
+
+def orphaned_caches(records: list[Record]) -> Iterator[Path]:
+    """The package layers and file notes of deleted workspaces. A layer comes before the note on it."""
+    used = [Path(folder) for record in records for folder in (record.project, record.workspace)]
+    layers = home_folder("packages", "layers")
+    for note in sorted([*layers.glob("*.json"), *home_folder("files").glob("*.json")]):
+        if (workspace := vanished_origin(note)) and not any(each.is_relative_to(workspace) for each in used):
+            if note.parent == layers and note.with_suffix("").is_dir():
+                yield note.with_suffix("")
+            yield note
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        remove_tree(str(path))
+    else:
+        path.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fabric_kernel.config.home import fabric_home, home_folder, write_atomically
+from fabric_kernel.config.home import fabric_home, home_folder, origin_of, write_atomically
 
 _FORMAT = 1
 
@@ -24,7 +24,8 @@ def recall(root: Path, topic: str) -> dict[str, Any]:
 def remember(root: Path, topic: str, facts: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
         home_folder("files")
-        write_atomically(_path(root, topic), json.dumps({"format": _FORMAT, "facts": facts}).encode())
+        content = {"format": _FORMAT, "origin": origin_of(root), "facts": facts}
+        write_atomically(_path(root, topic), json.dumps(content).encode())
 
 
 def _path(root: Path, topic: str) -> Path:

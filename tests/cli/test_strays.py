@@ -4,9 +4,12 @@ import os
 import shutil
 
 from fabric_kernel import Sandbox
+from fabric_kernel.config.target import Target
+from fabric_kernel.packages import Layers
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG
 from fabric_kernel.sandbox.records import read_record
 from fabric_kernel.sandbox.scratch import new_scratch
+from fabric_kernel.workspace import memory
 from tests.support.standins.e2b import E2BStandIn
 
 
@@ -46,3 +49,24 @@ def test_gc_removes_strays_of_ours_and_nothing_else(fabric, fabric_home, monkeyp
         monkeypatch.setenv("E2B_API_KEY", "e2b_" + "f" * 40)
         listing = fabric("list")
         assert kept in listing and "e2b could not be asked" in listing
+
+
+def test_gc_removes_the_caches_of_deleted_workspaces_only(fabric, fabric_home, tmp_path):
+    layers = {}
+    for name in ("deleted", "there", "unmounted"):
+        (root := tmp_path / name / "project").mkdir(parents=True)
+        layers[name] = Layers(Target("subprocess"), root).writable
+        memory.remember(root, "topic", {"name": name})
+    note = layers["unmounted"].with_suffix(".json")
+    note.write_text(note.read_text().replace('"device": ', '"device": 1'))
+    (unknown := layers["there"].with_name("unknown")).mkdir()
+    shutil.rmtree(tmp_path / "deleted")
+    shutil.rmtree(tmp_path / "unmounted")
+
+    assert fabric.json("gc", "--dry-run")["folders"] == [str(layers["deleted"])]
+    assert layers["deleted"].exists()
+    fabric("gc")
+    assert [name for name, layer in layers.items() if layer.exists()] == ["there", "unmounted"]
+    assert unknown.exists() and not layers["deleted"].with_suffix(".json").exists()
+    remembered = [memory.recall(tmp_path / name / "project", "topic") for name in ("deleted", "there")]
+    assert remembered == [{}, {"name": "there"}]
