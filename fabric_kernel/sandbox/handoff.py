@@ -29,19 +29,23 @@ async def hand_off(
     starting.check_target(site, target)
     await source.level()
     made: list[Box] = []
+    # Elsewhere these may have to be installed first.
+    libraries = await source.operate("state.ahead:libraries") if source.label == target.label else []
 
     async def start() -> None:
         made.append(await starting.create(site, target))
+        if libraries and isinstance(libraries, list):
+            await made[0].operate("state.ahead:import_libraries", names=libraries)
 
-    async def capture() -> tuple[Taken, dict[str, Any]]:
+    async def capture() -> Taken:
         taken = await take_snapshot(site, source, files=False, **{"kind": "safety", **details})
         if strict:
             refuse_losses(taken.manifest.variables or {})
         await source.level()  # Saving flushes open files.
-        return taken, await source.catalog()
+        return taken
 
     try:
-        (taken, catalog), _ = await together(capture(), start())
+        taken, catalog, _ = await together(capture(), source.catalog(), start())
         box = made[0]
         await _check_room(box, taken)
         await box.offer(catalog)

@@ -161,3 +161,14 @@ def test_an_isolated_target_cannot_write_to_what_it_was_lent(folder, fabric_home
         notebook.run("lent = glob.glob('/fabric/lent/*')")
         assert notebook.value("sum(map(os.path.getsize, lent)) > 40 << 20") == "True"
         assert notebook.value("any(os.access(path, os.W_OK) for path in ['/fabric/lent', *lent])") == "False"
+
+
+def test_a_target_imports_ahead_only_what_it_would_import_alike(folder, fabric_home):
+    order = "import sys; names = list(sys.modules); names.index('numpy') < names.index('colorsys')"
+    with Notebook(folder, "subprocess") as notebook:
+        notebook.run("import colorsys, numpy, os")
+        notebook.run("%fabric handoff --new")
+        assert notebook.value(order) == "True"
+        notebook.run("os.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'")
+        notebook.run("%fabric handoff --new")
+        assert notebook.value("numpy._core.multiarray._get_madvise_hugepage()") == "False"
