@@ -55,9 +55,7 @@ def _required_record(call: Call) -> Record:
 
 async def _create(call: Call) -> Result:
     async with machines.new_workplace(call.site, await machines.chosen_target(call)) as (claim, place):
-        seconds = await keep_new(claim)
-        if isinstance(place, Box):
-            await place.end_at(claim.record.until)
+        seconds = await keep_new(claim, place if isinstance(place, Box) else None)
     record = claim.record
     limit = f"for {format_duration(seconds)} (--ttl sets that), or " if seconds else ""
     call.site.reporter.notice(f"It runs on {record.target.label} {limit}until `fabric stop {record.id}`.")

@@ -148,8 +148,9 @@ class Claim:
             # By the wall clock: the loop's own stands still while a laptop sleeps, and the lease does not.
             while (pause := self._renew_at - time.time()) > 0:
                 await asyncio.sleep(min(pause, _CLOCK_TICK))
-            if not self.is_mine:
-                return
+            with contextlib.suppress(FabricError, OSError):  # An unreadable record must not end the lease.
+                if not self.is_mine:
+                    return
             asked = time.time()
             left = self.record.until and self.record.until + LAST_WORDS - asked
             seconds = self._lease if left is None else left if self.record.kept else min(left, self._lease)

@@ -23,7 +23,7 @@ def stays_running(record: Record) -> str:
 async def stop(box: Box, *, even_persistent: bool = False) -> None:
     """Bring the last files home, then end the sandbox. If they can't come, it raises and ends nothing."""
     try:
-        if not box.provider.local:
+        if box.record.synced and not box.provider.local:
             with contextlib.suppress(SandboxGoneError):
                 await box.while_reachable(box.level())
         await stop_agent(box)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from fabric_kernel.providers.registry import load_provider
+from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
 from fabric_kernel.sandbox.records import Record
 
@@ -18,12 +19,17 @@ def time_when_detached(record: Record) -> float:
     return record.target.keep_running or (_BILLED_SECONDS if billed else _FREE_SECONDS)
 
 
-async def keep_new(claim: Claim) -> float | None:
-    """Let a new sandbox outlive this process, and return for how long. None is until it is stopped."""
+async def keep_new(claim: Claim, box: Box | None) -> float | None:
+    """Let a new sandbox outlive this process, and return for how long. None is until it is stopped.
+
+    If this fails or is cancelled, the sandbox is not kept. `box` is None for a machine without an agent.
+    """
     provider = claim.provider
     seconds = provider.target.ttl or (_BILLED_SECONDS if provider.billed or provider.leased else None)
     until = claim.record.ttl_ends or (seconds and time.time() + seconds)
     await lease_until(claim, until)
+    if box:
+        await box.end_at(until)
     claim.record.update(kept=True, until=until)
     return seconds
 

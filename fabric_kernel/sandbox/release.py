@@ -38,11 +38,7 @@ async def stop_recorded(site: Site, record: Record, *, even_persistent: bool = F
         if not claim.provider.local and (record.synced or not goes_whole):
             with contextlib.suppress(SandboxGoneError, NoPythonError):
                 box = await starting.reopen(site, claim, revive=True)
-                await (
-                    ending.stop(box, even_persistent=even_persistent)
-                    if record.synced
-                    else ending.discard(box)
-                )
+                await ending.stop(box, even_persistent=even_persistent)
                 return
         claim.agent_ended = True
         await claim.destroy(even_persistent=even_persistent)

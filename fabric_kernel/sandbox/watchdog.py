@@ -48,6 +48,8 @@ class Log(Reporter):
 
 
 class Watchdog:
+    """No fault, not even a sandbox's senseless answer, keeps it from going on to end the sandbox."""
+
     def __init__(self, record: Record, name: str) -> None:
         self._record, self._name = record, name
         self._site = Site(Path(record.project), Log(record.id))
@@ -64,8 +66,8 @@ class Watchdog:
         if self._in_charge() and record.kept:
             try:
                 await self._save_for_the_user()
-            except (FabricError, OSError) as error:
-                self._site.reporter.notice(f"No last snapshot was taken. {error}")
+            except Exception as error:
+                self._site.reporter.notice(f"No last snapshot was taken. {_cause(error)}")
         await self._end()
 
     def _in_charge(self) -> bool:
@@ -84,8 +86,8 @@ class Watchdog:
                 if self._in_charge():
                     record.update(kept=False)
                 return
-            except (FabricError, OSError) as error:
-                self._site.reporter.notice(str(error))
+            except Exception as error:
+                self._site.reporter.notice(_cause(error))
                 if self._in_charge():
                     with contextlib.suppress(OSError):
                         record.update(kept=True, until=until, owner=None)
@@ -176,8 +178,8 @@ class Watchdog:
                 # A refused login is never tried again unattended.
                 self._site.reporter.notice(f"{error} `fabric stop {record.id}` can ask you.")
                 return
-            except (FabricError, OSError) as error:
-                self._site.reporter.notice(f"Could not stop it yet. {error}")
+            except Exception as error:
+                self._site.reporter.notice(f"Could not stop it yet. {_cause(error)}")
             if self._in_charge():
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 60)
@@ -190,6 +192,10 @@ class Watchdog:
         finally:
             await claim.let_go()
         await asyncio.sleep(_LATE_CREATE_SECONDS)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, FabricError) else repr(error)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
@@ -124,7 +125,7 @@ async def restore(
         assert supervisor.host
         moved, _ = await restoring.restore(site, manifest, supervisor.host, files, trust=trust)
         await supervisor.switch(None, step)
-        return moved, before
+        return moved, before and dataclasses.replace(before, name="")  # The host's snapshot took its name.
     box = await starting.create(site, on)
     try:
         moved = await put_back(site, manifest, box, files)

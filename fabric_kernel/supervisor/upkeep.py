@@ -10,6 +10,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.reporting import format_duration
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.transfer import Taken, take_snapshot
+from fabric_kernel.supervisor.history import Step
 from fabric_kernel.supervisor.recovery import Parked
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ class Upkeep:
                 return
             if lost := [entry["name"] for entry in (taken.manifest.variables or {})["not_carried"]]:
                 obstacle = obstacle or f"a snapshot can't carry {', '.join(lost)}"
+        elif (step := supervisor.history.newest_saved()) and step.held and not step.snapshot_id:
+            obstacle = obstacle or "its kernel has ended, and only the sandbox has the last autosave"
         if obstacle and not self._warned_at:
             box.site.reporter.warn(
                 f"Sandbox {box.id} has been idle for {idle} and is billed, because {obstacle}. It stops "
@@ -121,7 +124,8 @@ class Upkeep:
     async def _park(self, box: Box, reason: str) -> None:
         supervisor, active = self._supervisor, self._supervisor.last_active
         catalog = await box.catalog()
-        step = next(step for step in reversed(supervisor.history.steps) if step.snapshot_id or step.blank)
+        at_home = [step for step in supervisor.history.steps if step.snapshot_id or step.blank]
+        step = at_home[-1] if at_home else Step(0, blank=True)
         if not supervisor.in_turn and supervisor.last_active == active:
             supervisor.retire(Parked(box.target, step, reason, catalog))
             box.site.reporter.warn(

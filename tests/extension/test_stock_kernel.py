@@ -172,3 +172,12 @@ def test_reload_unload_and_exit_leave_nothing_running(folder):
         notebook.run("%load_ext fabric_kernel")
         sandbox = int(notebook.value(f"%fabric use subprocess\n{WHERE}"))
     until(lambda: not all_records() and not psutil.pid_exists(sandbox))
+
+
+def test_a_restore_on_the_host_names_the_way_back_to_the_sandboxs_state(folder):
+    with Notebook(folder, stock=True) as notebook:
+        notebook.run("%load_ext fabric_kernel\nx = 'host'\n%fabric snapshot start")
+        notebook.run("%fabric handoff subprocess\nx = 'sandbox'")
+        card = notebook.run("%fabric restore start --on host").shown
+        notebook.run(next(part for part in card.split("`") if part.startswith("%fabric restore")))
+        assert notebook.value("x") == "'sandbox'"

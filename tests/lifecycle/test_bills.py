@@ -1,17 +1,24 @@
 """Leases, the provider's hard limit and the idle stop, against E2B's stand-in."""
 
 import asyncio
+import dataclasses
+import shutil
 import time
 
 from fabric_kernel.config.target import Target
+from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import claim, starting
-from fabric_kernel.sandbox.ending import discard_machine
+from fabric_kernel.sandbox.ending import detach, discard_machine
 from fabric_kernel.sandbox.records import read_record
+from fabric_kernel.sandbox.release import stop_recorded
 from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.watchdog import Watchdog
+from fabric_kernel.testing.faults import SEGFAULT
 from fabric_kernel.testing.kernels import assert_nothing_is_left
 from tests.support.lifecycle import gate
 from tests.support.notebook import Notebook, until
+from tests.support.standins.exe import ExeDev
 
 
 def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(folder, e2b, tmp_path):
@@ -78,3 +85,34 @@ def test_an_idle_sandbox_is_stopped_but_first_warns_of_what_would_be_lost(folder
         until(lambda: not e2b.live)
         assert len(e2b.boxes) == 2
     assert_nothing_is_left()
+
+
+def test_an_idle_stop_after_a_crash_warns_of_the_autosave_that_it_would_lose(folder, e2b):
+    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "2s", "FABRIC_AUTOSAVE_HOME": "1kB"}) as notebook:
+        notebook.send("import os, time; data = os.urandom(50_000); time.sleep(1.5)")
+        notebook.await_text(notebook.send(SEGFAULT), "only the sandbox has the last autosave")
+        assert notebook.value("len(data)") == "50000"
+    assert_nothing_is_left()
+
+
+async def test_a_named_machine_is_deleted_on_request_even_if_its_project_is_gone(folder):
+    with ExeDev() as service:
+        site = Site(folder, Reporter())
+        box = await starting.create(site, dataclasses.replace(service.target, name="lab"))
+        await detach(box, 600)
+        shutil.rmtree(folder)
+        await stop_recorded(site, read_record(box.id), even_persistent=True)
+        assert not service.vms and not folder.exists()
+        await asyncio.to_thread(assert_nothing_is_left)
+
+
+async def test_the_watchdog_ends_a_sandbox_whose_answers_make_no_sense(folder, monkeypatch):
+    async def nonsense(*_, **__):
+        return None
+
+    box = await starting.create(Site(folder, Reporter()), Target("subprocess"))
+    await detach(box, 600)
+    box.record.update(guard="this one", until=1.0)
+    monkeypatch.setattr(Link, "call", nonsense)
+    await Watchdog(read_record(box.id), "this one").run()
+    assert_nothing_is_left(box.id)

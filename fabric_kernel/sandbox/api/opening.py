@@ -125,9 +125,7 @@ async def _resolve(site: Site, target: str | None, options: dict[str, Any]) -> T
 
 async def _keep(box: Box) -> None:
     try:
-        await keep_new(box.claim)
-        await box.end_at(box.record.until)
+        await keep_new(box.claim, box)
     except BaseException:
-        box.record.update(kept=False)
         await ending.discard(box)
         raise
