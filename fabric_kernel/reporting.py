@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from fabric_kernel.errors import AuthError
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MAX_NAMES = 12
 _in_background = ContextVar("in_background", default=False)
 
 
@@ -46,6 +49,16 @@ class Reporter:
     async def ask(self, prompt: str, *, secret: bool = False) -> str:
         """Ask the user, or raise `AuthError` where nobody can answer."""
         raise AuthError(f"Nobody is there to answer '{prompt.strip()}'. Run this where you can type a reply.")
+
+
+def printable(text: str) -> str:
+    """Text from a sandbox must not steer a terminal."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def format_bytes(count: float) -> str:

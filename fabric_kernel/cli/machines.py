@@ -18,7 +18,6 @@ from fabric_kernel.sandbox.bare import BareMachine
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.choosing import check_provider_name
 from fabric_kernel.sandbox.claim import Claim
-from fabric_kernel.sandbox.keeping import lease_until
 from fabric_kernel.sandbox.records import Record, all_records, find_record
 from fabric_kernel.sandbox.release import visit
 from fabric_kernel.sandbox.scratch import is_scratch
@@ -90,17 +89,14 @@ async def recorded_workplace(site: Site, record: Record) -> AsyncIterator[Workpl
     if not record.is_bare:
         async with visit(site, record) as box:
             if record.kept and not record.owner_lives:
-                await lease_until(box.claim, record.until)  # One that was paused wakes with a short lease.
+                await box.claim.lease_until(record.until)  # One that was paused wakes with a short lease.
             yield box
             if not box.provider.local:
                 await box.while_reachable(box.level())
         return
-    claim = starting.claim_on(site, record)
-    try:
+    async with starting.claim_on(site, record) as claim:
         await claim.provider.attach(record.machine)
         yield _bare(site, claim)
-    finally:
-        await claim.let_go()
 
 
 def _bare(site: Site, claim: Claim) -> BareMachine:

@@ -147,11 +147,8 @@ async def _detach(call: Call) -> Result:
     record = _required_record(call)
     seconds = lifetimes.time_to_keep(record, call.get("duration") or call.get("for"))
     if record.is_bare:
-        claim = starting.claim_on(call.site, record)
-        try:
+        async with starting.claim_on(call.site, record) as claim:
             await claim.keep(seconds)
-        finally:
-            await claim.let_go()
     else:
         async with visit(call.site, record) as box:
             await ending.detach(box, seconds)

@@ -6,10 +6,10 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from fabric_kernel.commands.cards import some_of
 from fabric_kernel.commands.reports import seconds_since
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxError, UsageError
+from fabric_kernel.reporting import some_of
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.carrying import ask_for_names, carry
 from fabric_kernel.sandbox.languages import language_named, script_for

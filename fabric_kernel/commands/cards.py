@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_MAX_NAMES = 12
+from fabric_kernel.reporting import printable
+
 # Colours are the page's own, thinned, so that a card suits any theme.
 _LINE = "1px solid rgba(128,128,128,.35)"
 _CELL = (
@@ -61,18 +61,8 @@ def facts(**pairs: str | None) -> Table:
     return Table(None, [(name.replace("_", " "), value) for name, value in pairs.items() if value])
 
 
-def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Text from a sandbox must not steer a terminal."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -8,12 +8,12 @@ import posixpath
 import time
 from typing import Any
 
-from fabric_kernel.commands.cards import Card, Table, counted, facts, some_of
+from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.expansion import check_host_path
 from fabric_kernel.commands.reports import seconds_since, skipped_files
 from fabric_kernel.commands.spec import Argument, Call, Command, Result
 from fabric_kernel.errors import SandboxError
-from fabric_kernel.reporting import format_bytes
+from fabric_kernel.reporting import format_bytes, some_of
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.shell import as_text, in_shell, run_command
 from fabric_kernel.workspace import TransferReport

@@ -7,13 +7,13 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fabric_kernel.commands.cards import Card, counted, facts, some_of
+from fabric_kernel.commands.cards import Card, counted, facts
 from fabric_kernel.commands.lifetimes import unasked
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.config.folders import FILE_NAME
 from fabric_kernel.config.profiles import template
 from fabric_kernel.errors import ConflictError, FabricError
-from fabric_kernel.reporting import format_bytes
+from fabric_kernel.reporting import format_bytes, some_of
 from fabric_kernel.sandbox import sweeping
 from fabric_kernel.sandbox.choosing import why_unusable
 from fabric_kernel.sandbox.inventory import take_inventory

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import time
 
-from fabric_kernel.commands.cards import Card, counted, facts, some_of
+from fabric_kernel.commands.cards import Card, counted, facts
 from fabric_kernel.commands.lifetimes import time_to_keep
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, way_back
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.commands.status import describe, place_facts
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, UsageError
-from fabric_kernel.reporting import format_bytes, format_duration
+from fabric_kernel.reporting import format_bytes, format_duration, some_of
 from fabric_kernel.sandbox.starting import check_target
 from fabric_kernel.sandbox.transfer import check_trust
 from fabric_kernel.supervisor import moves

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from fabric_kernel.commands.cards import printable
+from fabric_kernel.reporting import printable
 
 _FIRST_AFTER = 0.9
 _EVERY = 0.2

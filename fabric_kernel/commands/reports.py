@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.commands.cards import Card, Table, facts, some_of
+from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import Call, Result
 from fabric_kernel.commands.status import describe, place_facts
-from fabric_kernel.reporting import format_bytes, format_duration
+from fabric_kernel.reporting import format_bytes, format_duration, some_of
 from fabric_kernel.sandbox.transfer import Moved
 
 if TYPE_CHECKING:

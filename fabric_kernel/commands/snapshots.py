@@ -9,11 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.commands.cards import Card, Table, counted, facts, some_of
+from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, skipped_files
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.errors import UsageError
-from fabric_kernel.reporting import format_bytes, format_duration
+from fabric_kernel.reporting import format_bytes, format_duration, some_of
 from fabric_kernel.sandbox.transfer import FileChoice, take_snapshot
 from fabric_kernel.supervisor import moves
 

@@ -207,7 +207,7 @@ class Door:
         finally:
             self._screen.running_in = None
         if is_current and reply.get("status") == "error":
-            supervisor.hint_at_host_file(str(reply.get("evalue")))
+            box.hint_at_host_file(str(reply.get("evalue")))
         return reply
 
     def _pass_on_interrupt(self) -> bool:

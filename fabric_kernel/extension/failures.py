@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_kernel.commands.cards import printable
 from fabric_kernel.errors import FabricError
+from fabric_kernel.reporting import printable
 
 
 class CellFailure(FabricError):

@@ -12,10 +12,10 @@ import sys
 from collections import deque
 from typing import Any
 
-from fabric_kernel.commands.cards import printable
 from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.errors import FabricError
 from fabric_kernel.extension.bridge import Bridge
+from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor import Frontend
@@ -37,7 +37,7 @@ class Screen(Frontend):
         self._held_notices: deque[str] = deque(maxlen=50)
         self._progress = ProgressLine(self._show_progress)
         self._progress_drawn = False
-        self._answering: asyncio.Task[None] | None = None
+        self._answering: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
         self._posted = self._drawn = 0
         self._dropping = self._told_of_widgets = False
 

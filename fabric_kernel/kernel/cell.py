@@ -7,11 +7,11 @@ import contextlib
 import functools
 from typing import Any
 
-from fabric_kernel.commands.cards import printable
 from fabric_kernel.commands.cells import Code, Piece, split_cell
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
+from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode, now
 from fabric_kernel.supervisor import Supervisor
@@ -159,8 +159,8 @@ class Cell:
         payload, self.reply, self._metadata = self.reply["payload"], reply.read(), reply.metadata
         more = self.reply.get("payload")
         self.reply["payload"] = payload + (more if isinstance(more, list) else [])
-        if self.reply.setdefault("status", "error") == "error":
-            self._supervisor.hint_at_host_file(str(self.reply.get("evalue")))
+        if self.reply.setdefault("status", "error") == "error" and self._supervisor.box:
+            self._supervisor.box.hint_at_host_file(str(self.reply.get("evalue")))
 
     def _what_the_interrupt_did(self) -> str:
         if self._running_in:

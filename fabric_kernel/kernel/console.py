@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.commands.cards import printable
 from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
+from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor import Frontend

@@ -91,6 +91,13 @@ class Box(Place):
             "ends_in_seconds": deadline and round(deadline - now, 1),
         }
 
+    def hint_at_host_file(self, error_text: str) -> None:
+        """If a cell failed on a path that only the host has, show the command that fixes it."""
+        if self.label not in ON_HOST and (
+            hint := self.workspace.host_only_hint(error_text[:2000], self.link.workspace)
+        ):
+            self.site.reporter.notice(hint)
+
     async def start_kernel(self, *, fresh: bool = False) -> None:
         await self.kernel.start(fresh=fresh)
         if self._offered:

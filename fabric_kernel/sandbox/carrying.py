@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.errors import FabricError, SandboxError, TrustError
+from fabric_kernel.reporting import some_of
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.place import ON_HOST, Place, Saved
 from fabric_kernel.sandbox.site import Site
@@ -122,7 +123,7 @@ async def _packed(
                     paths[name], digests[name] = path, digest
         if refused := [name for name in names if name not in paths]:
             raise TrustError(
-                f"Not plain data (numbers, text, containers, arrays, frames): {', '.join(refused[:12])}. "
+                f"Not plain data (numbers, text, containers, arrays, frames): {some_of(refused)}. "
                 f"Loading anything else from an isolated sandbox on {bound_for} can run any code as you. "
                 "Convert it, or add --trust if you trust all that ran there."
             )

@@ -21,7 +21,10 @@ _RENEW_TIMEOUT = 60.0
 
 
 class Claim:
-    """Without `own`, it is a visitor's: the sandbox's fate does not hang on this process."""
+    """Without `own`, it is a visitor's: the sandbox's fate does not hang on this process.
+
+    As a context manager, it lets go at the end of the block.
+    """
 
     def __init__(self, record: Record, provider: Provider, lease: float) -> None:
         self.record, self.provider = record, provider
@@ -32,6 +35,12 @@ class Claim:
         self._guard: Guard | None = None
         self._renewing: asyncio.Task[None] | None = None
         self._renew_at = 0.0
+
+    async def __aenter__(self) -> Claim:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.let_go()
 
     @property
     def machine(self) -> Machine:
@@ -81,11 +90,16 @@ class Claim:
         """Let the sandbox run on its own for this long, or with None until it is stopped, within its ttl."""
         wanted = None if seconds is None else time.time() + seconds
         until = min(filter(None, (wanted, self.record.ttl_ends)), default=None)
-        if until and self.provider.leased:
+        if until:
             self._renew_at = time.time() + _RENEW_TIMEOUT  # A short lease must not follow the long one.
-            await self.provider.renew(self.machine, max(until - time.time(), 0) + LAST_WORDS)
+        await self.lease_until(until)
         self._change_guard(kept=True, until=until, owner=None)
         self._stop_renewing()
+
+    async def lease_until(self, until: float | None) -> None:
+        """For a sandbox whose lease no owner renews."""
+        if until and self.provider.leased:
+            await self.provider.renew(self.machine, max(until - time.time(), 0) + LAST_WORDS)
 
     def reattached(self) -> None:
         """The link is back, perhaps to a machine that was paused and now has a new lease and deadline."""

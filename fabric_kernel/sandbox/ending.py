@@ -21,7 +21,7 @@ def stays_running(record: Record) -> str:
 
 
 async def stop(box: Box, *, even_persistent: bool = False) -> None:
-    """Bring the last files home, then end the sandbox. If they can't come, it raises and ends nothing."""
+    """Bring the last files home, then end the sandbox. If it raises, the watchdog goes on trying."""
     try:
         if box.record.synced and not box.provider.local:
             with contextlib.suppress(SandboxGoneError):

@@ -6,7 +6,7 @@ import time
 
 from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.claim import LAST_WORDS, Claim
+from fabric_kernel.sandbox.claim import Claim
 from fabric_kernel.sandbox.records import Record
 
 _BILLED_SECONDS = 3600.0
@@ -27,14 +27,8 @@ async def keep_new(claim: Claim, box: Box | None) -> float | None:
     provider = claim.provider
     seconds = provider.target.ttl or (_BILLED_SECONDS if provider.billed or provider.leased else None)
     until = claim.record.ttl_ends or (seconds and time.time() + seconds)
-    await lease_until(claim, until)
+    await claim.lease_until(until)
     if box:
         await box.end_at(until)
     claim.record.update(kept=True, until=until)
     return seconds
-
-
-async def lease_until(claim: Claim, until: float | None) -> None:
-    """For a sandbox whose lease no owner renews."""
-    if until and claim.provider.leased:
-        await claim.provider.renew(claim.machine, max(until - time.time(), 0) + LAST_WORDS)

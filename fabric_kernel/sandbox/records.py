@@ -15,7 +15,7 @@ from typing import Any
 from fabric_kernel.agent.lifetime import remove_tree
 from fabric_kernel.config.home import home_folder, write_atomically
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, NotFoundError, did_you_mean
+from fabric_kernel.errors import ConflictError, FabricError, NotFoundError, did_you_mean
 from fabric_kernel.providers import Machine
 from fabric_kernel.sandbox.scratch import is_scratch
 
@@ -97,6 +97,12 @@ class Record:
     def is_bare(self) -> bool:
         """It runs without an agent, because its image has no Python."""
         return self.kept and self.destination is None
+
+    def in_use(self, how_to_force: str) -> ConflictError:
+        return ConflictError(
+            f"Sandbox {self.id} is in use by process {self.owner}. "
+            f"Run `fabric detach --id {self.id}` first, or {how_to_force} to take it."
+        )
 
     def write(self) -> None:
         self.home.mkdir(exist_ok=True)

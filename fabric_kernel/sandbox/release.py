@@ -1,4 +1,4 @@
-"""Ends or detaches a sandbox from its record, in a process that did not make it."""
+"""Visits or ends a sandbox from its record, in a process that did not make it."""
 
 from __future__ import annotations
 
@@ -16,23 +16,19 @@ from fabric_kernel.sandbox.site import Site
 @contextlib.asynccontextmanager
 async def visit(site: Site, record: Record) -> AsyncIterator[Box]:
     """The sandbox without its kernel's messages, which stay with its owner."""
-    claim = starting.claim_on(site, record)
-    try:
+    async with starting.claim_on(site, record) as claim:
         box = await starting.reopen(site, claim)
         try:
             yield box
         finally:
             await box.hang_up()
-    finally:
-        await claim.let_go()
 
 
 async def stop_recorded(site: Site, record: Record, *, even_persistent: bool = False) -> None:
     """Bring the last files home, end the sandbox and forget it. Harmless if it is gone."""
-    claim = starting.claim_on(site, record)
     if not os.path.isdir(record.workspace):
         record.update(synced=False)  # A deleted project must not come back.
-    try:
+    async with starting.claim_on(site, record) as claim:
         # The agent is needed to bring files home, or to clear up on a machine that stays.
         goes_whole = claim.provider.owns_machine and not record.machine.persistent
         if not claim.provider.local and (record.synced or not goes_whole):
@@ -42,5 +38,3 @@ async def stop_recorded(site: Site, record: Record, *, even_persistent: bool = F
                 return
         claim.agent_ended = True
         await claim.destroy(even_persistent=even_persistent)
-    finally:
-        await claim.let_go()

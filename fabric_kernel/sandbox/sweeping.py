@@ -30,15 +30,13 @@ async def end_stray(site: Site, record: Record) -> bool:
 
 async def forget_if_gone(site: Site, record: Record) -> bool:
     """A listing can lag, so the provider is asked about this very machine."""
-    claim = starting.claim_on(site, record)
-    try:
-        await claim.provider.attach(record.machine)
-    except SandboxGoneError:
-        claim.agent_ended = True
-        await claim.destroy()
-        return True
-    finally:
-        await claim.let_go()
+    async with starting.claim_on(site, record) as claim:
+        try:
+            await claim.provider.attach(record.machine)
+        except SandboxGoneError:
+            claim.agent_ended = True
+            await claim.destroy()
+            return True
     return False
 
 

@@ -186,11 +186,8 @@ class Watchdog:
 
     async def _await_late_machine(self) -> None:
         """The owner died while asking for the machine, and its request may still be under way."""
-        claim = starting.claim_on(self._site, self._record)
-        try:
+        async with starting.claim_on(self._site, self._record) as claim:
             await claim.provider.destroy(claim.machine)
-        finally:
-            await claim.let_go()
         await asyncio.sleep(_LATE_CREATE_SECONDS)
 
 

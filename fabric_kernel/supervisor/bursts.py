@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError
 from fabric_kernel.reporting import format_duration
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
@@ -49,7 +48,7 @@ class Bursts:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._site = supervisor, supervisor.site
         self._warm: dict[Target, Warm] = {}
-        supervisor.on_close.append(self.close)
+        supervisor.on_close.append(self.stop)
 
     @contextlib.asynccontextmanager
     async def using(self, target: Target, *, python: bool, new: bool) -> AsyncIterator[Warm]:
@@ -82,9 +81,6 @@ class Bursts:
         chosen = [warm for warm in self._warm.values() if sandbox_id in (None, warm.box.id)]
         await asyncio.shield(asyncio.gather(*map(self._retire, chosen)))
         return [warm.box.id for warm in chosen]
-
-    async def close(self) -> None:
-        await self.stop()
 
     async def _start(self, target: Target, *, python: bool) -> Warm:
         async with starting.new_machine(self._site, target) as claim:
@@ -126,7 +122,4 @@ class Bursts:
 
     async def _end(self, warm: Warm) -> None:
         await cancel(warm.watching)
-        try:
-            await (ending.stop if warm.is_alive else ending.leave)(warm.box)
-        except (FabricError, OSError) as error:
-            self._site.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
+        await ending.retire(warm.box)

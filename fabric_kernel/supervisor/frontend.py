@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox.messages import Message
 
@@ -23,3 +24,22 @@ class Frontend(Reporter):
 
     def kernel_changed(self) -> None:
         """The process that ran cells is no more, or no longer current: its widgets and requests are over."""
+
+
+class LinkNews:
+    """Tells each cell once that the link is down, and then that it is back."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._told = reporter, False
+
+    def begin_cell(self) -> None:
+        self._told = False
+
+    def tell(self, link: Link | None, *, in_cell: bool) -> None:
+        if link and link.trouble and in_cell and not self._told:
+            self._told = True
+            self._reporter.notice(f"Reconnecting to the sandbox, where work goes on. {link.trouble}")
+        elif self._told and not (link and link.trouble):
+            self._told = False
+            if link and not link.failure:
+                self._reporter.notice("Reconnected.")

@@ -8,7 +8,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import ConflictError, FabricError, SandboxError, UsageError
+from fabric_kernel.errors import FabricError, SandboxError, UsageError
 from fabric_kernel.sandbox import ending, restoring, starting
 from fabric_kernel.sandbox.handoff import hand_off, refuse_losses
 from fabric_kernel.sandbox.records import Record
@@ -194,10 +194,7 @@ async def detach(supervisor: Supervisor, seconds: float) -> Record:
 async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Manifest | None:
     """Returns the snapshot of the state that was left."""
     if record.owner_lives and not force:
-        raise ConflictError(
-            f"Sandbox {record.id} is in use by process {record.owner}. "
-            f"Run `fabric detach --id {record.id}` first, or add --force to take it."
-        )
+        raise record.in_use("add --force")
     before = await save_first(supervisor, "before-attach")
     box = await starting.attach(supervisor.site, record)
     await supervisor.switch(box, Step(supervisor.cell))

@@ -14,12 +14,12 @@ from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError, Sa
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.sandbox.place import ON_HOST, Place
+from fabric_kernel.sandbox.place import Place
 from fabric_kernel.sandbox.site import Site
 from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.autosave import Autosaver
-from fabric_kernel.supervisor.frontend import Frontend
+from fabric_kernel.supervisor.frontend import Frontend, LinkNews
 from fabric_kernel.supervisor.history import History, Step
 from fabric_kernel.supervisor.upkeep import Upkeep
 
@@ -51,12 +51,12 @@ class Supervisor:
         self.autosaver.place = host
         self.on_new_kernel: list[Callable[[Box], Awaitable[None]]] = []
         """Awaited before a cell runs in a kernel process that is new to this notebook."""
-        self.on_close: list[Callable[[], Awaitable[None]]] = []
+        self.on_close: list[Callable[[], Awaitable[object]]] = []
         self._upkeep = Upkeep(self)
         self._starting: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._ran_code = False
-        self._told_of_trouble = False
+        self._link_news = LinkNews(site.reporter)
 
     @property
     def current(self) -> Place | None:
@@ -102,7 +102,8 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def turn(self, cell: int, *, queued: bool = False, save_first: bool = False) -> AsyncIterator[None]:
         """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here."""
-        self.in_turn, self._ran_code, self._told_of_trouble = True, False, False
+        self.in_turn, self._ran_code = True, False
+        self._link_news.begin_cell()
         self._upkeep.give_way()
         try:
             self._on_link_change()
@@ -129,27 +130,17 @@ class Supervisor:
         self._ran_code = True
         self.autosaver.changed()
 
-    async def run(
-        self, box: Box, request: Message, on_output: Callable[[Message], None] | None = None
-    ) -> Message:
+    async def run(self, box: Box, request: Message) -> Message:
         """Run an `execute_request` of the user's in `box`, which is `ready` and has its files."""
         self.code_begins()
         started = time.monotonic()
         try:
-            return await box.kernel.request(request, on_output)
+            return await box.kernel.request(request)
         except KernelDiedError as error:
             raise KernelDiedError(f"{error} {recovery.outlook(self)}") from None
         finally:
             self.autosaver.changed(time.monotonic() - started)
             box.files.after_cell()
-
-    def hint_at_host_file(self, error_text: str) -> None:
-        """If a cell failed on a path that only the host has, show the command that fixes it."""
-        box = self.box
-        if box is None or box.label in ON_HOST:
-            return
-        if hint := box.workspace.host_only_hint(error_text[:2000], box.link.workspace):
-            self.site.reporter.notice(hint)
 
     def touched(self, *, may_change: bool) -> None:
         """Something other than a cell, such as a widget, is about to use the kernel."""
@@ -201,17 +192,6 @@ class Supervisor:
     def saved_as(self, manifest: Manifest) -> None:
         """The present state is in this snapshot too, so `undo` and recovery can go back to it."""
         self.history.present.snapshot_id = manifest.id
-
-    def retire(self, absence: recovery.Absence) -> None:
-        """End the current sandbox in the background."""
-        if box := self.drop():
-            self.absence = absence
-            self.in_background(ending.retire(box))
-
-    def time_is_up(self, box: Box) -> None:
-        cause = SandboxGoneError(f"Sandbox {box.id} on {box.label} is gone: it reached its time limit.")
-        self.retire(recovery.Gone(box.target, cause))
-        box.kernel.fail(cause)
 
     def drop(self) -> Box | None:
         """Stop treating the current sandbox as current, and return it."""
@@ -284,11 +264,4 @@ class Supervisor:
         self.in_background(ending.leave(box))
 
     def _on_link_change(self) -> None:
-        link = self.box and self.box.link
-        if link and link.trouble and self.in_turn and not self._told_of_trouble:
-            self._told_of_trouble = True
-            self.site.reporter.notice(f"Reconnecting to the sandbox, where work goes on. {link.trouble}")
-        elif self._told_of_trouble and not (link and link.trouble):
-            self._told_of_trouble = False
-            if link and not link.failure:
-                self.site.reporter.notice("Reconnected.")
+        self._link_news.tell(self.box.link if self.box else None, in_cell=self.in_turn)

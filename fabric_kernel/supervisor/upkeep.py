@@ -6,12 +6,13 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, SandboxGoneError
 from fabric_kernel.reporting import format_duration
+from fabric_kernel.sandbox import ending
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.transfer import Taken, take_snapshot
 from fabric_kernel.supervisor.history import Step
-from fabric_kernel.supervisor.recovery import Parked
+from fabric_kernel.supervisor.recovery import Absence, Gone, Parked
 
 if TYPE_CHECKING:
     from fabric_kernel.supervisor.supervisor import Supervisor
@@ -68,7 +69,7 @@ class Upkeep:
         if left <= 0:
             # A provider's limit is for the link to find: a machine that slept through it may get a new one.
             if deadline == box.record.until:
-                supervisor.time_is_up(box)
+                self._time_is_up(box)
             return
         if left < min(_WARN_AHEAD, life / 2) and abs(deadline - self._warned_of_end) > _SAVE_AHEAD:
             self._warned_of_end = deadline
@@ -127,7 +128,19 @@ class Upkeep:
         at_home = [step for step in supervisor.history.steps if step.snapshot_id or step.blank]
         step = at_home[-1] if at_home else Step(0, blank=True)
         if not supervisor.in_turn and supervisor.last_active == active:
-            supervisor.retire(Parked(box.target, step, reason, catalog))
+            self._retire(Parked(box.target, step, reason, catalog))
             box.site.reporter.warn(
                 f"Sandbox {box.id} was saved and stopped {reason}. The next cell brings it back."
             )
+
+    def _time_is_up(self, box: Box) -> None:
+        cause = SandboxGoneError(f"Sandbox {box.id} on {box.label} is gone: it reached its time limit.")
+        self._retire(Gone(box.target, cause))
+        box.kernel.fail(cause)
+
+    def _retire(self, absence: Absence) -> None:
+        """End the current sandbox in the background."""
+        supervisor = self._supervisor
+        if box := supervisor.drop():
+            supervisor.absence = absence
+            supervisor.in_background(ending.retire(box))

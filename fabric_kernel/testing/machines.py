@@ -6,7 +6,6 @@ import asyncio
 import base64
 import dataclasses
 import json
-import os
 import random
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -14,22 +13,20 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from fabric_kernel.config.home import owner_id
-from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import SandboxGoneError
-from fabric_kernel.providers import Host, Machine, Process, Provider, Request, run_to_end
-from fabric_kernel.providers.registry import load_provider
+from fabric_kernel.providers import Machine, Process, Provider, Request, run_to_end
 from fabric_kernel.reporting import Reporter
+from fabric_kernel.sandbox import choosing
+from fabric_kernel.sandbox.records import new_id
 
 
 def open_provider(target: Target, workspace: Path, reporter: Reporter | None = None) -> Provider:
-    host = Host(owner_id(), Secrets(workspace), reporter or Reporter())
-    return load_provider(target.provider)(target, host)
+    return choosing.open_provider(target, workspace, reporter or Reporter())
 
 
 def new_request() -> Request:
-    return Request(f"fab-{os.urandom(4).hex()}")
+    return Request(new_id())
 
 
 async def echo(process: Process, data: bytes) -> bytes:

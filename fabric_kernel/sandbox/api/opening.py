@@ -13,7 +13,7 @@ from typing import Any
 from fabric_kernel.config.folders import is_home_or_above
 from fabric_kernel.config.options import options_from_python, split_target
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import ConflictError, NotFoundError, UsageError
+from fabric_kernel.errors import NotFoundError, UsageError
 from fabric_kernel.reporting import Reporter
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
@@ -53,10 +53,7 @@ async def create(target: str | None, workspace: PathLike | None, keep: bool, opt
 
 async def resume(record: Record, *, force: bool) -> Box:
     if record.owner_lives and record.owner != os.getpid() and not force:
-        raise ConflictError(
-            f"Sandbox {record.id} is in use by process {record.owner}. "
-            f"Run `fabric detach --id {record.id}` first, or pass force=True to take it."
-        )
+        raise record.in_use("pass force=True")
     site = Site(Path(record.project), Log(), workspace=Path(record.workspace))
     site.notebook = record.notebook
     return await starting.attach(site, record, kept=record.kept)
