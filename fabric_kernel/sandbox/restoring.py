@@ -6,7 +6,9 @@ import asyncio
 import dataclasses
 from typing import TYPE_CHECKING
 
+from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, SandboxTimeoutError, SnapshotError
+from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.place import Place
 from fabric_kernel.sandbox.site import Site
@@ -38,6 +40,25 @@ async def restore(
     except (FabricError, OSError, asyncio.CancelledError) as error:
         if not (isinstance(place, Box) and place.link.failure):
             await _roll_back(site, before, place, touched, hung=isinstance(error, SandboxTimeoutError))
+        raise
+
+
+async def restore_in_new(
+    site: Site, manifest: Manifest, target: Target, files: FileChoice
+) -> tuple[Box, Moved]:
+    """A new sandbox with a checked snapshot's state. After a failure it is gone, and files are as before."""
+    box, touched, earlier = await starting.create(site, target), Touched(), None
+    try:
+        if manifest.files is not None and files != "none":
+            earlier = await box.workspace.capture(site.store)
+        return box, await put_back(site, manifest, box, files, touched)
+    except BaseException:
+        await ending.discard(box)
+        if earlier and touched.paths:
+            try:
+                await box.workspace.restore(site.store, earlier.entries, choice=touched.paths)
+            except FabricError as error:
+                site.reporter.notice(f"Files stay rewound: {error} `%fabric snapshots` has the earlier ones.")
         raise
 
 

@@ -12,7 +12,7 @@ from fabric_kernel.errors import FabricError, SandboxError, UsageError
 from fabric_kernel.sandbox import ending, restoring, starting
 from fabric_kernel.sandbox.handoff import hand_off, refuse_losses
 from fabric_kernel.sandbox.records import Record
-from fabric_kernel.sandbox.transfer import FileChoice, Moved, check_trust, deliver, put_back, take_snapshot
+from fabric_kernel.sandbox.transfer import FileChoice, Moved, check_trust, deliver, take_snapshot
 from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.history import Step
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -126,12 +126,7 @@ async def restore(
         moved, _ = await restoring.restore(site, manifest, supervisor.host, files, trust=trust)
         await supervisor.switch(None, step)
         return moved, before and dataclasses.replace(before, name="")  # The host's snapshot took its name.
-    box = await starting.create(site, on)
-    try:
-        moved = await put_back(site, manifest, box, files)
-    except BaseException:
-        await ending.discard(box)
-        raise
+    box, moved = await restoring.restore_in_new(site, manifest, on, files)
     await supervisor.switch(box, step)
     return moved, before
 

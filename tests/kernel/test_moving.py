@@ -83,6 +83,16 @@ def test_a_failed_handoff_leaves_the_user_where_they_were(folder, host):
             until(lambda: not host.processes())
 
 
+def test_a_failed_restore_elsewhere_leaves_the_files_as_they_were(folder, host):
+    with Notebook(folder, "subprocess") as notebook:
+        notebook.run("import os\nclass Bomb:\n    def __reduce__(self): return os.abort, ()\nbomb = Bomb()")
+        notebook.run("open('result', 'w').write('old')\n%fabric snapshot early")
+        notebook.run("open('result', 'w').write('new'); open('later', 'w').write('too')")
+        assert "SIGABRT" in notebook.error(f"%fabric restore early --on {host.words}")
+        assert notebook.value("open('result').read(), open('later').read()") == "('new', 'too')"
+        until(lambda: not host.processes())
+
+
 def test_a_kernel_whose_sandbox_cannot_start_still_takes_commands(folder):
     with Sshd(python=False) as bare, Notebook(folder, bare.words) as notebook:
         assert "no Python 3.10" in notebook.error("1")
