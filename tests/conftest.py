@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,26 @@ from tests.support.network import refuse_outside_connections
 refuse_outside_connections()
 # Installers are other programs, which that hook does not hold.
 os.environ["PIP_NO_INDEX"] = "1"
+# A shell's background job starts with SIGINT ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# These take longest, so they start first and no worker is left alone with one at the end.
+_SLOWEST = (
+    "test_containers",
+    "test_kubernetes",
+    "notebooks/",
+    "browser/",
+    "test_cases",
+    "lifecycle/",
+    "providers/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next((index for index, part in enumerate(_SLOWEST) if part in item.nodeid), len(_SLOWEST))
+
+    items.sort(key=rank)
 
 
 @pytest.fixture(autouse=True)
