@@ -61,12 +61,11 @@ class Staging:
 
         def take_over() -> list[Located]:
             self._end_loans()
-            left: list[Located] = []
-            for pack, table in _by_pack(located).items():
-                if is_large and _PACK.fullmatch(pack):
-                    table = writer.take_over(self._folder, table)
-                left += table.items()
-            return left
+            tables = [
+                table for pack, table in _by_pack(located).items() if is_large and _PACK.fullmatch(pack)
+            ]
+            taken = writer.take_over(self._folder, tables)
+            return [item for item in located if item[0] not in taken]
 
         def copy(item: Located) -> None:
             chunk, place = item

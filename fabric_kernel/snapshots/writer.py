@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO
 
 from fabric_kernel.agent.chunks.hashing import (
@@ -41,7 +41,7 @@ class ChunkWriter:
         self.own_packs: set[str] = set()
         """The packs that this writer's supplier has filled. It may rely on them without a check."""
         self._index, self._remembered = index, remembered
-        self._packs = PackWriter(index.packs, self._register)
+        self._packs = PackWriter(index.packs, lambda table: self._register((table, 0)))
         self._written: set[str] = set()
         self._failure: SnapshotError | None = None
         self._found: set[str] = set()
@@ -97,25 +97,16 @@ class ChunkWriter:
         self._write(chunk, UNVERIFIED, data)
         return True
 
-    def take_over(self, staging: int, table: Table) -> Table:
-        """Like `accept_unverified` for one staged pack, by a link. Returns the chunks left to copy."""
-        new = {c: place for c, place in table.items() if c not in self._found and c not in self._written}
-        size, staged = sum(place.size for place in new.values()), next(iter(table.values())).pack
+    def take_over(self, staging: int, tables: Iterable[Table]) -> set[str]:
+        """Like `accept_unverified` for the chunks of staged packs, by links. Returns those that it took."""
         with storing(self._index.folder):
-            if not (size and (pack := link_in(staging, staged, self._index.packs))):
-                return table
-            length = self._index.pack_length(pack)
-            if not size <= length <= 2 * size or any(
-                not 0 < p.size <= length - p.offset for p in new.values()
-            ):
-                os.unlink(os.path.join(self._index.packs, pack))
-                return table
-            self._register(
-                {c: Place(pack, p.offset, p.size, UNVERIFIED) for c, p in new.items()}, length - size
-            )
-        self._written.update(new)
-        self.bytes_new += size
-        return {chunk: place for chunk, place in table.items() if chunk not in new}
+            linked = [pack for table in tables if (pack := self._link(staging, table))]
+            if linked:
+                self._register(*linked)
+        taken = {chunk: place.size for table, _ in linked for chunk, place in table.items()}
+        self._written.update(taken)
+        self.bytes_new += sum(taken.values())
+        return set(taken)
 
     def flush(self) -> None:
         """Make what was written so far readable."""
@@ -140,21 +131,37 @@ class ChunkWriter:
         if self._failure and not failure:
             raise self._failure
 
-    def _register(self, table: Table, unlisted: int = 0) -> None:
-        pack = next(iter(table.values())).pack
-        self.own_packs.add(pack)
+    def _link(self, staging: int, table: Table) -> tuple[Table, int] | None:
+        """The new chunks' places in the store, and the pack's other bytes. None if those are most of it."""
+        new = {c: place for c, place in table.items() if c not in self._found and c not in self._written}
+        size, staged = sum(place.size for place in new.values()), next(iter(table.values())).pack
+        if not (size and (pack := link_in(staging, staged, self._index.packs))):
+            return None
+        length = self._index.pack_length(pack)
+        if size <= length <= 2 * size and all(0 < p.size <= length - p.offset for p in new.values()):
+            return {c: Place(pack, p.offset, p.size, UNVERIFIED) for c, p in new.items()}, length - size
+        os.unlink(os.path.join(self._index.packs, pack))
+        return None
+
+    def _register(self, *packs: tuple[Table, int]) -> None:
+        names = [next(iter(table.values())).pack for table, _ in packs]
+        self.own_packs.update(names)
+        unverified = [
+            c for table, _ in packs for c, place in table.items() if place.fingerprint == UNVERIFIED
+        ]
         try:
             # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
-            unverified = [chunk for chunk, place in table.items() if place.fingerprint == UNVERIFIED]
             ChunkSource(self._index).reliable(unverified, self.own_packs)
             with self._index.transaction():
                 # One by one, since no helper thread could enter the index now.
                 for chunk, place in self._index.locate(unverified).items():
                     if place.fingerprint == UNVERIFIED:
                         ChunkSource(self._index).reliable([chunk], self.own_packs)
-                self._index.add_pack(table, unlisted)
+                for table, unlisted in packs:
+                    self._index.add_pack(table, unlisted)
         except SnapshotError:
-            os.unlink(os.path.join(self._index.packs, pack))
+            for name in names:
+                os.unlink(os.path.join(self._index.packs, name))
             raise
 
     def _name(self, piece: memoryview) -> tuple[str, bytes]:

@@ -65,22 +65,29 @@ def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
         except BaseException as error:
             failures.append(error)
 
-    helpers = []
+    def assist(at_work: threading.Lock) -> None:
+        with at_work:
+            drain()
+
+    def wait_for_helpers() -> None:
+        # Not `join`: after an interrupt in it, or in `start`, it doesn't wait.
+        for at_work in helpers:
+            with at_work:
+                pass
+
+    helpers = [threading.Lock() for _ in range(min(THREADS, len(items) // _ITEMS_PER_THREAD) - 1)]
     try:
-        for _ in range(min(THREADS, len(items) // _ITEMS_PER_THREAD) - 1):
-            helper = threading.Thread(target=drain, name="fabric-chunks", daemon=True)
+        for at_work in helpers:
             try:
-                helper.start()
+                threading.Thread(target=assist, args=[at_work], name="fabric-chunks", daemon=True).start()
             except RuntimeError:  # The sandbox's limit on processes is reached.
                 break
-            helpers.append(helper)
         drain()
-        for helper in helpers:
-            helper.join()
+        wait_for_helpers()
     except BaseException as interrupt:
         failures.insert(0, interrupt)
-        for helper in helpers:
-            helper.join()
+        wait_for_helpers()
+    items = ()  # A helper that starts late finds no work, and must not keep the user's buffers alive.
     if failures:
         try:
             raise failures[0]
