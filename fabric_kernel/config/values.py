@@ -73,7 +73,7 @@ def parse_network(text: str) -> bool | tuple[str, ...]:
         # A mistyped "false" must not pass for a host.
         looks_like_host = "." in host or ":" in host or host == "localhost"
         if not looks_like_host or not re.fullmatch(r"[\w*.:\[][\w*.:\[\]-]*(?:/[0-9]{1,3})?", host):
-            fix = did_you_mean(host, ("true", "false")) or " A list looks like pypi.org,10.0.0.0/8."
+            fix = did_you_mean(host, ("true", "false")) or " A list looks like example.org,10.0.0.0/8."
             raise UsageError(f"{quoted(host)} is not true, false, a host name or an address range.{fix}")
     return tuple(dict.fromkeys(hosts)) or False
 

@@ -101,7 +101,10 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
             await _run_setup(box, command)
         if setup and kernel:
             await box.start_kernel()
-    except BaseException:
+    except BaseException as error:
+        if target.exec and isinstance(error, TransientError) and not box.link.workspace:
+            # The user's launcher failed. Running it again to clear up would fail too, and leave a stray.
+            claim.agent_ended = True
         await ending.stop_agent(box)
         raise
     if box.record.machine.persistent:

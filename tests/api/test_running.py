@@ -109,6 +109,12 @@ def test_code_keeps_variables_and_gives_every_format(box):
     assert "StdinNotImplemented" in box.run_code("input()").error.name
 
 
+@pytest.mark.parametrize("code", [None, b"1"])
+def test_code_that_is_not_text_is_refused(box, code):
+    with pytest.raises(UsageError, match="Pass text"):
+        box.run_code(code, timeout=5)
+
+
 def test_other_languages_run_as_programs(box):
     done = box.run_code("echo a; echo b >&2; exit 4", language="bash")
     assert (done.stdout, done.exit_code, done.error.traceback) == ("a\n", 4, "b\n")

@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from fabric_kernel import Sandbox
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import TransientError, UnavailableError, UsageError
 from fabric_kernel.testing import ProviderContract
@@ -38,3 +39,9 @@ class TestCommand(Starter, ProviderContract):
             await start(exec="srun 'a")
         with pytest.raises(UnavailableError, match="Can't find `no-such-launcher`"):
             await start(exec="no-such-launcher --flag")
+
+
+def test_a_launcher_that_fails_leaves_no_stray():
+    with pytest.raises(TransientError, match="ended with code 1"):
+        Sandbox.create("command", exec="false")
+    assert Sandbox.list() == []

@@ -126,6 +126,8 @@ class AsyncSandbox:
     ) -> Execution:
         """Python runs as a cell, which a timeout interrupts. Other languages run as a program."""
         check_timeout(timeout)
+        if not isinstance(code, str):  # ipykernel would never answer.
+            raise UsageError(f"Code can't be a {type(code).__name__}. Pass text.")
         collector = Collector(on_stdout, on_stderr, on_result)
         if language_named(language) != "python":
             done = await run_program(self._live(), script_for(language, code), collector, timeout)
