@@ -34,7 +34,7 @@ class Autosaver:
         """Where the present state is, while it can be saved."""
         self._site, self._history = site, history
         self._dirty = False
-        self._unsaved_seconds = 0.0
+        self._unsaved_seconds = self._last_seconds = 0.0
         self._cost, self._warm_up = _LEAST_COST, _WARM_UP
         self._timer: asyncio.TimerHandle | None = None
         self._saving: asyncio.Task[None] | None = None
@@ -50,6 +50,7 @@ class Autosaver:
         """The variables may have changed, by work that took this long."""
         self._dirty = True
         self._unsaved_seconds += seconds
+        self._last_seconds = seconds
 
     def unchanged(self) -> None:
         """The present step's save is what the kernel holds."""
@@ -77,8 +78,8 @@ class Autosaver:
         elif self._is_wanted and work > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._cost):
             if queued:
                 await self._save()
-            elif from_program:
-                await self._save_within(work * _BATCH_SHARE)
+            elif from_program and self._last_seconds > _WORTH_SAVING_SECONDS:
+                await self._save_within(self._last_seconds * _BATCH_SHARE)
 
     async def finish(self, seconds: float) -> None:
         """Use the last moments to bring the present state home."""

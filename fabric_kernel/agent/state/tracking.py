@@ -7,6 +7,8 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from itertools import compress
+from operator import ne
 from typing import Any
 
 NO_FILE = "<unknown>"
@@ -44,7 +46,7 @@ class Session:
         self.first_hidden = set(shell.user_ns_hidden)
         self._caches: dict[Any, Any] = {}
         self._running: list[str] = []
-        self._bindings: dict[str, int] = {}
+        self._bindings: tuple[list[str], list[Any]] = ([], [])
         self._recall_earlier_cells()
         self.note_bindings(None)
 
@@ -70,12 +72,17 @@ class Session:
         self.shell.events.register("post_run_cell", self._end_cell)
 
     def note_bindings(self, cell: tuple[int | None, str] | None) -> None:
+        """Runs after every cell, over a namespace that grows with each, so it builds no dictionary."""
         namespace = self.shell.user_ns.copy()
-        bindings = dict(zip(namespace, map(id, namespace.values()), strict=True))
-        if cell:
-            for name, _ in bindings.items() - self._bindings.items():
-                self.origins[name] = cell
-        self._bindings = bindings
+        names, ids = list(namespace), list(map(id, namespace.values()))
+        earlier_names, earlier_ids = self._bindings
+        self._bindings = names, ids
+        if cell is None:
+            return
+        if names[: len(earlier_names)] != earlier_names:  # A name was deleted, so the places have shifted.
+            earlier_ids = list(map(dict(zip(earlier_names, earlier_ids, strict=True)).get, names))
+        for name in (*compress(names, map(ne, ids, earlier_ids)), *names[len(earlier_ids) :]):
+            self.origins[name] = cell
 
     def _begin_cell(self, info: Any) -> None:
         self._running.append(info.raw_cell)
