@@ -38,7 +38,8 @@ def _serve_proxy(port, parent):
 def _distant_host():
     """The host, the words that name it to Fabric, and an OpenSSH configuration that calls it `far`."""
     ours, theirs = multiprocessing.Pipe()
-    with Sshd() as host:
+    # sshpyk reaches its kernel through forwarded ports.
+    with Sshd(settings=["PermitOpen localhost:*"]) as host:
         # In a process of its own, so that it does not wait for this one's interpreter lock.
         proxy = multiprocessing.Process(target=_serve_proxy, args=(host.port, theirs), daemon=True)
         proxy.start()
@@ -59,6 +60,7 @@ def _sshpyk(folder, config):
     notebook = Notebook(folder, stock=True)
     settings = {"ssh_host_alias": "far", "ssh_config": str(shared), "remote_python": sys.executable}
     settings |= {"remote_kernel_name": "python3", "raise_on_ssh_config_error": False}
+    settings["persistent_file"] = str(folder.parent / f"sshpyk-{os.urandom(4).hex()}.json")
     provisioner = {"provisioner_name": "sshpyk-provisioner", "config": settings}
     notebook.manager.kernel_spec.metadata = {"kernel_provisioner": provisioner}
     return notebook
@@ -68,7 +70,7 @@ def rows():
     with scratch() as folder, _distant_host() as (host, words, config):
         if importlib.util.find_spec("sshpyk"):
             kernels = (partial(Notebook, folder, words), partial(_sshpyk, folder, config))
-            starts = [lambda make=make: start_to_first_result(make()) for make in kernels]
+            starts = [lambda make=make: start_to_first_result(make(), handshake=True) for make in kernels]
             in_turns(1, *starts)
             yield Row("start to first result over SSH", "sshpyk", *in_turns(3, *starts))
             with kernels[0]() as fabric, kernels[1]() as other:

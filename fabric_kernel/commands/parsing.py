@@ -57,7 +57,14 @@ def parse(command: Command, text: str, call: Call) -> None:
                 "Put quotes around a name with spaces."
             )
         elif waiting[0].kind == "shell":
-            call.values[waiting.pop(0).name] = [text[word.start() :]]
+            rest = text[word.start() :].rstrip()
+            if (
+                not only_arguments
+                and (last := [word, *words][-1])[0] == "--json"
+                and last.end() == len(text.rstrip())
+            ):
+                rest, call.values["json"] = rest.removesuffix("--json").rstrip(), ["true"]
+            call.values[waiting.pop(0).name] = [rest]
             break
         else:
             call.values[waiting.pop(0).name] = [_unquoted(word[0])]

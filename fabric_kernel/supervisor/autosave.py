@@ -21,6 +21,9 @@ _IDLE_AFTER = 0.04
 _WORTH_SAVING_SECONDS = 1.0
 _WORK_PER_SAVE = 20
 _BATCH_SHARE = 0.01
+_QUICK_SAVES, _QUICK_SAVE_EVERY = 6, 3.0
+# A cell that took longer may have made more than a quick save could hold.
+_QUICK_CELL = 0.2
 _MAX_HELD = 10
 _LEAST_COST = 0.02
 # A kernel's first save also imports what saving needs, which says nothing of the next.
@@ -41,6 +44,7 @@ class Autosaver:
         self._homing: asyncio.Task[None] | None = None
         self._said: set[str] = set()
         self._rest_until = 0.0
+        self._quick_saves_from = float("-inf")
 
     def details(self, cell: int) -> dict[str, Any]:
         """The manifest's fields that make a snapshot this notebook's newest autosave."""
@@ -80,6 +84,8 @@ class Autosaver:
                 await self._save()
             elif from_program and self._last_seconds > _WORTH_SAVING_SECONDS:
                 await self._save_within(self._last_seconds * _BATCH_SHARE)
+        elif self._is_wanted and from_program and not queued and self._may_save_quickly():
+            await self._save_within(_LEAST_COST + self._warm_up)
 
     async def finish(self, seconds: float) -> None:
         """Use the last moments to bring the present state home."""
@@ -113,6 +119,16 @@ class Autosaver:
             return False
         return not isinstance(self.place, Box) or self.place.kernel.running
 
+    def _may_save_quickly(self) -> bool:
+        """A few cheap saves serve `undo` in a short run. More would slow a long run of quick cells."""
+        now = time.monotonic()
+        allowed_from = max(self._quick_saves_from, now - _QUICK_SAVES * _QUICK_SAVE_EVERY) + _QUICK_SAVE_EVERY
+        is_near = isinstance(self.place, Box) and self.place.provider.local
+        if not is_near or allowed_from > now or self._cost > _LEAST_COST or self._last_seconds > _QUICK_CELL:
+            return False
+        self._quick_saves_from = allowed_from
+        return True
+
     def _begin(self) -> None:
         self._timer = None
         if self._is_wanted:
@@ -122,7 +138,7 @@ class Autosaver:
         try:
             await asyncio.wait_for(self._save(), seconds)
         except TimeoutError:
-            return
+            self._warm_up = 0.0
 
     async def _save(self) -> None:
         place, step, started = self.place, self._history.present, time.monotonic()

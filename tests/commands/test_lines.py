@@ -84,6 +84,9 @@ def test_words_flags_and_comments():
     assert read("""snapshot "it's 名前" --json  # why""") == ({"name": "it's 名前", "json": "true"}, [])
     assert read("upload -- --odd a#b") == ({"src": "--odd", "dest": "a#b"}, [])
     assert read("exec --json ls -l 'a  b' # c")[0] == {"json": "true", "command": "ls -l 'a  b' # c"}
+    assert read("exec ls --json")[0] == {"json": "true", "command": "ls"}
+    assert read("exec -- npm ls --json")[0] == {"command": "npm ls --json"}
+    assert read("exec echo ' --json'")[0] == {"command": "echo ' --json'"}
     assert read("use --cpus=2 docker --env 'A=b c' --ssh-config x") == (
         {"target": "docker"},
         [("cpus", "2"), ("env", "A=b c"), ("ssh_config", "x")],

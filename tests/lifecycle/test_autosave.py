@@ -22,7 +22,7 @@ def test_undo_crashes_and_a_restart_go_back_only_to_the_last_autosave(folder):
         notebook.fabric("undo")
         assert notebook.value("rows, 'extra' in globals()") == "([1], False)"
 
-        for cell in [notebook.send(f"rows.append({n})") for n in (3, 4)]:
+        for cell in [notebook.send(f"rows.append({n}); os.system('sleep 0.3')") for n in (3, 4)]:
             notebook.finish(cell)
         assert "Undo can go back to the state after cell" in notebook.error("%fabric undo")
         notebook.fabric(f"undo --to {first}")
@@ -133,3 +133,13 @@ def test_an_undo_in_the_queue_finds_its_state_saved(folder):
         outcomes = [notebook.finish(each) for each in sent]
         assert [each.error for each in outcomes if each.error] == []
         assert [each.value for each in outcomes if each.value] == ["2", "2", "1"]
+
+
+def test_a_program_that_never_pauses_can_undo_in_a_short_run(folder):
+    with Notebook(folder, "subprocess") as notebook:
+
+        def undoes():  # On a busy machine a quick save may run out of time.
+            return [notebook.attempt(cell).error for cell in ("x = 1", "x = 2", "%fabric undo")] == [None] * 3
+
+        until(undoes)
+        assert notebook.value("x") == "1"

@@ -112,7 +112,7 @@ def _describe(saving: Saving, records: dict[str, Record], digests: dict[str, str
         "index": index,
         "chunks": list(dict.fromkeys(chunks)),
         "bytes": size,
-        "carried": list(variables),
+        "carried": [name for name in variables if name != "_exit_code"],  # `!` sets it; it moves unnamed.
         "not_carried": not_carried,
         "notices": [saving.redact(notice) for notice in saving.notices()],
         "variables": variables,
