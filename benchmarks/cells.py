@@ -26,5 +26,5 @@ def rows():
                 return in_turns(rounds, *(partial(cell_time, each, code, cells) for each in (fabric, stock)))
 
             yield Row("a trivial cell", STOCK, *both(11, "1 + 1", 100), 1.25)
-            yield Row("200,000 printed lines", STOCK, *both(7, LINES), 1.1)
+            yield Row("200,000 printed lines", STOCK, *both(21, LINES), 1.1)
             yield Row("one 20 MB output", STOCK, *both(11, LARGE), 1.4)

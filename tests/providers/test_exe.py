@@ -125,7 +125,7 @@ async def test_bad_input_is_named_and_leaves_nothing(service, tmp_path):
         ({"name": "limit-1"}, ProviderError, 'invalid VM name "limit-1". `ssh exe.dev help`'),
         ({"name": "--all"}, UsageError, "lower-case letters"),
         ({"name": "名前 x"}, UsageError, "lower-case letters"),
-        ({"network": ("pypi.org",)}, UsageError, "--network list"),
+        ({"network": ("example.org",)}, UsageError, "--network list"),
         ({"gpu": "1"}, UsageError, "can't honour --gpu"),
         ({}, QuotaError, "maximum number of VMs"),
     ]:

@@ -25,7 +25,7 @@ class TestSbx(Starter, ProviderContract):
         return Target("sbx")
 
     async def test_a_local_sandbox_gets_its_options_and_stays_up(self, program, start, shown):
-        box = await start(image="my/template:1", cpus=2.0, memory=4 << 30, network=("pypi.org", "*.a.io"))
+        box = await start(image="my/template:1", cpus=2.0, memory=4 << 30, network=("example.org", "*.a.io"))
         ((name, record),) = program.records().items()
         wanted = {
             "template": "my/template:1",
@@ -34,7 +34,7 @@ class TestSbx(Starter, ProviderContract):
             "skills": "off",
             "detached": True,
         }
-        assert record.items() >= (wanted | {"allow_network": ["pypi.org", "*.a.io"]}).items()
+        assert record.items() >= (wanted | {"allow_network": ["example.org", "*.a.io"]}).items()
         assert "deny-all" in shown and not box.provider.billed
         assert await box.through_link("echo linked") == "linked"
 

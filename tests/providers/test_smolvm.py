@@ -21,9 +21,9 @@ class TestSmolvm(Starter, ProviderContract):
         return Target("smolvm")
 
     async def test_a_vm_gets_its_options_and_a_stopped_one_is_gone(self, program, start):
-        box = await start(image="python", cpus=2.0, memory=1 << 30, network=("pypi.org", "10.0.0.1"))
+        box = await start(image="python", cpus=2.0, memory=1 << 30, network=("example.org", "10.0.0.1"))
         wanted = {"image": "python:3.12", "cpus": 2, "mem": 1024, "net": True}
-        wanted |= {"allow_host": ["pypi.org"], "allow_cidr": ["10.0.0.1/32"]}
+        wanted |= {"allow_host": ["example.org"], "allow_cidr": ["10.0.0.1/32"]}
         assert program.records()[box.machine.id].items() >= wanted.items()
         assert await box.through_link("echo linked") == "linked"
         program.update(box.machine.id, state="stopped")
