@@ -3,8 +3,9 @@
 import json
 import os
 import statistics
+import time
 
-from benchmarks.measuring import GB, Row, peak_memory, scratch, timed
+from benchmarks.measuring import GB, Row, cell_time, peak_memory, scratch, timed
 from tests.support.notebook import Notebook
 
 ROUNDS = 3
@@ -62,7 +63,24 @@ def _by_dill():
             arrival.close()
 
 
+def _giving_way(make):
+    """What a cell waits for when it arrives in the middle of an autosave."""
+    with scratch() as folder, Notebook(folder) as notebook:
+        usual = cell_time(notebook, cells=50)
+        notebook.run(make)
+        times = []
+        for _ in range(15):
+            time.sleep(0.07)  # The save begins after 0.04 s.
+            times.append(cell_time(notebook))
+    return statistics.median(times) - usual
+
+
 def rows():
+    for what, make in (
+        ("1 GB of arrays", MAKE),
+        ("500,000 dicts", "rows = [{'n': n} for n in range(500_000)]"),
+    ):
+        yield Row(f"a cell's wait for an autosave of {what}", "the limit", _giving_way(make), 0.02, 1)
     results = [(*_by_fabric(), *_by_dill()) for _ in range(ROUNDS)]
     first, second, handoff, extra, host, dump, move = map(statistics.median, zip(*results, strict=True))
     yield Row("first snapshot of 1 GB", "dill.dump_module", first, dump, 0.5)
