@@ -57,7 +57,7 @@ async def test_state_moves_by_snapshot_delegate_and_handoff(folder):
                 await far.run_code("del x")
                 await far.restore(snapshot.id)
                 assert (await far.list_files(), (await far.run_code("x")).text) == (["data.csv"], "21")
-        assert not host.processes()
+        until(lambda: not host.processes())
     with Sandbox.create("subprocess") as here:  # Blocking, inside a running loop.
         with pytest.raises(TrustError):
             here.restore(snapshot)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 
 from tests.browser.lab import open_lab
@@ -48,6 +49,20 @@ def run_the_tour(lab, length):
     assert lab.panel.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
 
 
+def pick_completion(lab, cell, typed, choice):
+    """False if JupyterLab closed the list first, as it does whenever the notebook scrolls."""
+    editor = cell.locator(".cm-content")
+    editor.press("Escape")
+    editor.click()
+    editor.fill(typed)
+    editor.press("Tab")
+    try:
+        lab.page.locator(".jp-Completer-item:visible", has_text=choice).click(timeout=5000)
+    except PlaywrightTimeout:
+        return False
+    return True
+
+
 def answer_complete_and_interrupt(lab):
     cell = lab.start(lab.write("print('Hello', input('Name? '))"))
     cell.locator(".jp-Stdin-input").fill("Ada")
@@ -55,8 +70,7 @@ def answer_complete_and_interrupt(lab):
     expect(lab.finish(cell)).to_contain_text("Hello Ada")
 
     cell = lab.write("%fabric snapsh")
-    cell.locator(".cm-content").press("Tab")
-    lab.page.locator(".jp-Completer-item", has_text="snapshots").click()
+    until(lambda: pick_completion(lab, cell, "%fabric snapsh", "snapshots"))
     expect(cell.locator(".cm-content")).to_have_text("%fabric snapshots")
     expect(lab.finish(lab.start(cell)).locator(".fabric-card")).to_contain_text("clean")
 

@@ -134,7 +134,7 @@ def test_remote_files_follow_and_other_doors_can_take_the_sandbox(fabric, folder
         fabric("exec", "--id", far, "touch go")
         with Sandbox.resume("far") as box:
             assert box.run_code("x").text == "1"
-        assert not host.processes()
+        until(lambda: not host.processes())
 
 
 def test_a_home_folder_is_never_the_workspace(fabric, folder, monkeypatch):
