@@ -39,9 +39,7 @@ class Door:
         self._guard = ImportGuard(find_root(Path.cwd()))
         self.bridge = Bridge(self._guard)
         self._screen = Screen(shell, self.bridge)
-        site = Site(Path.cwd(), self._screen)
-        if name := os.environ.get("JPY_SESSION_NAME"):
-            site.notebook = str(site.folder / os.path.basename(name))
+        site = Site.of_this_kernel(self._screen)
         self._host = HostPlace(shell, site, self.bridge, self._guard)
         self.supervisor = Supervisor(site, self._screen, self._host)
         self.supervisor.history.present.blank = False

@@ -38,7 +38,7 @@ def main() -> None:
 async def _serve(connection: dict[str, Any]) -> None:
     sockets = Sockets(connection)
     console = Console(sockets)
-    supervisor = Supervisor(_site(console), console)
+    supervisor = Supervisor(Site.of_this_kernel(console), console)
     dispatcher = Dispatcher(console, supervisor)
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
@@ -52,13 +52,6 @@ async def _serve(connection: dict[str, Any]) -> None:
     console.log_held_notices()
     sockets.close()
     os._exit(0)  # A thread that is busy with a file must not hold the process.
-
-
-def _site(console: Console) -> Site:
-    site = Site(Path.cwd(), console)
-    if name := os.environ.get("JPY_SESSION_NAME"):
-        site.notebook = str(site.folder / os.path.basename(name))
-    return site
 
 
 def _on_signal(number: int, act: Callable[[], None]) -> None:

@@ -44,6 +44,14 @@ class Site:
         except ConfigError:
             self.settings = Settings()  # Resolving a target says what is wrong.
 
+    @classmethod
+    def of_this_kernel(cls, reporter: Reporter) -> Site:
+        """The current folder's, for the notebook that Jupyter named, if it named one."""
+        site = cls(Path.cwd(), reporter)
+        if name := os.environ.get("JPY_SESSION_NAME"):
+            site.notebook = str(site.folder / os.path.basename(name))
+        return site
+
     @functools.cached_property
     def store(self) -> Store:
         from fabric_kernel.snapshots import Store
