@@ -76,15 +76,16 @@ class Autosaver:
         """Give way, but between the cells of a run first save work that would hurt to lose."""
         from_program = self._timer is not None
         self.give_way()
-        work = self._unsaved_seconds
-        if self._is_wanted and save_first:
+        if not self._is_wanted:
+            return
+        if save_first:
             await self._save()
-        elif self._is_wanted and work > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._cost):
+        elif self._unsaved_seconds > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._cost):
             if queued:
                 await self._save()
             elif from_program and self._last_seconds > _WORTH_SAVING_SECONDS:
                 await self._save_within(self._last_seconds * _BATCH_SHARE)
-        elif self._is_wanted and from_program and not queued and self._may_save_quickly():
+        elif from_program and not queued and self._may_save_quickly():
             await self._save_within(_LEAST_COST + self._warm_up)
 
     async def finish(self, seconds: float) -> None:
