@@ -8,10 +8,13 @@ from __future__ import annotations
 import json
 import os
 import socket
-from typing import Any
+from typing import Any, Literal
 
 from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.layout import Layout
+
+Start = Literal["never", "new", "for a kernel", "again"]
+"""Whether an agent that is not running is started, and why."""
 
 
 def greeting(request: dict[str, Any], **answer: Any) -> bytes:
@@ -21,7 +24,7 @@ def greeting(request: dict[str, Any], **answer: Any) -> bytes:
 
 def main(request: dict[str, Any]) -> None:
     try:
-        daemon = _reach_daemon(Layout.from_request(request), request["may_start"], request["for_kernel"])
+        daemon = _reach_daemon(Layout.from_request(request), request["start"])
     except AgentError as error:
         os.write(1, greeting(request, error=str(error), kind=error.kind))
     except OSError as error:
@@ -32,17 +35,17 @@ def main(request: dict[str, Any]) -> None:
         daemon.recv(1)
 
 
-def _reach_daemon(layout: Layout, may_start: bool, for_kernel: bool = False) -> socket.socket:
+def _reach_daemon(layout: Layout, start: Start) -> socket.socket:
     daemon = socket.socket(socket.AF_UNIX)
     try:
         layout.check_sockets_are_ours()
         daemon.connect(layout.agent_socket)
     except (FileNotFoundError, ConnectionRefusedError):
-        if not may_start:
+        if start == "never":
             raise AgentError("Its processes have ended.", "gone") from None
         from fabric_kernel.agent.daemon import start_daemon
 
         daemon.close()
-        start_daemon(layout, for_kernel)
-        return _reach_daemon(layout, may_start=False)
+        start_daemon(layout, start)
+        return _reach_daemon(layout, "never")
     return daemon

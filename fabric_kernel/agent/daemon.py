@@ -7,11 +7,12 @@ import os
 import signal
 import socket
 
+from fabric_kernel.agent.connect import Start
 from fabric_kernel.agent.layout import Layout
 from fabric_kernel.agent.processes import adopt_orphans, kill_descendants
 
 
-def start_daemon(layout: Layout, for_kernel: bool) -> None:
+def start_daemon(layout: Layout, start: Start) -> None:
     """Returns once the agent's socket accepts connections."""
     layout.make_folders()
     with contextlib.suppress(FileNotFoundError):
@@ -25,12 +26,12 @@ def start_daemon(layout: Layout, for_kernel: bool) -> None:
         try:
             os.setsid()
             if not os.fork():
-                _supervise(layout, listener, for_kernel)
+                _supervise(layout, listener, start)
         finally:
             os._exit(0)
 
 
-def _supervise(layout: Layout, listener: socket.socket, for_kernel: bool) -> None:
+def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     log = os.open(os.path.join(layout.private, "agent.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -41,24 +42,24 @@ def _supervise(layout: Layout, listener: socket.socket, for_kernel: bool) -> Non
     adopt_orphans()
     parent = os.getpid()
     if not (agent := os.fork()):
-        _serve(layout, listener, parent, for_kernel)
+        _serve(layout, listener, parent, start)
     listener.close()
     while os.wait()[0] != agent:
         pass
     kill_descendants(parent)
 
 
-def _serve(layout: Layout, listener: socket.socket, parent: int, for_kernel: bool) -> None:
+def _serve(layout: Layout, listener: socket.socket, parent: int, start: Start) -> None:
     try:
         from fabric_kernel.agent.kernel.spawning import start_ahead
 
-        spare = start_ahead(layout) if for_kernel else None
+        spare = start_ahead(layout) if start == "for a kernel" else None
 
         import asyncio
 
         from fabric_kernel.agent.server import Agent
 
-        asyncio.run(Agent(layout, parent, spare).serve(listener))
+        asyncio.run(Agent(layout, parent, spare, revived=start == "again").serve(listener))
     except BaseException:
         import traceback
 

@@ -70,7 +70,7 @@ class Client:
 
 
 class Agent:
-    def __init__(self, layout: Layout, parent: int, spare: Interpreter | None) -> None:
+    def __init__(self, layout: Layout, parent: int, spare: Interpreter | None, *, revived: bool) -> None:
         self.layout = layout
         self.spare = spare
         """An interpreter that was started ahead, for the first kernel."""
@@ -84,6 +84,7 @@ class Agent:
         """Where cells and commands start."""
         self.secret_names: list[str] = []
         self.stopping = asyncio.Event()
+        self._revived = revived
         self._born = time.monotonic()
         self._clients: dict[str, Client] = {}
         self._services: dict[str, Any] = {}
@@ -127,6 +128,7 @@ class Agent:
             resumed=resumed,
             received=client.session.received,
             workspace=self.layout.workspace,
+            revived=self._revived,
         )
         client.connection = Connection(client.session, carrier, stdin, stdout, hello, request["text"])
 

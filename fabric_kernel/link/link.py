@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from fabric_kernel.agent.connect import Start
 from fabric_kernel.agent.wire.channel import Channel
 from fabric_kernel.agent.wire.frames import ProtocolError
 from fabric_kernel.agent.wire.session import Session
@@ -29,6 +30,8 @@ class Link:
         """`timeout` is the silence after which a connection counts as dropped."""
         self.workspace = ""
         """The workspace's path in the sandbox."""
+        self.revived = False
+        """The sandbox's first agent has died, and whatever killed it may have taken files too."""
         self.bytes_sent = 0
         self.bytes_received = 0
         self.trouble: FabricError | None = None
@@ -49,16 +52,16 @@ class Link:
         self._heard = 0.0
         self._task: asyncio.Task[None] | None = None
 
-    async def open(self, *, may_start: bool = True, for_kernel: bool = False) -> None:
-        """Connect, and start the agent unless it runs. Without `may_start`, its absence is an error.
+    async def open(self, start: Start = "new") -> None:
+        """Connect, and start the agent unless it runs. With "never", its absence is an error.
 
-        `for_kernel` says that a kernel on the agent's own Python follows, so it may be started ahead.
+        "for a kernel" says that one on the agent's own Python follows, so it may be started ahead.
         """
         try:
-            connection, hello = await self._connect(first=True, may_start=may_start, for_kernel=for_kernel)
+            connection, hello = await self._connect(start, first=True)
         except ProtocolError as error:
             raise self._garbage(error) from error
-        self.workspace = str(hello.get("workspace"))
+        self.workspace, self.revived = str(hello.get("workspace")), bool(hello.get("revived"))
         self._task = asyncio.create_task(self._run(connection))
 
     def channel(self, method: str, /, **params: Any) -> Channel:
@@ -112,16 +115,13 @@ class Link:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _connect(
-        self, *, first: bool, may_start: bool = False, for_kernel: bool = False
-    ) -> tuple[Connection, dict[str, Any]]:
+    async def _connect(self, start: Start, *, first: bool) -> tuple[Connection, dict[str, Any]]:
         return await connect(
             self._provider,
             self._machine,
             self._destination,
             first=first,
-            may_start=may_start,
-            for_kernel=for_kernel,
+            start=start,
             session=self._name,
             received=self._session.received,
         )
@@ -196,7 +196,7 @@ class Link:
             try:
                 async with asyncio.timeout(None if isinstance(cause, AuthError) else self._connect_timeout):
                     await self._provider.attach(self._machine)
-                    connection, hello = await self._connect(first=False)
+                    connection, hello = await self._connect("never", first=False)
             except SandboxGoneError:
                 raise
             except (FabricError, OSError) as error:

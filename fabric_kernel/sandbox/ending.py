@@ -26,6 +26,7 @@ async def stop(box: Box, *, even_persistent: bool = False) -> None:
         if box.record.synced and not box.provider.local:
             with contextlib.suppress(SandboxGoneError):
                 await box.while_reachable(box.level())
+                _expect_no_more_files(box)
         await stop_agent(box)
         await box.claim.destroy(even_persistent=even_persistent)
     finally:
@@ -34,12 +35,17 @@ async def stop(box: Box, *, even_persistent: bool = False) -> None:
 
 async def discard(box: Box) -> None:
     """End a sandbox that holds none of the user's work. It never raises."""
-    with contextlib.suppress(OSError):
-        box.record.update(synced=False)
+    _expect_no_more_files(box)
     try:
         await stop_agent(box)
     finally:
         await discard_machine(box.claim)
+
+
+def _expect_no_more_files(box: Box) -> None:
+    """Should this process die while the copy is being removed, the watchdog must not sync with it."""
+    with contextlib.suppress(OSError):
+        box.record.update(synced=False)
 
 
 async def discard_machine(claim: Claim) -> None:

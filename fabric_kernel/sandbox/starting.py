@@ -90,7 +90,8 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
     box = _assemble(site, claim)
     target = box.target
     try:
-        await box.link.open(for_kernel=kernel and not (target.env or target.python or target.setup))
+        is_plain = kernel and not (target.env or target.python or target.setup)
+        await box.link.open("for a kernel" if is_plain else "new")
         if target.ttl:
             await box.end_at(box.record.ttl_ends)
         env, secret = environment_for(site, target)
@@ -141,7 +142,7 @@ async def _reach(box: Box, revive: bool) -> None:
         async with asyncio.timeout(None if box.site.reporter.can_ask else _UNATTENDED_SECONDS):
             await box.provider.attach(box.record.machine)
             box.record.store_machine()
-            await box.link.open(may_start=revive)
+            await box.link.open("again" if revive else "never")
     except TimeoutError:
         raise TransientError(f"Sandbox {box.id} does not answer. Check the connection.") from None
 

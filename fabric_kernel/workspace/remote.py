@@ -167,7 +167,9 @@ class RemoteCopy(Copy):
             feed = Feed(self.link, rules, self._on_news)
             self._watchers = _Watchers(version, rules, outbound, feed)
         # A new watch lists all that is there. What it leaves out may have been deleted.
-        feed.pending.update(dict.fromkeys(self._ledger.levels))
+        # What went along with the agent, as when the machine's disk was cleared, no cell has deleted.
+        if not self.link.revived:
+            feed.pending.update(dict.fromkeys(self._ledger.levels))
         feed.ask_for_scan()
         return self._watchers
 

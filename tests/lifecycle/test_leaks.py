@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,6 +71,25 @@ def test_sigkill_at_each_step_of_a_handoff(folder, host, step, pytestconfig):
     assert_nothing_is_left(*(record.id for record in all_records()))
     assert_host_is_clean(host)
     assert (folder / "last.bin").read_bytes() == bytes(50_000)
+
+
+@pytest.mark.parametrize("lost", [".", "data"])
+def test_files_that_went_with_a_dead_agent_are_not_deleted_at_home(folder, host, lost):
+    (folder / "data").mkdir()
+    (folder / "data/given.csv").write_text("given")
+    with Notebook(folder, NOWHERE) as notebook:
+        status = notebook.fabric(f"use {host.words}")
+        agent = psutil.Process(int(notebook.value("__import__('os').getppid()")))
+        notebook.run("open('last.bin', 'wb').write(bytes(50_000))")
+        notebook.process.suspend()
+        agent.kill()
+        until(lambda: not agent.is_running())
+        shutil.rmtree(os.path.normpath(f"{status['sandbox_workspace']}/{lost}"))
+        notebook.process.kill()
+        assert_nothing_is_left(status["sandbox_id"])
+    assert_host_is_clean(host)
+    assert (folder / "data/given.csv").read_text() == "given"
+    assert (folder / "last.bin").exists() == (lost == "data")
 
 
 def test_sigkill_before_the_provider_has_said_which_machine_it_made(folder, e2b):
