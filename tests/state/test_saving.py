@@ -28,6 +28,26 @@ def test_a_loss_is_named_with_its_reason_and_its_cell(notebook):
     )
 
 
+@pytest.mark.parametrize("others", [0, 5000])
+def test_a_name_is_traced_to_its_cell_however_it_was_bound(notebook, others):
+    first = f"""globals().update((f'v{{n}}', n) for n in range({others}))
+spelled = declared = dynamic = again = None
+def feed(): yield
+def rebind():
+    global declared
+    declared = feed()
+def add(): globals()['ad' + 'ded'] = feed()"""
+    cells = [
+        "spelled = feed()",
+        "rebind()",
+        "add(); del again; again = 1",
+        "globals()['dyna' 'mic'] = feed()",
+    ]
+    (saved,) = notebook.run(first, *cells, "again = feed(); 5", "print(spelled, declared)", SAVE)
+    origins = {lost["name"]: lost["cell"] for lost in saved["not_carried"]}
+    assert origins == {"spelled": 2, "declared": 3, "added": 4, "dynamic": 5, "again": 6}
+
+
 def test_code_without_source_never_reaches_another_python(notebook):
     (saved,) = notebook.run(
         "hidden = eval(bytes.fromhex('6c616d6264613a2031').decode())", SAVE, python="3.12"

@@ -2,7 +2,7 @@
 
 `tracking` watches cells. `saving` turns each variable into a record of instructions (`writer`), which
 `loading` carries out (`reader`). `kinds` knows how to rebuild each type, and `process` what cells change
-outside their variables. Only `tracking` and `shadows` are imported at a kernel's start.
+outside their variables. Only `tracking`, `bindings` and `shadows` are imported at a kernel's start.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ def load_state(
                 session.origins[key] = (cell, text)
             else:
                 process.apply(loading, key, value)
-    session.note_bindings(None)
+    session.bindings.start_over()
     return {
         "carried": [name for name in saved["carried"] if name not in lost],
         "not_carried": list(lost.values()),

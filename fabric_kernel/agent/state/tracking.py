@@ -7,9 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from itertools import compress
-from operator import ne
 from typing import Any
+
+from fabric_kernel.agent.state.bindings import Bindings
 
 NO_FILE = "<unknown>"
 
@@ -39,6 +39,7 @@ class Session:
         self.sources: list[tuple[str, str]] = []
         # The number and text of the cell that last bound each name.
         self.origins: dict[str, tuple[int | None, str]] = {}
+        self.bindings = Bindings(shell)
         self.first_environment = dict(os.environ)
         self.first_path = list(sys.path)
         self.first_filters = list(warnings.filters)
@@ -46,9 +47,7 @@ class Session:
         self.first_hidden = set(shell.user_ns_hidden)
         self._caches: dict[Any, Any] = {}
         self._running: list[str] = []
-        self._bindings: tuple[list[str], list[Any]] = ([], [])
         self._recall_earlier_cells()
-        self.note_bindings(None)
 
     def cache(self, factory: Callable[[], Any]) -> Any:
         """The one result of `factory` that lasts as long as this session."""
@@ -71,19 +70,6 @@ class Session:
         self.shell.events.register("pre_run_cell", self._begin_cell)
         self.shell.events.register("post_run_cell", self._end_cell)
 
-    def note_bindings(self, cell: tuple[int | None, str] | None) -> None:
-        """Runs after every cell, over a namespace that grows with each, so it builds no dictionary."""
-        namespace = self.shell.user_ns.copy()
-        names, ids = list(namespace), list(map(id, namespace.values()))
-        earlier_names, earlier_ids = self._bindings
-        self._bindings = names, ids
-        if cell is None:
-            return
-        if names[: len(earlier_names)] != earlier_names:  # A name was deleted, so the places have shifted.
-            earlier_ids = list(map(dict(zip(earlier_names, earlier_ids, strict=True)).get, names))
-        for name in (*compress(names, map(ne, ids, earlier_ids)), *names[len(earlier_ids) :]):
-            self.origins[name] = cell
-
     def _begin_cell(self, info: Any) -> None:
         self._running.append(info.raw_cell)
 
@@ -92,7 +78,8 @@ class Session:
             text = self._running.pop()
             # A cell that a magic runs belongs to the cell around it.
             if not self._running:
-                self.note_bindings((getattr(result, "execution_count", None), text))
+                cell = getattr(result, "execution_count", None), text
+                self.origins.update(dict.fromkeys(self.bindings.bound_by(text), cell))
 
     def _recall_earlier_cells(self) -> None:
         numbers = getattr(self.shell.compile, "_filename_map", {})

@@ -6,11 +6,11 @@ import copyreg
 import importlib
 import linecache
 import os
-import re
 import sys
 import types
 from typing import Any
 
+from fabric_kernel.agent.state.bindings import declared_global
 from fabric_kernel.agent.state.cells import facts_of
 from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds import references
@@ -20,7 +20,6 @@ from fabric_kernel.agent.state.process.aspect import Aspect
 from fabric_kernel.agent.state.recipes import ATOMS, explain
 from fabric_kernel.agent.state.tracking import user_reducers
 
-GLOBAL_STATEMENT = re.compile(r"^\s+global\s+([\w, ]+)", re.MULTILINE)
 ABSENT = references.ABSENT
 
 
@@ -152,8 +151,7 @@ def _capture_module_data(saving: Saving) -> dict[str, Any]:
     """What can change in a module after its import. Constants are better worked out anew."""
     data = {}
     for module in _local_modules(saving):
-        statements = GLOBAL_STATEMENT.findall("".join(linecache.getlines(module.__file__)))
-        rebound = set(re.findall(r"\w+", " ".join(statements)))
+        rebound = set(declared_global("".join(linecache.getlines(module.__file__))))
         for name, value in list(vars(module).items()):
             kind = type(value)
             home = sys.modules.get(kind.__module__)
