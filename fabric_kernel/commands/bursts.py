@@ -122,11 +122,7 @@ async def _fetch_outputs(call: Call, home: Place, box: Box, names: list[str]) ->
         supervisor.code_begins()
     else:
         supervisor.history.push(Step(supervisor.cell))
-    try:
-        moved = await carry(call.site, names, box, home, trust=call.has("trust"))
-    finally:
-        if isinstance(home, Box):
-            home.files.after_cell()
+    moved = await carry(call.site, names, box, home, trust=call.has("trust"))
     _report(call, moved, f"brought back from {box.label}", required=names)
     return moved
 

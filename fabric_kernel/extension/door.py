@@ -204,6 +204,7 @@ class Door:
             ).read()
         finally:
             self._screen.running_in = None
+            box.files.after_cell()
         if is_current and reply.get("status") == "error":
             box.hint_at_host_file(str(reply.get("evalue")))
         return reply

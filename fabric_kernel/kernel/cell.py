@@ -152,6 +152,7 @@ class Cell:
             reply = await (box.kernel.request(message) if is_aside else supervisor.run(box, message))
         finally:
             console.code_is_running = False
+            box.files.after_cell()
         self._running_in = None
         self._take(reply)
 

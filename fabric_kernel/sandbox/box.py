@@ -37,11 +37,13 @@ class Box(Place):
         local, reporter = self.provider.local, site.reporter
         self.kernel = RemoteKernel(link, reporter)
         self.packages = Packages(link, layers, self.target, local=local, reporter=reporter)
+        self._private = self.record.home / "private" if local else None
         self.files = open_copy(
             workspace,
             link,
             shared=local,
             state_folder=self.record.home / "sync",
+            private=self._private,
             links=self.target.link,
             reporter=reporter,
         )
@@ -68,8 +70,7 @@ class Box(Place):
     def carrier(self) -> StateCarrier:
         from fabric_kernel.snapshots import StateCarrier
 
-        private = self.record.home / "private" if self.provider.local else None
-        return StateCarrier(self.link, self.site.store, private, self.site.reporter)
+        return StateCarrier(self.link, self.site.store, self._private, self.site.reporter)
 
     def status(self) -> dict[str, Any]:
         now, lease, deadline = time.time(), self.claim.lease_ends, self.claim.deadline
@@ -166,7 +167,10 @@ class Box(Place):
         elif stale:
             self.site.reporter.notice(f"The kernel on {self.label} had loaded an earlier {', '.join(stale)}.")
         await self.files.before_cell()
-        return await self.carrier.load(saved, replace=replace, timeout=self.site.settings.load_timeout)
+        try:
+            return await self.carrier.load(saved, replace=replace, timeout=self.site.settings.load_timeout)
+        finally:
+            self.files.after_cell()
 
     async def while_reachable(self, work: Awaitable[T], patience: float = 10.0) -> T:
         """Await `work`, but give up when the link has been down for `patience` seconds."""

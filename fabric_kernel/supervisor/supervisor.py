@@ -140,7 +140,6 @@ class Supervisor:
             raise KernelDiedError(f"{error} {recovery.outlook(self)}") from None
         finally:
             self.autosaver.changed(time.monotonic() - started)
-            box.files.after_cell()
 
     def touched(self, *, may_change: bool) -> None:
         """Something other than a cell, such as a widget, is about to use the kernel."""

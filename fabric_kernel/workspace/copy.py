@@ -29,17 +29,18 @@ def open_copy(
     *,
     shared: bool,
     state_folder: Path,
+    private: Path | None = None,
     links: tuple[DataLink, ...] = (),
     reporter: Reporter,
 ) -> Copy:
-    """`shared` means that the sandbox sees the host's folder itself.
+    """`shared` means that the sandbox sees the host's folder itself, and the host its `private` one.
 
     Another process that opens the same `state_folder` goes on where this one was, and sends nothing again.
     """
     if shared:
         from fabric_kernel.workspace.shared import SharedCopy
 
-        return SharedCopy(workspace, link, reporter)
+        return SharedCopy(workspace, link, reporter, private)
     from fabric_kernel.workspace.remote import RemoteCopy
 
     return RemoteCopy(workspace, link, reporter, state_folder, links)

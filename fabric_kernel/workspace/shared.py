@@ -1,4 +1,4 @@
-"""A local sandbox sees the host's folder, so nothing moves. What changes while a cell runs is that cell's."""
+"""A local sandbox sees the host's folder, so nothing moves. The host only notes what cells change there."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
 from fabric_kernel.agent.files.stamps import walk
-from fabric_kernel.agent.files.tracker import Tracker
+from fabric_kernel.agent.files.tracker import Changes, Tracker
 from fabric_kernel.agent.files.tree import Tree
 from fabric_kernel.errors import ConfigError
 from fabric_kernel.link import Link
 from fabric_kernel.reporting import Reporter
+from fabric_kernel.workspace.attribution import Attribution, Span
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.workspace import Workspace
 
@@ -28,14 +30,18 @@ _CLOCK_SLACK = 20 * 10**6
 
 
 class SharedCopy(Copy):
-    def __init__(self, workspace: Workspace, link: Link, reporter: Reporter) -> None:
+    def __init__(
+        self, workspace: Workspace, link: Link, reporter: Reporter, private: Path | None = None
+    ) -> None:
         super().__init__(workspace, link, reporter)
+        self._attribution = Attribution(private, workspace.authorship)
         self._root = str(workspace.root)
         self._rules = Rules(self._root)
         self._small: dict[str, bool] = {}
         self._tracker: Tracker | None = None
         self._looking: asyncio.Future[None] | None = None
         self._cell_began: int | None = None
+        self._uploads = 0
         self._rules_version: tuple[int, ...] | None = None
 
     async def start(self) -> int:
@@ -44,16 +50,17 @@ class SharedCopy(Copy):
 
     async def before_cell(self) -> None:
         await self._catch_up()
+        self._attribution.forget_testimony()
         self._cell_began = self._cell_began or time.time_ns()
 
     def after_cell(self) -> None:
-        began, self._cell_began = self._cell_began, None
-        if began is None or self._tracker is None:
+        span, self._cell_began = self._span(), None
+        if span is None or self._tracker is None:
             return
         if self._looking or not self._tracker.brief():
-            self._look_in_thread((began, time.time_ns()))
+            self._look_in_thread(span)
         elif not self._tracker.quiet():
-            self._finish(self._look((began, time.time_ns())))
+            self._finish(self._look(span))
 
     async def level(self) -> SyncReport:
         from fabric_kernel.workspace import reports
@@ -71,24 +78,31 @@ class SharedCopy(Copy):
     async def _catch_up(self) -> None:
         await self._wait()
         if self._tracker and not self._tracker.quiet():
-            self._look_in_thread((self._cell_began, time.time_ns()) if self._cell_began else None)
+            self._look_in_thread(self._span())
             await self._wait()
+
+    def _span(self) -> Span | None:
+        return Span(self._cell_began, time.time_ns(), self._uploads > 0) if self._cell_began else None
 
     @contextlib.asynccontextmanager
     async def _by_hand(self, writes: bool) -> AsyncIterator[Copied]:
         as_cell = writes and self._cell_began is None
         await (self.before_cell() if as_cell else self._catch_up())
+        self._uploads += writes
         try:
             yield {}
         finally:
             if as_cell:
                 self.after_cell()
+            elif writes:
+                self._look_in_thread(self._span())
+            self._uploads -= writes
 
     async def _wait(self) -> None:
         while self._looking:
             await asyncio.shield(self._looking)
 
-    def _look_in_thread(self, cell: tuple[int, int] | None) -> None:
+    def _look_in_thread(self, cell: Span | None) -> None:
         earlier = self._looking
 
         async def look() -> None:
@@ -106,8 +120,8 @@ class SharedCopy(Copy):
         if cell_wrote_rules:
             self.workspace.doubt_rules()
 
-    def _look(self, cell: tuple[int, int] | None) -> bool:
-        """Take in what has changed, as the work of the cell that ran in this span of time, if one did."""
+    def _look(self, cell: Span | None) -> bool:
+        """Take in what has changed, and note the work of the cell that ran in this span, if one did."""
         first = self._tracker is None
         if self._tracker is None:
             limit = 2 * self.workspace.settings.max_workspace_files
@@ -130,18 +144,20 @@ class SharedCopy(Copy):
                             tree.refresh_module(path)
         except OSError:
             return False
-        if cell is None:
-            return False
-        began, ended = cell
-        exact = tracker.complete and IGNORE_FILE not in changes
-        for path, (before, after) in changes.items():
+        if cell:
+            self._record(cell, changes, exact=tracker.complete and IGNORE_FILE not in changes)
+        if first or any(stamp and stamp.is_folder for change in changes.values() for stamp in change):
+            self._attribution.watch(tracker.known)
+        return cell is not None and IGNORE_FILE in changes
+
+    def _record(self, cell: Span, changes: Changes, *, exact: bool) -> None:
+        for path, (before, after) in self._attribution.work_of(cell, changes).items():
             # A scan with other limits or rules also finds files that were there all along.
             in_time = after is None or (
-                after.changed <= ended and (exact or after.changed > began - _CLOCK_SLACK)
+                after.changed <= cell.ended and (exact or after.changed > cell.began - _CLOCK_SLACK)
             )
             if in_time and path != IGNORE_FILE:
                 self.workspace.record(self._rules, path, before, after)
-        return IGNORE_FILE in changes
 
     def _include(self, path: str, is_folder: bool) -> bool:
         if path == IGNORE_FILE:

@@ -83,9 +83,9 @@ class Bench:
         self.shared = shared
 
     def open(self, links=()):
-        state = self.machine / "state"
+        folders = {"state_folder": self.machine / "state", "private": self.machine / "private"}
         self.copy = open_copy(
-            self.workspace, self.link, shared=self.shared, state_folder=state, links=links, reporter=self.user
+            self.workspace, self.link, shared=self.shared, links=links, reporter=self.user, **folders
         )
         self._stack.push_async_callback(self.copy.close)
         return self.copy
