@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from fabric_kernel.agent.layout import socket_folder
 from fabric_kernel.agent.processes import descendants, kill_descendants, send_signal
-from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError
+from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError, UsageError
 from fabric_kernel.providers.contract import Listing, Machine, Process, Provider, Request
 from fabric_kernel.providers.processes import READ_SIZE, StreamProcess
 
@@ -87,12 +86,15 @@ class KeptProvider(Provider):
         return Machine(request.id)
 
     async def spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
+        if any("\0" in word for word in argv):
+            raise UsageError("A command can't hold a NUL character. Remove it.")
+        request = b"\0".join(map(os.fsencode, argv))
         keeper = self._reach(machine.id)
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        request = json.dumps(list(argv)).encode() + b"\n"
         sent = socket.send_fds(keeper, [request], [end.fileno() for end in theirs])
         if sent < len(request):
             keeper.sendall(request[sent:])
+        keeper.shutdown(socket.SHUT_WR)
         for end in (*ours, *theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, READ_SIZE)
         for end in theirs:

@@ -19,7 +19,9 @@ from IPython.core.error import UsageError
 from traitlets.config import Config
 
 from fabric_kernel.agent import state
+from fabric_kernel.agent.files.witness import Witness
 from fabric_kernel.agent.kernel import debugging
+from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.kernel.pacing import pace
 from fabric_kernel.agent.layout import Layout
@@ -27,6 +29,7 @@ from fabric_kernel.agent.layout import Layout
 
 class RelayedKernel(IPythonKernel):
     operations: Operations
+    witness: Witness
     _last_request: dict[str, Any] = {}
 
     def __init__(self, **kwargs: Any) -> None:
@@ -72,6 +75,8 @@ class RelayedKernel(IPythonKernel):
     async def do_debug_request(self, request: dict[str, Any]) -> Any:
         """Every request gets a reply, even one about a variable of an earlier kernel."""
         try:
+            if isinstance(late := getattr(self, "debugger", None), LateDebugger):
+                late.replace_in(self)
             return await super().do_debug_request(request)
         except Exception as error:
             asked = {"request_seq": request.get("seq"), "command": request.get("command")}
@@ -86,7 +91,7 @@ class RelayedKernel(IPythonKernel):
             describe_figures(self.shell)
         if "count" in wishes:
             self._continue_at(wishes["count"])
-        with contextlib.ExitStack() as stack:
+        with self.witness, contextlib.ExitStack() as stack:
             if wishes.get("partial"):
                 stack.enter_context(self._hiding_last_value())
             if "cell" in wishes:
@@ -156,11 +161,13 @@ def main() -> None:
     # The host puts output before the reply, which is all that this pause is for.
     config.Kernel._execute_sleep = 0.0
     app = IPKernelApp.instance(kernel_class=RelayedKernel, config=config)
-    app.initialize(sys.argv[1:])
+    with debugger_put_off():
+        app.initialize(sys.argv[1:])
     shell = app.shell
     shell.is_fabric_sandbox = True
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
     app.kernel.operations = Operations(shell, layout, setup["progress"])
+    app.kernel.witness = Witness(layout)
     state.track(shell, layout.workspace, setup["secret_names"])
     pace(sys.stdout)
     pace(sys.stderr)

@@ -30,7 +30,6 @@ class Service:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._process: KernelProcess | None = None
-        self._info: dict[str, Any] = {}
         self._starting = asyncio.Lock()
         self._output = Output(agent.layout.private)
         self._numbers = itertools.count(1)
@@ -53,7 +52,7 @@ class Service:
                 await asyncio.shield(old.ended)
             if not self._process:
                 await self._launch()
-        return {"info": self._info, "count": self._count, "cell": next(iter(self._cells), None)}
+        return {"count": self._count, "cell": next(iter(self._cells), None)}
 
     async def attach(self, channel: Channel) -> None:
         """Exchange Jupyter messages until the host finishes, or another host attaches."""
@@ -118,7 +117,7 @@ class Service:
         try:
             # Output published before our subscription arrives is lost, so ask until a status is seen.
             while not self._iopub_works.is_set():
-                with self._asking(process, "kernel_info_request") as reply:
+                with self._asking(process, "comm_info_request") as reply:
                     await asyncio.wait([reply, process.ended], return_when=asyncio.FIRST_COMPLETED)
                 if not reply.done():
                     said = process.last_words.decode(errors="replace").strip().rpartition("\n")[2]
@@ -128,7 +127,7 @@ class Service:
         except BaseException:
             process.kill()
             raise
-        self._process, self._info = process, reply.result()
+        self._process = process
         process.ended.add_done_callback(lambda _: self._on_end(process))
 
     @contextlib.contextmanager
