@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from fabric_kernel.config.home import home_folder, private_folders
+from fabric_kernel.config.mounts import existing_source, is_within
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import UsageError
@@ -47,27 +48,22 @@ async def plan_local(
     # With the workspace at its own path too, absolute paths and an environment inside it work.
     python, needed = await layers.host_interpreter()
     outside = [Mount(str(path), str(path), True) for path in needed if not path.is_relative_to(root)]
-    twins = [_moved(mount, root) for mount in shared if _is_within(mount.destination, WORKSPACE)]
+    twins = [_moved(mount, root) for mount in shared if is_within(mount.destination, WORKSPACE)]
     mounts = (*_with_guards(outside, workspace), *shared, *(twins if root != WORKSPACE else ()), *fabric)
     return mounts, Destination(python, _PACKAGE, folders | {"workspace": root})
 
 
 def _checked(mounts: Sequence[Mount]) -> list[Mount]:
     for mount in mounts:
-        if _is_within(mount.destination, _FABRIC) or mount.destination == "/":
+        if is_within(mount.destination, _FABRIC) or mount.destination == "/":
             raise UsageError(f"Fabric needs {mount.destination} for itself. Choose another destination.")
-        if not Path(mount.source).exists():
-            raise UsageError(
-                f"Can't mount {mount.source}: it does not exist. Make it, or leave the mount out."
-            )
+        existing_source(mount)
     return sorted(mounts, key=lambda mount: len(PurePosixPath(mount.destination).parts))
 
 
 def _with_guards(mounts: Sequence[Mount], workspace: Workspace) -> list[Mount]:
     """Each mount, followed by what keeps the host's own files within it read-only or out of sight."""
     protected = {*workspace.protected_paths(), PACKAGE}
-    if (keys := workspace.root / ".env").is_file() and not keys.is_symlink():
-        protected.add(keys)  # It tells the host which account to use, and at which address.
     guarded = []
     for mount in mounts:
         guarded.append(mount)
@@ -84,10 +80,6 @@ def _with_guards(mounts: Sequence[Mount], workspace: Workspace) -> list[Mount]:
 
 def _join(folder: str, relative: Path) -> str:
     return str(PurePosixPath(folder, relative.as_posix()))
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return PurePosixPath(path).is_relative_to(folder)
 
 
 def _moved(mount: Mount, root: str) -> Mount:

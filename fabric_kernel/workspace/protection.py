@@ -35,6 +35,8 @@ def protected(root: Path, folder: Path) -> list[Path]:
         folders += map(Path, children[:_MAX_FOLDERS])
     candidates = [f"{parent}/{name}" for parent in folders for name in CONTROL_NAMES]
     candidates += map(str, host_code(root))
+    if (keys := root / ".env").is_file():  # A folder of that name is a virtual environment.
+        candidates.append(str(keys))  # It tells the host which account to use, and at which address.
     real = {Path(path).resolve() for path in candidates if os.path.exists(path)}
     unseen = private_folders(root)
     return sorted(

@@ -22,7 +22,7 @@ FILE, LINK = [stat.S_IFREG | 0o6755, 3, 1, 1], [stat.S_IFLNK, 1, 1, 1]
 
 class InnerLink(Link):
     def __init__(self, folder):
-        self.failure, self._session = None, Session(translate=translate)
+        self.failure, self.revived, self._session = None, False, Session(translate=translate)
         agent = types.SimpleNamespace(
             layout=types.SimpleNamespace(workspace=folder, local=False), folder=folder
         )

@@ -69,10 +69,10 @@ async def test_too_many_files_are_refused_with_the_culprit(bench):
 async def test_what_the_host_obeys_is_protected_and_its_home_is_hidden(bench, monkeypatch):
     monkeypatch.setenv("FABRIC_HOME", str(bench.host / "state"))
     monkeypatch.setattr(sys, "prefix", str(bench.host / "py"))
-    files = [".fabric", ".git/HEAD", "lib/.git", "py/m.py", "state/key", "a"]
+    files = [".env", ".fabric", ".git/HEAD", "lib/.git", "py/m.py", "state/key", "a"]
     bench.host.write(dict.fromkeys(files, "") | {".fabricignore": "!*", "x/.git": "-> /etc"})
     protected = [path.relative_to(bench.host.path).as_posix() for path in bench.workspace.protected_paths()]
-    assert protected == [".fabric", ".fabricignore", ".git", "lib/.git", "py"]
+    assert protected == [".env", ".fabric", ".fabricignore", ".git", "lib/.git", "py"]
     assert bench.workspace.hidden_paths() == [bench.host / "state"]
     rules = bench.workspace.rules()
     assert [path for path in files if rules.returns(path)] == ["a"] and not rules.sends("state/key")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from fabric_kernel.config.mounts import existing_source, is_within
 from fabric_kernel.config.target import Mount
 from fabric_kernel.errors import UsageError
 
@@ -18,16 +19,10 @@ def visible_mounts(mounts: Sequence[Mount]) -> tuple[Mount, ...]:
     )
 
 
-def is_within(path: str, folder: str) -> bool:
-    return PurePosixPath(path).is_relative_to(folder)
-
-
 def make_mount_points(mounts: Sequence[Mount]) -> None:
     """Make the places where one mount lands inside another. An engine would leave them owned by root."""
     for index, mount in enumerate(mounts):
-        source = Path(mount.source)
-        if not source.exists():
-            raise UsageError(f"Can't mount {source}: it does not exist. Make it, or leave the mount out.")
+        source = existing_source(mount)
         outer = [other for other in mounts[:index] if is_within(mount.destination, other.destination)]
         if not outer:
             continue

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from fabric_kernel.config.mounts import is_within
 from fabric_kernel.config.target import EnvVar, Mount, Target
 from fabric_kernel.config.values import WORKSPACE
-from fabric_kernel.providers.containers.mounts import is_within
 
 PREPARED_IMAGES = "localhost/fabric-prepared"
 

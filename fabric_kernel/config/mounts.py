@@ -1,0 +1,19 @@
+"""What every local sandbox's mounts have in common, whichever engine makes them."""
+
+from __future__ import annotations
+
+from pathlib import Path, PurePosixPath
+
+from fabric_kernel.config.target import Mount
+from fabric_kernel.errors import UsageError
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Of two paths in a sandbox."""
+    return PurePosixPath(path).is_relative_to(folder)
+
+
+def existing_source(mount: Mount) -> Path:
+    if not (source := Path(mount.source)).exists():
+        raise UsageError(f"Can't mount {source}: it does not exist. Make it, or leave the mount out.")
+    return source
