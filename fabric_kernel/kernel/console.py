@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from fabric_kernel.agent.wire.jupyter import FLOODING
 from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
@@ -19,7 +20,6 @@ from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor import Frontend
 
 _MAX_BACKLOG = 64 << 20
-_OUTPUT = frozenset({"stream", "display_data", "update_display_data", "clear_output"})
 _REMEMBERED_CELLS = 10_000
 
 
@@ -166,11 +166,11 @@ class Console(Frontend):
             if kind in ("status", "execute_input"):
                 return
             message = message._replace(parent=self._last_cell)
-        if kind in _OUTPUT and self._sockets.backlog > _MAX_BACKLOG:
+        if kind in FLOODING and self._sockets.backlog > _MAX_BACKLOG:
             if not self._dropping:
                 text = "\nFabric: Some output was left out here, because it came faster than it was read.\n"
                 self.publish("stream", {"name": "stderr", "text": text}, message.parent)
             self._dropping = True
         else:
-            self._dropping = self._dropping and kind not in _OUTPUT
+            self._dropping = self._dropping and kind not in FLOODING
             self._sockets.send(message)

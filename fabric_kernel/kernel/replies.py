@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from fabric_kernel import __version__
-from fabric_kernel.sandbox.messages import PROTOCOL, Message
+from fabric_kernel.agent.wire.jupyter import PROTOCOL
+from fabric_kernel.sandbox.messages import Message
 
 
 def kernel_info(python: str | None) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.agent.wire.jupyter import DELIMITER
 from fabric_kernel.sandbox.messages import Message
 
 if TYPE_CHECKING:
     import zmq
 
-_DELIMITER = b"<IDS|MSG>"
 _BATCH = 100
 _REMEMBERED_SIGNATURES = 1 << 14
 _MARK_EVERY = 256 << 10
@@ -59,7 +59,7 @@ class Sockets:
         """Without `to`, publish. Every message bears this kernel's session, whichever process wrote it."""
         message.header["session"] = self.session
         parts = message.json_frames()
-        frames: list[Any] = [*(to or [f"kernel.{message.kind}".encode(errors="replace")]), _DELIMITER]
+        frames: list[Any] = [*(to or [f"kernel.{message.kind}".encode(errors="replace")]), DELIMITER]
         frames += [self._sign(parts), *parts, *message.buffers]
         if message.socket == "iopub":
             self._mark(frames)
@@ -134,7 +134,7 @@ class Sockets:
 
     def _verified(self, name: str, frames: list[bytes]) -> Request | None:
         try:
-            start = frames.index(_DELIMITER) + 2
+            start = frames.index(DELIMITER) + 2
             signature, parts = frames[start - 1], frames[start:]
             if self._key and (
                 signature in self._seen or not hmac.compare_digest(signature, self._sign(parts[:4]))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from fabric_kernel.agent.wire import frames
 from fabric_kernel.agent.wire.channel import decode_json
 from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.agent.wire.jupyter import PROTOCOL
 
-PROTOCOL = "5.3"
 _SOCKETS = {name.encode(): name for name in ("shell", "iopub", "stdin", "control")}
 
 

@@ -2,9 +2,11 @@
 
 import os
 import sys
+import tracemalloc
 
 import pytest
 
+from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from tests.support.lifecycle import in_home, run_and_await_autosave
 from tests.support.needs import need_program
@@ -43,13 +45,25 @@ def test_floods_and_pinned_cores_can_be_interrupted_and_the_host_stays_small(fol
         # Nobody reads this, as when a browser tab hangs.
         before, flooded = notebook.process.memory_info().rss, tmp_path / "flooded"
         cell = notebook.send(
-            "for n in itertools.count():\n    print('x' * 100_000, flush=True)\n"
+            "import comm; widget = comm.create_comm()\nfor n in itertools.count():\n"
+            "    print('x' * 30_000, flush=True); widget.send({}, buffers=[bytes(100_000)])\n"
             f"    if n == 2500: open({str(flooded)!r}, 'w').close()"
         )
         until(flooded.exists)
         assert notebook.process.memory_info().rss - before < 150 * MB
         assert "left out" in interrupt(cell).stderr
         assert notebook.value("x") == "1"
+
+
+def test_a_progress_bar_that_nobody_watches_waits_on_disk(tmp_path):
+    output = Output(str(tmp_path))
+    tracemalloc.start()
+    try:
+        for _ in range(400):
+            output.add([b"iopub", b'{"msg_type": "comm_msg"}', b"{}", b"{}", bytes(100_000)])
+        assert tracemalloc.get_traced_memory()[0] < 10 * MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_every_cell_gets_one_reply_wherever_an_interrupt_lands(folder):

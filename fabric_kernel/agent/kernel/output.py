@@ -9,8 +9,9 @@ from typing import Any
 from fabric_kernel.agent.kernel.spool import Spool
 from fabric_kernel.agent.wire import frames
 from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.agent.wire.jupyter import FLOODING
 
-_DISPENSABLE = (b'"stream"', b'"display_data"', b'"update_display_data"', b'"clear_output"')
+_DISPENSABLE = [f'"{kind}"'.encode() for kind in FLOODING]
 
 
 class Output:

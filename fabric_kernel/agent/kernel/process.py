@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.kernel.spawning import Interpreter
 from fabric_kernel.agent.processes import kill_tree, send_signal
+from fabric_kernel.agent.wire.jupyter import DELIMITER
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
 
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
-_DELIMITER = b"<IDS|MSG>"
 _BATCH = 200
 _LARGE = 1 << 20
 
@@ -60,7 +60,7 @@ class KernelProcess:
     def send(self, parts: list[bytes]) -> None:
         if socket := self._sockets.get(parts[0]):
             # No signature: the sockets are in a folder that only this user can enter.
-            socket.send_multipart([_DELIMITER, b"", *parts[1:]])
+            socket.send_multipart([DELIMITER, b"", *parts[1:]])
             # Sending can swallow the edge that says that a message has arrived.
             self._loop.call_soon(self._receive, parts[0])
 
@@ -120,8 +120,8 @@ class KernelProcess:
                 each.buffer if len(each) > _LARGE else each.bytes
                 for each in socket.recv_multipart(copy=False)
             ]
-            if _DELIMITER in frames:
-                self._on_message([name, *frames[frames.index(_DELIMITER) + 2 :]])
+            if DELIMITER in frames:
+                self._on_message([name, *frames[frames.index(DELIMITER) + 2 :]])
         self._loop.call_soon(self._receive, name)
         return True
 

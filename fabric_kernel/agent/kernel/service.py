@@ -18,6 +18,7 @@ from fabric_kernel.agent.kernel.process import KernelProcess
 from fabric_kernel.agent.processes import descendants, send_signal
 from fabric_kernel.agent.wire import frames
 from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.agent.wire.jupyter import PROTOCOL
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -135,7 +136,7 @@ class Service:
         name = f"{_OWN_ID}{next(self._numbers)}"
         date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         header = {"msg_id": name, "msg_type": kind, "session": "agent", "username": "", "date": date}
-        header["version"] = "5.3"
+        header["version"] = PROTOCOL
         self._replies[name] = asyncio.get_running_loop().create_future()
         try:
             process.send([b"shell", json.dumps(header).encode(), b"{}", b"{}", json.dumps(content).encode()])
