@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -39,10 +40,10 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
         os.dup2(source, standard)
     # A shell leaves SIGINT ignored in its background jobs, and cells would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    adopt_orphans()
     parent = os.getpid()
     if not (agent := os.fork()):
         _serve(layout, listener, parent, start)
+    adopt_orphans()  # Beside the agent's start, and long before a cell could leave one.
     listener.close()
     while os.wait()[0] != agent:
         pass
@@ -59,6 +60,8 @@ def _serve(layout: Layout, listener: socket.socket, parent: int, start: Start) -
 
         from fabric_kernel.agent.server import Agent
 
+        gc.freeze()
+        gc.enable()  # The receiver turned it off: imports make no garbage worth looking for.
         asyncio.run(Agent(layout, parent, spare, revived=start == "again").serve(listener))
     except BaseException:
         import traceback

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable
-from html import escape
 from typing import Any
 
 from fabric_kernel.reporting import printable
@@ -39,6 +38,8 @@ class ProgressLine:
         self._timer = self._display_id = None
 
     def _draw(self) -> None:
+        from html import escape
+
         self._timer = None
         if self._display_id is None:
             # It starts empty: tools that compare outputs ignore updates, so speed makes no difference.

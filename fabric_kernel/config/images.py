@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import sys
 
 _ALIASES = {
@@ -21,6 +20,8 @@ def resolve_image(name: str) -> str:
     """The image that an alias stands for. Any other name passes through."""
     alias = name.lower()
     if alias in ("arch", "omarchy"):
+        import platform
+
         # The official image has no arm64 build.
         on_arm = platform.machine().lower() in ("arm64", "aarch64")
         return "lopsided/archlinux:latest" if on_arm else "archlinux:latest"

@@ -21,6 +21,8 @@ FIND_PYTHON = (
 RECEIVER = """
 import sys
 if sys.version_info < (3, 10): sys.exit(97)
+import gc
+gc.disable()
 import importlib.util, json, os
 request = json.loads(sys.stdin.buffer.readline())
 package = request.get("package")

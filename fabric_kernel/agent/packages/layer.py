@@ -77,17 +77,7 @@ class Layer:
     def _path_file(self, fallback: str) -> str:
         lines = [f"import site; site.addsitedir({folder!a})" for folder in self.sites[1:]]
         lines.append(f"import sys; {fallback!a} in sys.path or sys.path.append({fallback!a})")
-        if self.base and _lacks_bytecode(self.base):
-            cache = os.path.join(self.prefix, "bytecode")
-            lines.insert(0, f"import sys; sys.pycache_prefix = sys.pycache_prefix or {cache!a}")
         return "\n".join(lines) + "\n"
-
-
-def _lacks_bytecode(base: str) -> bool:
-    """A read-only base that the host could not compile would be compiled again at every start."""
-    package = os.path.join(base, "IPython")
-    compiled = os.path.isdir(os.path.join(package, "__pycache__"))
-    return os.path.isdir(package) and not compiled and not os.access(package, os.W_OK)
 
 
 def _draft(path: str) -> str:
