@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fabric_kernel.config.options import OPTIONS, Pair, find_option, make_target, split_target
+from fabric_kernel.config.options import OPTIONS, Pair, find_option, make_target, split_target, suggest
 from fabric_kernel.config.profiles import Profile, find_profile
 from fabric_kernel.config.quantities import quoted
 from fabric_kernel.config.settings import SETTING_PARSERS
@@ -15,7 +15,7 @@ from fabric_kernel.config.syntax import parse_line
 from fabric_kernel.config.target import LOCAL_ISOLATED, Target
 from fabric_kernel.config.text import read_text
 from fabric_kernel.config.values import parse_network, parse_provider
-from fabric_kernel.errors import ConfigError, UsageError, did_you_mean
+from fabric_kernel.errors import ConfigError, UsageError
 
 MAX_BYTES = 64 * 1024
 MAX_TARGETS = 50
@@ -102,7 +102,7 @@ class FabricFile:
 
     def _take(self, key: str, value: str) -> None:
         if key not in _KEYS:
-            fix = did_you_mean(key, _KEYS) or " Keys are profile, provider, target, options and settings."
+            fix = suggest(key, _KEYS) or " Keys are profile, provider, target, options and settings."
             raise UsageError(f"There is no key {quoted(key)}.{fix}")
         if not value.strip():
             raise UsageError(f"'{key}' has no value. Give it one, or remove the line.")
@@ -121,7 +121,7 @@ class FabricFile:
 
     def _name_target(self, value: str) -> None:
         name, *definition = value.split(maxsplit=1)
-        if not definition or definition[0].startswith("-") or "://" in name:
+        if not definition or definition[0].startswith(("-", "=", ":")) or ":" in name or "=" in name:
             raise UsageError("A target needs a name and a provider, like `target: gpu ssh://lab`.")
         name, _ = parse_provider(name)
         provider, options = self._checked_target(definition[0], may_be_named=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ OPTIONS = (
     Option("python", "PATH|VERSION", "the interpreter that runs cells"),
     Option("cpus", "N", "processor cores", parse_number, format_number),
     Option("memory", "SIZE", "memory, like 4G", values.parse_memory, format_size),
-    Option("gpu", "GPU", "a GPU type or count, as the provider names it"),
+    Option("gpu", "GPU", "a GPU type or count, as the provider names it", values.parse_gpu),
     Option("ttl", "DURATION", "the longest that the sandbox may live", parse_duration, format_duration),
     Option(
         "keep_running", "DURATION", "how long a busy cell outlives the host", parse_duration, format_duration
@@ -107,6 +107,21 @@ OPTIONS = (
 
 _BY_FIELD = {option.field: option for option in OPTIONS}
 _PLURALS = {"mounts": "mount", "links": "link", "envs": "env"}
+# What Docker and the providers' SDKs call them.
+_SYNONYMS = {
+    **dict.fromkeys(("timeout", "lifetime"), "ttl"),
+    **dict.fromkeys(("ram", "mem"), "memory"),
+    **dict.fromkeys(("volume", "volumes", "v"), "mount"),
+    **dict.fromkeys(("environment", "e"), "env"),
+    "template": "image",
+    "cores": "cpus",
+}
+
+
+def suggest(name: str, choices: Collection[str]) -> str:
+    """As `did_you_mean`, for a key or a flag, which may also be another tool's word for an option."""
+    meant = "--" * name.startswith("-") + _SYNONYMS.get(name.lstrip("-").lower(), "?")
+    return did_you_mean(meant if meant in choices else name, choices)
 
 
 def find_option(name: str) -> Option:
@@ -114,7 +129,7 @@ def find_option(name: str) -> Option:
     if option := _BY_FIELD.get(name.lstrip("-").replace("-", "_")):
         return option
     names = [option.flag if name.startswith("-") else option.field for option in OPTIONS]
-    fix = did_you_mean(name, names) or f" The options are {', '.join(names)}."
+    fix = suggest(name, names) or f" The options are {', '.join(names)}."
     raise UsageError(f"There is no option {quoted(name)}.{fix}")
 
 
@@ -209,20 +224,21 @@ def options_from_python(**keywords: object) -> list[Pair]:
 
 def _as_text(option: Option, value: object) -> str:
     from datetime import timedelta
+    from numbers import Real
 
     match option.field, value:
         case ("env", EnvVar()) | ("mount", Mount()) | ("link", DataLink()):
             return option.formatter(value)
-        case _, str() | int() | float():
+        case _, bool() if option.field not in ("network", "gpu", "cloud"):
+            pass  # Or image=False would ask for an image called "False".
+        case _, str() | Real():
             return str(value)
         case _, os.PathLike():
             return os.fsdecode(value)
         case _, timedelta():
             return format_number(value.total_seconds())
-        case "env", [name, None]:
-            return str(name)
         case "env", [name, content]:
-            return f"{name}={content}"
+            return _as_variable(name, content)
         case "mount" | "link", [*parts]:
             return ":".join(map(str, parts))
         case "network", [*hosts]:
@@ -230,5 +246,15 @@ def _as_text(option: Option, value: object) -> str:
         case "exec", [*words]:
             return shlex.join(map(str, words))
     raise UsageError(
-        f"{option.field} can't be a {type(value).__name__}. Pass text: {option.metavar or 'true'}."
+        f"`{option.field}` can't be of type {type(value).__name__}. Pass text: {option.metavar or 'true'}."
     )
+
+
+def _as_variable(name: object, content: object) -> str:
+    if not isinstance(name, str) or "=" in name:
+        raise UsageError('`env` takes names without "=" as its keys. Write it like {"NAME": "value"}.')
+    if isinstance(content, bytes | list | tuple | set | Mapping):
+        raise UsageError(
+            f"`env` can't give {quoted(name)} a value of type {type(content).__name__}. Pass text."
+        )
+    return name if content is None else f"{name}={content}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from pathlib import Path
 
 from fabric_kernel.config.text import read_text
@@ -24,12 +25,20 @@ class Secrets:
         return value
 
     def how_to_set(self, name: str) -> str:
-        return f"{name} is not set. Set it in the environment that starts Jupyter, or in {self.env_file}."
+        places = f"in the environment that starts Jupyter, or in {self.env_file}"
+        text = self._text()
+        if named := re.search(rf"(?im)^[^#=\n]*?\b{re.escape(name)}\b", text):
+            line = text.count("\n", 0, named.end()) + 1
+            return f"{name} is not set, as line {line} of .env is not {name}=VALUE. Set it {places}."
+        return f"{name} is not set. Set it {places}."
 
     def from_file(self) -> dict[str, str]:
-        if not self.env_file.is_file():
+        if not (text := self._text()):
             return {}
         from dotenv import dotenv_values
 
-        values = dotenv_values(stream=io.StringIO(read_text(self.env_file)), interpolate=False)
+        values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}
+
+    def _text(self) -> str:
+        return read_text(self.env_file) if self.env_file.is_file() else ""

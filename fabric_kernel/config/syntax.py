@@ -18,14 +18,17 @@ _QUOTED_OR_COMMENT = re.compile(
 
 def parse_line(line: str) -> tuple[str, str] | None:
     """The key, in lower case with `_` between words, and the value. None for a blank line or a comment."""
-    line = _trim(line)
-    if not line or line.startswith("#"):
+    is_indented, line = line[:1].isspace(), _trim(line)
+    if line in ("", "---") or line.startswith("#"):
         return None
     if re.search(r"[\x00-\x08\x0b-\x1f\x7f]", line):
         raise UsageError("The line holds a control character, such as a terminal's colour code. Retype it.")
     match = _KEY.match(line)
     if match is None or match[2] in ("", "="):
-        raise UsageError("This is not a `key: value` line. Put a colon after the key, or # before a comment.")
+        fix = "Put a colon after the key, or # before a comment."
+        if is_indented or line.startswith("- "):
+            fix = "A value takes one line, so for a list repeat the key."
+        raise UsageError(f"This is not a `key: value` line. {fix}")
     key = re.sub(r"[\s-]+", "_", match[1].strip().lower())
     value = _unquote(_trim(_without_comment(line[match.end() :])))
     if key == "env" and "=" in value:

@@ -15,6 +15,7 @@ from fabric_kernel.errors import UsageError, did_you_mean
 WORKSPACE = "/workspace"
 """Where mounts find the workspace in a sandbox."""
 
+_READ_ONLY = ("ro", "readonly", "read-only")
 _ADDRESS = re.compile(
     r"(?:[^-\s/:][^\s/:]*@)?(?:\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|\w[\w.+%-]*)(?::(?P<port>[0-9]{1,5}))?"
 )
@@ -25,7 +26,11 @@ def parse_provider(text: str) -> tuple[str, str | None]:
     scheme, separator, address = text.strip().partition("://")
     provider = scheme.lower()
     if not re.fullmatch(r"\w[\w.-]*", provider):
-        fix = "For an SSH host write ssh://user@host." if "@" in text else "`%fabric providers` lists them."
+        fix = "`%fabric providers` lists them."
+        if "@" in text or provider.startswith("ssh"):
+            fix = "For an SSH host write ssh://user@host."
+        elif text.startswith(("{", "$")):
+            fix = "A variable never becomes one: type it out."
         raise UsageError(f"{quoted(scheme)} is not a target. {fix}")
     if not separator and provider != "ssh":
         return provider, None
@@ -56,6 +61,13 @@ def parse_image(text: str) -> str:
     if " " in text:
         raise UsageError(f"{quoted(text)} is not an image name. Write it without spaces, like python:3.12.")
     return parse_word(text)
+
+
+def parse_gpu(text: str) -> str | None:
+    switch = SWITCHES.get(text.lower())
+    if switch and text != "1":
+        raise UsageError(f"{quoted(text)} names no GPU. Give a count, `all` or a type, like A100.")
+    return None if switch is False else parse_word(text)
 
 
 def parse_memory(text: str) -> int:
@@ -105,14 +117,14 @@ def parse_mount(text: str, base: Path) -> Mount:
     # A colon after a Windows drive letter separates nothing.
     drive = text[:2] if re.match(r"[A-Za-z]:(\\|/.*:/)", text) else ""
     source, *rest = (part.strip() for part in text[len(drive) :].split(":"))
-    mode = rest.pop().lower() if rest and rest[-1].lower() in ("ro", "rw") else "rw"
+    mode = rest.pop().lower() if rest and rest[-1].lower() in (*_READ_ONLY, "rw") else "rw"
     if not source or len(rest) > 1:
         raise UsageError(f"{quoted(text)} is not a mount. Write SRC:DST, or SRC:DST:ro for read-only.")
     destination = "".join(rest) or os.path.expanduser(source).replace(os.sep, "/")
     destination = "/" + posixpath.normpath(posixpath.join(WORKSPACE, destination)).lstrip("/")
     if destination == "/":
         raise UsageError(f"{quoted(text)} would cover the sandbox's root. Choose a folder, like /data.")
-    return Mount(host_path(drive + source, base), destination, read_only=mode == "ro")
+    return Mount(host_path(drive + source, base), destination, read_only=mode in _READ_ONLY)
 
 
 def format_mount(mount: Mount) -> str:

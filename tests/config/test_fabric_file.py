@@ -61,6 +61,10 @@ def test_values_stay_as_typed(load, typed, value):
         ("setup: \x1b[31mmake", "control character"),
         ("profile: pyhton", "Did you mean 'python'"),
         ("network: flase", "Did you mean 'false'"),
+        ("  - A=1", "for a list repeat the key"),
+        ("ram: 4G", "Did you mean 'memory'"),
+        ("gpu: true", "names no GPU"),
+        ("target: gpu: e2b", "needs a name and a provider"),
         ("cpus: 1,5", "not a number"),
         ("idle-stop: soon", "not a duration"),
         ("target: gpu", "needs a name and a provider"),
@@ -97,6 +101,11 @@ def test_the_workspace_is_the_files_folder_else_the_repository_else_the_notebook
 def test_no_break_spaces_separate_words(load):
     target = load("provider: docker\xa0--cpus\xa02\nsetup: pip\xa0install\xa0numpy").starting_target()
     assert target == Target("docker", cpus=2, setup=("pip install numpy",))
+
+
+def test_other_ways_to_say_it_mean_the_same(load, root):
+    target = load("---\nmount: ./data:readonly\ngpu: none").starting_target()
+    assert target == Target("local", mount=(Mount(str(root / "data"), "/workspace/data", read_only=True),))
 
 
 def test_the_file_extends_its_profile(load, root):

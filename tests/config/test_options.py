@@ -54,7 +54,7 @@ def test_a_target_with_every_option_survives_being_shown_as_a_command(root):
         ("docker --ttl 5parsecs", "not a duration"),
         ("docker --ttl 0", "above zero"),
         ("docker --env '1 A=hunter2'", "NAME=VALUE"),
-        ("docker --mount a:/b:readonly", "SRC:DST:ro"),
+        ("docker --mount a:/b:z", "SRC:DST:ro"),
         ("docker --mount a:/", "root"),
         ("e2b --link /a:../b", "not inside the workspace"),
         ("command --exec 'srun", "quote"),
@@ -131,7 +131,14 @@ def test_python_keywords(root):
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"cpu": 2}, "Did you mean 'cpus'"), ({"python": 3.10}, "Pass a string"), ({"image": []}, "a list")],
+    [
+        ({"cpu": 2}, "Did you mean 'cpus'"),
+        ({"timeout": 60}, "Did you mean 'ttl'"),
+        ({"python": 3.10}, "Pass a string"),
+        ({"image": []}, "type list"),
+        ({"image": False}, "type bool"),
+        ({"env": {"A=B": 1}}, "names without"),
+    ],
 )
 def test_bad_python_keywords(keywords, message):
     with pytest.raises(UsageError, match=message):

@@ -4,7 +4,7 @@ import pytest
 
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.text import MAX_BYTES, read_text
-from fabric_kernel.errors import ConfigError
+from fabric_kernel.errors import AuthError, ConfigError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
@@ -16,6 +16,16 @@ def test_files_read_the_same_however_they_were_saved(root, encoding, newline):
     (root / ".env").write_bytes(text.replace("\n", newline).encode(encoding))
     assert read_text(root / ".env") == text
     assert Secrets(root).from_file() == {"FIRST_KEY": "Zürich €", "SECOND_KEY": "a b"}
+
+
+@pytest.mark.parametrize(
+    "line", ["MY_KEY: hush", "set MY_KEY=hush", "my_key=hush", 'MY_KEY="hush', "MY_KEY="]
+)
+def test_a_key_on_a_line_that_sets_nothing_is_pointed_out(root, line):
+    (root / ".env").write_text(f"# MY_KEY\nNOT_MY_KEY=MY_KEY\n{line}\n")
+    with pytest.raises(AuthError, match=r"line 3 of \.env is not MY_KEY=VALUE") as refusal:
+        Secrets(root).require("MY_KEY")
+    assert "hush" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
