@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -109,10 +110,55 @@ def test_code_keeps_variables_and_gives_every_format(box):
     assert "StdinNotImplemented" in box.run_code("input()").error.name
 
 
-@pytest.mark.parametrize("code", [None, b"1"])
-def test_code_that_is_not_text_is_refused(box, code):
-    with pytest.raises(UsageError, match="Pass text"):
-        box.run_code(code, timeout=5)
+def test_every_argument_of_a_wrong_type_is_refused_by_name(box):
+    methods = {name: getattr(box, name) for name in vars(Sandbox) if not name.startswith("_")}
+    for method in filter(callable, methods.values()):
+        parameters = inspect.signature(method).parameters.values()
+        named = [each for each in parameters if each.kind != each.VAR_KEYWORD]
+        required = {each.name: "local" for each in named if each.default is each.empty}
+        for each in named:
+            for wrong in (object(), [object()], *[None] * (each.name in required)):
+                with pytest.raises(UsageError, match=f"^`{each.name}` can't be .*Pass "):
+                    method(**required | {each.name: wrong})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda box: box.exec(["sleep", 1]), "`command` can't be of type list that holds int"),
+        (lambda box: box.exec("cat", stdin="\ud800"), "`stdin` holds a lone surrogate"),
+        (lambda box: box.exec("true", on_stdout=AsyncSandbox.list), "an async function"),
+        (lambda box: box.exec("true", env={"A": b"x"}), "can't give 'A' a value of type bytes"),
+        (lambda box: box.read_file("a\0"), "`path` holds a NUL"),
+        (lambda box: box.handoff("subprocess", trust="no"), "`trust` can't be of type str"),
+        (lambda box: Sandbox("local"), r"Use Sandbox\.create"),
+        (lambda box: Sandbox.create(provider="local"), "Give the target first"),
+    ],
+)
+def test_a_likely_slip_is_named(box, call, message):
+    with pytest.raises(UsageError, match=message):
+        call(box)
+
+
+def test_none_forwards_a_variable_to_a_command(box, monkeypatch):
+    monkeypatch.setenv("FROM_HOST", "a b")
+    assert box.exec("echo $FROM_HOST", env={"FROM_HOST": None}).stdout == "a b\n"
+
+
+def test_restore_takes_paths_and_an_empty_list_means_no_file(box):
+    box.write_file("rewound", "old")
+    snapshot = box.snapshot()
+    box.write_file("rewound", "new")
+    box.restore(snapshot, files=[])
+    assert box.read_file("rewound") == b"new"
+    box.restore(snapshot, files=Path("rewound"))
+    assert box.read_file("rewound") == b"old"
+
+
+def test_code_that_is_meant_for_a_notebook_does_no_harm(box, caplog):
+    assert "use the Sandbox's methods" in box.run_code("%fabric status").error.value
+    assert box.run_code("gone = 1; print('bye'); exit()").stdout == "bye\n" and "exit()" in caplog.text
+    assert box.run_code("import time; time.sleep(0.3); gone").error.name == "NameError"
 
 
 def test_other_languages_run_as_programs(box):

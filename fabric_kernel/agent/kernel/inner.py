@@ -137,8 +137,8 @@ def _ignore_interrupts() -> None:
 
 def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:
     raise UsageError(
-        "%fabric runs only on a line of its own at the top level of a cell, "
-        "not in a block, a function or another magic. Move it there."
+        "%fabric runs only in a notebook, with its %, on a line of its own at the top level of a cell. Move "
+        "it out of any block, function or other magic; in place of run_code, use the Sandbox's methods."
     )
 
 

@@ -7,23 +7,19 @@ import builtins
 import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from fabric_kernel.config.quantities import parse_duration
 from fabric_kernel.errors import DetachedError, FabricError, SandboxGoneError, UsageError
 from fabric_kernel.sandbox import ending, restoring
 from fabric_kernel.sandbox.api import opening
+from fabric_kernel.sandbox.api.arguments import as_list, check, check_given, check_made_by_create
 from fabric_kernel.sandbox.api.entering import Entering
 from fabric_kernel.sandbox.api.opening import PathLike
 from fabric_kernel.sandbox.api.results import ExecResult, Execution, ExecutionError, SandboxInfo, Snapshot
-from fabric_kernel.sandbox.api.running import (
-    Collector,
-    OnResult,
-    OnText,
-    check_timeout,
-    run_program,
-    run_python,
-)
+from fabric_kernel.sandbox.api.running import Collector, OnResult, OnText, run_program, run_python
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.inventory import describe_record
 from fabric_kernel.sandbox.keeping import time_when_detached
@@ -41,6 +37,7 @@ class AsyncSandbox:
     """Get one from `create` or `resume`. Commands and transfers may overlap; Python code takes turns."""
 
     def __init__(self, box: Box, *, keep: bool = False, moved: Moved | None = None) -> None:
+        check_made_by_create(box, Box, "AsyncSandbox")
         self.box, self.id, self.provider = box, box.id, box.target.provider
         self.moved = moved
         """What the `handoff` or `delegate` that made this sandbox carried, and what it could not."""
@@ -65,6 +62,7 @@ class AsyncSandbox:
         """
 
         async def create() -> AsyncSandbox:
+            check_given(target=target, workspace=workspace, keep=keep)
             return cls(await opening.create(target, workspace, keep, options), keep=keep)
 
         return Entering(create())
@@ -74,6 +72,7 @@ class AsyncSandbox:
         """The live sandbox with this id or name. It never creates one."""
 
         async def resume() -> AsyncSandbox:
+            check(id=id, force=force)
             record = find_record(id)
             known = held.get((asyncio.get_running_loop(), record.id))
             if known and known.box.claim.is_mine:
@@ -99,15 +98,16 @@ class AsyncSandbox:
         command: str | Sequence[str],
         *,
         cwd: PathLike | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         stdin: bytes | str | None = None,
         timeout: float | None = None,
         on_stdout: OnText | None = None,
         on_stderr: OnText | None = None,
     ) -> ExecResult:
         """Run a shell command, or a program and its arguments. A timeout kills all that it started."""
-        check_timeout(timeout)
-        argv = in_shell(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+        check(command=command)
+        check_given(cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr)
+        argv = in_shell(command) if isinstance(command, str) else [*map(os.fspath, as_list(command))]
         if not argv:
             raise UsageError("The command is empty. Name a program.")
         collector, folder = Collector(on_stdout, on_stderr), None if cwd is None else os.fspath(cwd)
@@ -125,9 +125,8 @@ class AsyncSandbox:
         on_result: OnResult | None = None,
     ) -> Execution:
         """Python runs as a cell, which a timeout interrupts. Other languages run as a program."""
-        check_timeout(timeout)
-        if not isinstance(code, str):  # ipykernel would never answer.
-            raise UsageError(f"Code can't be a {type(code).__name__}. Pass text.")
+        check(code=code, language=language)
+        check_given(timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr, on_result=on_result)
         collector = Collector(on_stdout, on_stderr, on_result)
         if language_named(language) != "python":
             done = await run_program(self._live(), script_for(language, code), collector, timeout)
@@ -139,32 +138,38 @@ class AsyncSandbox:
 
     async def write_file(self, path: PathLike, data: bytes | str) -> None:
         """Atomically, making its folders. Text is written as UTF-8."""
-        if not isinstance(data, bytes | bytearray | memoryview | str):
-            raise UsageError(f"A file's content can't be a {type(data).__name__}. Pass bytes or text.")
+        check(path=path, data=data)
         await self._live().files.write_file(path, data)
 
     async def read_file(self, path: PathLike) -> bytes:
+        check(path=path)
         return await self._live().files.read_file(path)
 
     async def list_files(self, path: PathLike = ".") -> builtins.list[str]:
         """The names in one folder, sorted."""
+        check(path=path)
         return await self._live().files.list_files(path)
 
     async def upload(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
         """Copy a file, a folder or a glob's matches in. Returns the files written."""
+        check(source=source)
+        check_given(destination=destination)
         return (await self._live().files.upload(_on_host(source), destination)).paths
 
     async def download(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
         """The reverse of `upload`, by default into this process's current folder."""
+        check(source=source)
+        check_given(destination=destination)
         box = self._live()
         report = await box.files.download(source, _on_host(destination or "."))
         return [os.path.join(box.workspace.folder, path) for path in report.paths]
 
-    async def snapshot(self, name: str = "") -> Snapshot:
+    async def snapshot(self, name: str | None = None) -> Snapshot:
         """Save the files, variables and packages. The snapshot outlives the sandbox."""
         from fabric_kernel.snapshots.shapes import check_name
 
-        check_name(name)
+        check_given(name=name)
+        check_name(name := name or "")
         async with self._kernel() as box:
             return Snapshot.of(await take_snapshot(box.site, box, name=name))
 
@@ -172,12 +177,12 @@ class AsyncSandbox:
         self, snapshot: Snapshot | str, *, files: FileChoice | None = None, trust: bool = False
     ) -> Moved:
         """Go back to a snapshot, given also by id or name. If that fails, the state is as it was."""
+        check(snapshot=snapshot, trust=trust)
+        check_given(files=files)
         wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
         async with self._kernel() as box:
             manifest = await asyncio.to_thread(box.site.store.find, box.site.root, wanted)
-            choice = files or ("all" if is_scratch(box.workspace.root) else "cells")
-            if isinstance(choice, str) and choice not in ("cells", "all", "none"):
-                choice = [choice]
+            choice = _file_choice(files, box.workspace.root)
             moved, _ = await restoring.restore(box.site, manifest, box, choice, trust=trust)
         return opening.tell(moved)
 
@@ -185,6 +190,7 @@ class AsyncSandbox:
         self, target: str, *, strict: bool = False, trust: bool = False, **options: Any
     ) -> AsyncSandbox:
         """A new sandbox with the files and variables of this one, which stops. After a failure it runs on."""
+        check(target=target, strict=strict, trust=trust)
         async with self._kernel() as box:
             other, moved = await opening.copy_to(
                 box, target, options, apart=False, strict=strict, trust=trust
@@ -200,12 +206,16 @@ class AsyncSandbox:
         self, target: str, *, strict: bool = False, trust: bool = False, **options: Any
     ) -> AsyncSandbox:
         """Like `handoff`, but this sandbox keeps running."""
+        check(target=target, strict=strict, trust=trust)
         async with self._kernel() as box:
             other, moved = await opening.copy_to(box, target, options, apart=True, strict=strict, trust=trust)
         return AsyncSandbox(other, moved=opening.tell(moved))
 
-    async def detach(self, duration: float | str | None = None) -> None:
+    async def detach(self, duration: float | str | timedelta | None = None) -> None:
         """Leave the sandbox running for `resume`: by default for 1 h where it is billed, else 24 h."""
+        check_given(duration=duration)
+        if isinstance(duration, timedelta):
+            duration = duration.total_seconds()
         async with self._ending:
             box = self._live()
             seconds = time_when_detached(box.record) if duration is None else parse_duration(str(duration))
@@ -257,6 +267,15 @@ class AsyncSandbox:
             if box.kernel.death:
                 await box.start_kernel()
             yield box
+
+
+def _file_choice(files: FileChoice | None, root: Path) -> FileChoice:
+    """An empty list chooses no file."""
+    if files is None:
+        return "all" if is_scratch(root) else "cells"
+    if files in ("cells", "all", "none"):
+        return files
+    return [Path(os.path.normpath(path)).as_posix() for path in as_list(files)] or "none"
 
 
 def _on_host(path: PathLike) -> str:

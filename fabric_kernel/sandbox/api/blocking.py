@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
+from fabric_kernel.sandbox.api.arguments import check_made_by_create
 from fabric_kernel.sandbox.api.asynchronous import AsyncSandbox
 from fabric_kernel.sandbox.api.opening import PathLike
 from fabric_kernel.sandbox.api.results import ExecResult, Execution, SandboxInfo, Snapshot
@@ -18,6 +20,7 @@ class Sandbox:
     """Get one from `create` or `resume`. It works from any thread, and inside a running event loop."""
 
     def __init__(self, core: AsyncSandbox) -> None:
+        check_made_by_create(core, AsyncSandbox, "Sandbox")
         self._core = core
         self.id, self.provider, self.moved = core.id, core.provider, core.moved
 
@@ -49,7 +52,7 @@ class Sandbox:
         command: str | Sequence[str],
         *,
         cwd: PathLike | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         stdin: bytes | str | None = None,
         timeout: float | None = None,
         on_stdout: OnText | None = None,
@@ -95,7 +98,7 @@ class Sandbox:
     def download(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
         return wait(self._core.download(source, destination))
 
-    def snapshot(self, name: str = "") -> Snapshot:
+    def snapshot(self, name: str | None = None) -> Snapshot:
         return wait(self._core.snapshot(name))
 
     def restore(
@@ -109,7 +112,7 @@ class Sandbox:
     def delegate(self, target: str, *, strict: bool = False, trust: bool = False, **options: Any) -> Sandbox:
         return Sandbox(wait(self._core.delegate(target, strict=strict, trust=trust, **options)))
 
-    def detach(self, duration: float | str | None = None) -> None:
+    def detach(self, duration: float | str | timedelta | None = None) -> None:
         wait(self._core.detach(duration))
 
     def stop(self) -> None:

@@ -111,11 +111,11 @@ async def _new_site(folder: Path, workspace: Path) -> AsyncIterator[Site]:
 
 
 async def _resolve(site: Site, target: str | None, options: dict[str, Any]) -> Target:
+    if "provider" in options:
+        raise UsageError('There is no option `provider`. Give the target first, as in create("local").')
     pairs = options_from_python(**options)
     if target is None:
         return await site.starting_target(pairs)
-    if not isinstance(target, str):
-        raise UsageError(f'The target can\'t be a {type(target).__name__}. Pass text, like "local".')
     name, flags = split_target(target)
     return await site.resolve(name, [*flags, *pairs])
 

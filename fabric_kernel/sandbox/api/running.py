@@ -6,11 +6,13 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
-from fabric_kernel.errors import SandboxTimeoutError, UsageError
+from fabric_kernel.config.options import make_target, options_from_python
+from fabric_kernel.errors import SandboxTimeoutError
 from fabric_kernel.sandbox.api.results import Execution, ExecutionError, Result
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.shell import KeptOutput, after_kill, as_text, run_command
+from fabric_kernel.sandbox.starting import environment_for
 
 OnText = Callable[[str], object]
 OnResult = Callable[[Result], object]
@@ -59,29 +61,23 @@ class Collector:
             self._on_result(result)
 
 
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"The timeout is {timeout!r}. Give seconds above zero, or None for no limit.")
-
-
 async def run_program(
     box: Box,
     argv: Sequence[str],
     collector: Collector,
     timeout: float | None,
     cwd: str | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     stdin: bytes | str | None = None,
 ) -> Execution:
-    env = {name: str(value) for name, value in (env or {}).items()}
-    if any("\0" in text for text in (*argv, *env, *env.values())) or any("=" in n or not n for n in env):
-        raise UsageError("A command and its variables can't hold NUL, nor a variable's name '='. Remove it.")
+    wanted = make_target("local", options_from_python(env=env), box.site.folder)
+    variables, _ = environment_for(box.site, wanted)
     await box.files.before_cell()
     try:
         async with asyncio.timeout(timeout) as limit:
             on_output, feed = as_text(collector.text), _pieces(stdin or b"")
             return collector.finish(
-                await run_command(box.link, argv, on_output, cwd=cwd, env=env, stdin=feed)
+                await run_command(box.link, argv, on_output, cwd=cwd, env=variables, stdin=feed)
             )
     except TimeoutError:
         if not limit.expired():
@@ -96,7 +92,7 @@ async def run_program(
 
 
 async def _pieces(content: bytes | str) -> AsyncIterator[bytes]:
-    data = content.encode() if isinstance(content, str) else content
+    data = content.encode() if isinstance(content, str) else bytes(content)
     for start in range(0, len(data), _PIECE):
         yield data[start : start + _PIECE]
 
@@ -132,7 +128,15 @@ async def run_python(box: Box, code: str, collector: Collector, timeout: float |
     execution = collector.finish(int(content.get("status") != "ok"))
     if execution.exit_code and not execution.error:
         execution.error = ExecutionError.from_content(content)
+    if _is_exiting(content):  # The kernel would end a moment later, in the middle of another call.
+        await box.start_kernel(fresh=True)
+        box.site.reporter.notice("The code called exit(), so the next call has the files but no variables.")
     return execution
+
+
+def _is_exiting(reply: dict[str, Any]) -> bool:
+    payloads = reply.get("payload")
+    return isinstance(payloads, list) and {"source": "ask_exit", "keepkernel": False} in payloads
 
 
 async def _halt(box: Box, reply: asyncio.Future[Message]) -> bool:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from fabric_kernel.sandbox.api.arguments import is_plain_function
 from fabric_kernel.sandbox.api.asynchronous import held
 from fabric_kernel.sandbox.daemons import DaemonThreads
 
@@ -47,8 +48,10 @@ class Call:
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
-    def relay(self, callback: Callable[[T], object] | None) -> Callable[[T], None] | None:
-        return callback and (lambda value: self._events.put(functools.partial(callback, value)))
+    def relay(self, callback: Callable[[T], object] | None) -> Callable[[T], object] | None:
+        if callback is None or not is_plain_function(callback):
+            return callback  # The method refuses it by name.
+        return lambda value: self._events.put(functools.partial(callback, value))
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Ctrl-C, or an exception in a callback, cancels the work and is raised once that has cleaned up."""
