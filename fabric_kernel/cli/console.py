@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import contextlib
 import functools
 import getpass
@@ -142,4 +143,4 @@ async def read_text(limit: int) -> str:
     async for data in read_stdin():
         if len(content := content + data) > limit:
             raise UsageError(f"Code may have {limit:,} bytes at most. Put it in a file and run that.")
-    return os.fsdecode(content)
+    return os.fsdecode(content.removeprefix(codecs.BOM_UTF8))

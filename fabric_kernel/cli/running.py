@@ -58,7 +58,7 @@ async def _until_signal(words: list[str], received: list[int]) -> int:
         raise
     except Exception as error:
         console.notice(f"fabric: {error if isinstance(error, FabricError) else unexpected(error)}")
-        return _code_for(error, words[0] if words else "")
+        return _code_for(error, words[0].lower() if words else "")
 
 
 def _code_for(error: Exception, name: str) -> int:

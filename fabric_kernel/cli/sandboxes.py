@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import shlex
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
@@ -16,7 +17,7 @@ from fabric_kernel.commands.cards import Card
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.config.images import resolve_image, takes_oci_images
 from fabric_kernel.config.options import make_target, split_target
-from fabric_kernel.config.quantities import parse_duration
+from fabric_kernel.config.quantities import parse_duration, quoted
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, NotFoundError, UnavailableError, UsageError
 from fabric_kernel.reporting import format_duration
@@ -109,6 +110,8 @@ async def _run(call: Call) -> Result:
     language, code = language_named(call.get("language") or "python"), call.get("code")
     if code is None and os.isatty(0):
         raise UsageError("CODE is missing. Give it as an argument, or pipe it in.")
+    if code and language not in ("sh", "bash") and "." in code and os.path.isfile(code):
+        raise UsageError(f"CODE is source, and {code} is a file. Pipe it in: < {shlex.quote(code)}")
     if code is None or code == "-":
         code = await read_text(MAX_SOURCE_BYTES)
     return await _execute(call, script_for(language, code))
@@ -144,6 +147,10 @@ async def _shell(call: Call) -> Result:
 
 
 async def _detach(call: Call) -> Result:
+    if (call.get("duration") or "")[:1].isalpha():
+        raise UsageError(
+            f"{quoted(call['duration'])} is not a duration like 8h. To name a sandbox, use --id."
+        )
     record = _required_record(call)
     seconds = lifetimes.time_to_keep(record, call.get("duration") or call.get("for"))
     if record.is_bare:

@@ -26,8 +26,19 @@ _MAY_FOLLOW_A_COMMAND = ("--id", "--provider", "--json")
 
 
 def find_command(name: str) -> Command:
-    if command := COMMANDS.get(name):
+    if command := COMMANDS.get(name.lower()):
         return command
+    from fabric_kernel.commands.table import COMMANDS as MAGICS
+
+    if name.lower() in MAGICS.keys() - {"help"}:
+        nearest = did_you_mean(name, ["snapshots"]) or " `fabric list` shows the live sandboxes."
+        raise UsageError(f"'{name}' is a command for a notebook: `%fabric {name.lower()}`.{nearest}")
+    if any(
+        name.partition("=")[0] in flag.spellings for each in COMMANDS.values() for flag in all_flags(each)
+    ):
+        raise UsageError(
+            f"{name.partition('=')[0]} is an option. Put a command before it; `fabric --help` lists them."
+        )
     fix = did_you_mean(name, [*COMMANDS, "--help", "--version"]) or " `fabric --help` lists the commands."
     raise UsageError(f"There is no command '{name[:80]}'.{fix}")
 

@@ -59,7 +59,7 @@ async def _burst(call: Call) -> Result:
 
 
 def _names(call: Call, flag: str) -> list[str]:
-    names = [name for value in call.values.get(flag, ()) for name in value.split(",") if name]
+    names = [name for value in call.values.get(flag, ()) for name in value.replace(",", " ").split()]
     for name in names:
         if not name.isidentifier():
             raise UsageError(f"-{flag[0]} takes a variable's name, and '{name[:80]}' is not one.")

@@ -19,6 +19,8 @@ from fabric_kernel.errors import UsageError
 _NAME = r"[^\W\d]\w*"
 _IN_WORD = re.compile(rf"\{{\{{|\}}\}}|\$\$|\{{({_NAME})\}}|\$({_NAME})")
 _IN_SHELL = re.compile(rf"""\\.|["']|\$\{{|\{{({_NAME})\}}|\$({_NAME})""", re.DOTALL)
+# IPython would work these out, and as plain text each run would silently get the same name.
+_EXPRESSION = re.compile(rf"\{{{_NAME}[.\[(:!+*/ ][^{{}}]*\}}")
 _EXPANDING = ("snapshot", "host-path", "sandbox-path", "shell")
 
 
@@ -43,6 +45,11 @@ async def expand(command: Command, call: Call) -> None:
 
 
 def expand_word(word: str, values: Mapping[str, str]) -> str:
+    if expression := _EXPRESSION.search(word.replace("{{", "")):
+        raise UsageError(
+            f"{expression[0][:80]} is not a variable's name. Assign it to one, or write {{{{ for a brace."
+        )
+
     def replace(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if name is None:

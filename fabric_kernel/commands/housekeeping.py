@@ -21,7 +21,8 @@ from fabric_kernel.sandbox.records import all_records
 
 
 async def _init(call: Call) -> Result:
-    path, text = call.site.folder / FILE_NAME, template(call.get("profile"))
+    profile = call["profile"].lower() if call.has("profile") else None
+    path, text = call.site.folder / FILE_NAME, template(profile)
     if path.is_dir():
         raise ConflictError(f"{path} is a folder. Run `fabric init` in a project's own folder.")
     if call.has("force"):
@@ -31,7 +32,7 @@ async def _init(call: Call) -> Result:
             file.write(text)
     except FileExistsError:
         raise ConflictError(f"{path} exists. Edit it, or add --force to replace it.") from None
-    return Result({"file": str(path), "profile": call.get("profile")}, Card(f"Wrote {path}"))
+    return Result({"file": str(path), "profile": profile}, Card(f"Wrote {path}"))
 
 
 async def _config(call: Call) -> Result:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from fabric_kernel.commands.spec import JSON, Call, Command, Flag
-from fabric_kernel.config.options import OPTIONS
+from fabric_kernel.config.options import OPTIONS, suggest
 from fabric_kernel.config.values import split_words
-from fabric_kernel.errors import UsageError, did_you_mean
+from fabric_kernel.errors import UsageError
 
 MAX_LINE = 100_000
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.?|"(?:[^"\\]|\\.)*+"?|'[^']*+'?)++""", re.DOTALL)
@@ -52,10 +52,8 @@ def parse(command: Command, text: str, call: Call) -> None:
         elif re.match(r"--?[^\W\d]", word[0]) and not only_arguments:
             _take_flag(command, flags, _unquoted(word[0]), words, call)
         elif not waiting:
-            raise UsageError(
-                f"{word[0][:80]} is one word too many: it is `{command.magic}`. "
-                "Put quotes around a name with spaces."
-            )
+            fix = _fix_for_extra(word[0], text[: word.start()].split(), flags)
+            raise UsageError(f"{word[0][:80]} is one word too many: it is `{command.magic}`. {fix}")
         elif waiting[0].kind == "shell":
             rest = text[word.start() :].rstrip()
             if (
@@ -66,6 +64,8 @@ def parse(command: Command, text: str, call: Call) -> None:
                 rest, call.values["json"] = rest.removesuffix("--json").rstrip(), ["true"]
             call.values[waiting.pop(0).name] = [rest]
             break
+        elif call.has(waiting[0].name):
+            raise _given_twice(waiting[0].name)
         else:
             call.values[waiting.pop(0).name] = [_unquoted(word[0])]
     if waiting and not waiting[0].optional and not call.has("help"):
@@ -73,6 +73,31 @@ def parse(command: Command, text: str, call: Call) -> None:
     for name, values in call.values.items():
         if not all(values):
             raise UsageError(f"{name.upper()} is empty. Give a value, or leave it out.")
+
+
+def _given_twice(name: str) -> UsageError:
+    return UsageError(f"{name.upper()} is given twice. Leave one out.")
+
+
+def _fix_for_extra(word: str, before: list[str], flags: dict[str, Flag]) -> str:
+    if any(each.startswith(("—", "–")) for each in (*before, word)):
+        return "An option begins with two plain hyphens: retype its dash."
+    if (spelling := f"--{word.partition('=')[0]}") in flags:
+        return f"For the option, write {spelling}."
+    if before[-1:] == ["ssh"]:
+        return f"For an SSH host write ssh://{word[:80]}."
+    if len(before) > 1 and (flag := flags.get(before[-2])) and flag.metavar:
+        return f"{before[-2]} takes one word: put quotes around a value with spaces, or repeat it."
+    return "Put quotes around a value with spaces."
+
+
+def _no_such_flag(command: Command, spelling: str, flags: dict[str, Flag]) -> UsageError:
+    meant = "target" if spelling == "--provider" else spelling.lstrip("-")
+    if any(argument.name == meant for argument in command.arguments):
+        fix = f" Give the value alone: it is `{command.magic}`."
+    else:
+        fix = suggest(spelling, flags) or f" `%fabric help {command.name}` lists the options."
+    return UsageError(f"{command.name} has no option '{spelling[:80]}'.{fix}")
 
 
 def _take_flag(
@@ -83,15 +108,16 @@ def _take_flag(
         call.values["help"] = ["true"]
         return
     if (flag := flags.get(spelling)) is None:
-        fix = did_you_mean(spelling, flags) or f" `%fabric help {command.name}` lists the options."
-        raise UsageError(f"{command.name} has no option '{spelling[:80]}'.{fix}")
+        raise _no_such_flag(command, spelling, flags)
+    if call.has(flag.name) and any(argument.name == flag.name for argument in command.arguments):
+        raise _given_twice(flag.name)
     if flag.metavar is None and has_value:
         raise UsageError(f"{spelling} takes no value. Write it alone.")
     if flag.metavar is None:
         value = "true"
     elif not has_value:
         following = next(words, None)
-        if following is None or following[0] in flags:
+        if following is None or following[0] in (*flags, "--"):
             raise UsageError(f"{spelling} needs a value: {spelling} {flag.metavar}.")
         value = _unquoted(following[0])
     if flag is JSON or flag in command.flags:

@@ -34,7 +34,8 @@ async def _target(call: Call) -> Target:
 async def _already_there(call: Call, target: Target) -> Result | None:
     if not await moves.is_current(call.supervisor, target) or (call.has("new") and target != moves.HOST):
         return None
-    card = Card(f"Cells already run on {target.label}", notes=["`--new` starts another sandbox there."])
+    notes = [] if target == moves.HOST else ["`--new` starts another sandbox there."]
+    card = Card(f"Cells already run on {target.label}", notes=notes)
     return Result(await describe(call.supervisor) | _NOTHING_MOVED | {"changed": False}, card)
 
 

@@ -55,7 +55,14 @@ def way_back(before: Manifest | None) -> list[str]:
 
 
 async def report_move(
-    call: Call, title: str, moved: Moved, started: float, before: Manifest | None = None, *, arrived: bool
+    call: Call,
+    title: str,
+    moved: Moved,
+    started: float,
+    before: Manifest | None = None,
+    *,
+    arrived: bool,
+    only_files: bool = False,
 ) -> Result:
     """`arrived` says that cells run in another place now, which the card then describes."""
     status, seconds = await describe(call.supervisor), seconds_since(started)
@@ -64,7 +71,7 @@ async def report_move(
     )
     summary = facts(
         **(place_facts(status) if arrived else {}),
-        variables=some_of(moved.carried) or "none",
+        variables=some_of(moved.carried) or ("unchanged" if only_files and not arrived else "none"),
         **{f"files_{kind}": some_of(paths) for kind, paths in moved.files.items()},
         sent=f"{format_bytes(moved.bytes_sent)} in {format_duration(seconds)}" if arrived else None,
     )

@@ -19,6 +19,11 @@ from fabric_kernel.supervisor import Supervisor
 async def run_line(supervisor: Supervisor, line: Line | Burst, execute: Execute | None = None) -> None:
     """Show the result through the supervisor's frontend. Raises only `FabricError`."""
     call = Call(supervisor, execute=execute)
+    await run_command(read_line(line, call), call)
+
+
+def read_line(line: Line | Burst, call: Call) -> Command:
+    """Fill `call`, and return the command that it is for."""
     name, rest = first_word(line.text)
     if isinstance(line, Burst):
         command, call.body = BURST, line.body
@@ -27,12 +32,14 @@ async def run_line(supervisor: Supervisor, line: Line | Burst, execute: Execute 
         command = _parse_line(name, rest, call)
     if call.has("help"):
         command, call.values["command"] = find_command("help"), [command.name]
-    await run_command(command, call)
+    return command
 
 
 def _parse_line(name: str, rest: str, call: Call) -> Command:
     if name in ("--help", "-h", "?"):
         name = "help"
+    elif name.endswith("?"):
+        name, rest = "help", name.rstrip("?")
     elif name == "--json" and first_word(rest)[0]:
         (name, rest), call.values["json"] = first_word(rest), ["true"]
     command = find_command("" if name == "--json" else name)

@@ -111,9 +111,8 @@ async def _restore(call: Call) -> Result:
         call.supervisor, manifest, _file_choice(call), on=on, trust=call.has("trust")
     )
     arrived = call.supervisor.box is not earlier
-    result = await report_move(
-        call, f"Restored snapshot {manifest.label}", moved, started, before, arrived=arrived
-    )
+    title, only_files = f"Restored snapshot {manifest.label}", manifest.variables is None
+    result = await report_move(call, title, moved, started, before, arrived=arrived, only_files=only_files)
     result.data["snapshot"] = manifest.id
     return result
 

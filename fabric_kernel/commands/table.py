@@ -8,6 +8,7 @@ from fabric_kernel.commands.cards import Card, Table
 from fabric_kernel.commands.parsing import all_flags
 from fabric_kernel.commands.spec import Argument, Call, Command, Result
 from fabric_kernel.errors import UsageError, did_you_mean
+from fabric_kernel.providers.registry import provider_names
 
 
 async def _help(call: Call) -> Result:
@@ -49,10 +50,18 @@ COMMANDS = {
     for group in (status, places, files, snapshots, lifetimes, ports)
     for command in group.COMMANDS
 } | {"help": _HELP}
+FOR_TERMINALS = ("setup", "doctor", "init", "config", "create", "run", "shell", "gc")
 
 
 def find_command(name: str) -> Command:
     if command := COMMANDS.get(name.lower()) if name else _BARE:
         return command
+    if name.lower() in FOR_TERMINALS:
+        raise UsageError(f"'{name}' is a command for a terminal. Run `fabric {name.lower()}` there.")
+    if name.lower() in ("local", *provider_names()) or name.startswith("ssh://"):
+        raise UsageError(
+            f"'{name[:80]}' is a target, not a command. Put `handoff` or `use` before it, "
+            "or write %%fabric for one cell."
+        )
     fix = did_you_mean(name, COMMANDS) or " `%fabric help` lists the commands."
     raise UsageError(f"There is no command '{name[:80]}'.{fix}")

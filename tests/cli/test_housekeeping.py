@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 from fabric_kernel import __version__
 from fabric_kernel.cli import kernelspecs
 from fabric_kernel.cli.table import COMMANDS, help_on
+from fabric_kernel.commands.table import COMMANDS as MAGICS
+from fabric_kernel.commands.table import FOR_TERMINALS
 from fabric_kernel.config.images import default_image
 from tests.support.engines import put_on_path
 from tests.support.notebook import WAIT
@@ -33,6 +36,31 @@ def test_help_and_mistakes(fabric):
     assert "`fabric exec COMMAND`" in fabric("exec", code=2)
     assert "no sandbox 'fab-0'" in fabric("stop", "--json", "--id", "fab-0", code=1) and not fabric.stdout
     assert fabric.json("snapshots") == {"snapshots": []}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("handoff e2b", "for a notebook: `%fabric handoff`"),
+        ("--provider local create", "Put a command before it"),
+        ("STOP --id a b", "ID is given twice"),
+        ("stop b --id a", "ID is given twice"),
+        ("exec 'echo a' --cwd", "--cwd needs a value"),
+        ("detach fab-0", "use --id"),
+        ("run script.py", "Pipe it in"),
+    ],
+)
+def test_a_likely_slip_is_named(fabric, folder, line, message):
+    (folder / "script.py").touch()
+    assert message in fabric(*shlex.split(line), code=2)
+
+
+def test_a_notebook_knows_which_commands_are_only_here():
+    assert set(FOR_TERMINALS) == COMMANDS.keys() - MAGICS.keys()
+
+
+def test_a_piped_file_may_begin_with_a_byte_order_mark(fabric):
+    assert fabric("run", "--new", "-p", "subprocess", stdin="print(1)\r\n".encode("utf-8-sig")) == b"1\n"
 
 
 def test_init_writes_a_file_that_config_reads(fabric, folder):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from fabric_kernel.commands.cells import Burst, Code, Line, split_cell
 from fabric_kernel.commands.expansion import expand_shell, expand_word
-from fabric_kernel.commands.parsing import first_word, parse
+from fabric_kernel.commands.running import read_line
 from fabric_kernel.commands.spec import Call
-from fabric_kernel.commands.table import COMMANDS, find_command
+from fabric_kernel.commands.table import COMMANDS
 from fabric_kernel.errors import UsageError
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -74,14 +74,13 @@ def test_a_command_in_a_block_is_refused(cell):
 
 
 def read(line):
-    name, rest = first_word(line)
-    call = Call(None)
-    parse(find_command(name), rest, call)
+    read_line(Line(line), call := Call(None))
     return {name: values[-1] for name, values in call.values.items()}, call.options
 
 
 def test_words_flags_and_comments():
     assert read("""snapshot "it's 名前" --json  # why""") == ({"name": "it's 名前", "json": "true"}, [])
+    assert read("handoff?") == ({"command": "handoff"}, [])
     assert read("upload -- --odd a#b") == ({"src": "--odd", "dest": "a#b"}, [])
     assert read("exec --json ls -l 'a  b' # c")[0] == {"json": "true", "command": "ls -l 'a  b' # c"}
     assert read("exec ls --json")[0] == {"json": "true", "command": "ls"}
@@ -105,6 +104,14 @@ def test_words_flags_and_comments():
         ("restore", "NAME is missing"),
         ("restore ''", "NAME is empty"),
         ("snapshot two words", "Put quotes around"),
+        ("doctor", "Run `fabric doctor` there"),
+        ("e2b", "is a target, not a command"),
+        ("handoff —dry-run local", "two plain hyphens"),
+        ("handoff local network=false", "write --network"),
+        ("handoff ssh lab", "write ssh://lab"),
+        ("use x --env A=1 B=2", "--env takes one word"),
+        ("use x -e A=1", "Did you mean '--env'"),
+        ("handoff --provider e2b", "Give the value alone"),
         ("snapshot it's", "quote is not closed"),
         ("exec " + "x" * 200_000, "100,000 characters at most"),
     ],
@@ -146,6 +153,10 @@ def test_names_expand_in_a_word():
     assert expand_word("run-{n}-$n-{{n}}-$other-{odd}", values) == "run-3-3-{n}-$other-{n} $n"
     with pytest.raises(UsageError, match="no variable 'm'"):
         expand_word("{m}", values)
+    assert expand_word("{{n+1}}{1-a}", values) == "{n+1}{1-a}"
+    for expression in ("{n+1}", "{n:03}", "{odd[0]}", "{odd.name}"):
+        with pytest.raises(UsageError, match="not a variable's name"):
+            expand_word(f"run-{expression}", values)
 
 
 @pytest.mark.parametrize("value", ["a b", "'; echo x #", '"$(echo x)"', "`echo x`\\", "$HOME\n*"])
