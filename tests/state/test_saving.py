@@ -205,11 +205,16 @@ def test_state_saved_in_format_1_still_loads(notebook):
 def test_what_comes_back_different_is_named(notebook):
     cells = ["(i for i in 'a')", "import numpy as np, os, polars as pl\npaths = [os.path.abspath('a')]"]
     cells += ["array, frame = np.array(paths), pl.DataFrame({'p': paths})"]
+    (notebook.workspace / "intact.py").write_text("class A:\n    def f(self): return 1")
+    (notebook.workspace / "edited.py").write_text("def f(): return 1")
+    cells += ["import edited, intact\nopen('edited.py', 'a').write('0')\nurl = 'sqlite:///' + paths[0]"]
     cells += ["udf = pl.col('a').map_elements(lambda v: v)"]
     (saved,) = notebook.run(*cells, SAVE)
     (report,) = notebook.run(load(saved), python=VERSION_WITH_LIBRARIES)
     notices = "\n".join(report["notices"])
     assert "Out[1] was left out, as it is a generator" in notices and "array, frame: paths" in notices
+    assert "paths: paths in the workspace now begin" in notices and "url: text or code still" in notices
+    assert "The module edited was edited" in notices and "module intact" not in notices
     assert [lost["name"] for lost in report["not_carried"]] == ["udf"]
 
 

@@ -75,6 +75,7 @@ class Facts:
         self.assigned: dict[str, None] = {}
         self.loggers: dict[str, None] = {}
         self.hints: dict[str, None] = {}
+        self._aliases: dict[str, str] = {}
         self._sources_read = 0
 
     def as_lists(self) -> dict[str, list[str]]:
@@ -96,12 +97,17 @@ class Facts:
     def _read(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):
             self.imports.update({alias.name: None for alias in node.names})
+            self._aliases.update({alias.asname: alias.name for alias in node.names if alias.asname})
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             self.imports[node.module] = None
             self.imports.update({f"{node.module}.{alias.name}": None for alias in node.names})
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             if path := _dotted(node):
                 self.assigned[path] = None
+                # The alias may be a function's own, or be deleted later.
+                root, _, rest = path.partition(".")
+                if root in self._aliases:
+                    self.assigned[f"{self._aliases[root]}.{rest}"] = None
         elif isinstance(node, ast.Call) and node.args:
             called = (_dotted(node.func) or "").rpartition(".")[2]
             first = node.args[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,24 @@ from fabric_kernel.agent.state.reader import Failed, Reader
 from fabric_kernel.agent.state.saving import FORMAT
 from fabric_kernel.agent.state.storage import Fetcher, Source
 from fabric_kernel.agent.state.tracking import session_of
+
+
+class _TellingFetcher(Fetcher):
+    """Names the variables whose text was changed to follow the workspace, or could not be."""
+
+    loading: Loading
+
+    def rebase(self, text: str) -> str:
+        moved = super().rebase(text)
+        if self.loading.variable.isidentifier():
+            if moved is not text:
+                self.loading.notice(
+                    f"paths in the workspace now begin with {self.loading.session.workspace}."
+                )
+            for old in self.old_folders if moved is text else ():
+                if old + os.sep in text:
+                    self.loading.notice(f"text or code still mentions the old workspace, {old}.")
+        return moved
 
 
 def load_state(
@@ -32,8 +51,8 @@ def load_state(
             "snapshot",
         )
     session = session_of(shell)
-    fetcher = Fetcher(source, saved["workspace"], session.workspace)
-    loading = Loading(session, fetcher, replace, homes)
+    fetcher = _TellingFetcher(source, saved["workspace"], session.workspace)
+    loading = fetcher.loading = Loading(session, fetcher, replace, homes)
     loading.is_from_other_python = saved["python"] != "{}.{}".format(*sys.version_info)
     reader = Reader(loading)
     lost = {entry["name"]: entry for entry in saved["not_carried"]}

@@ -40,6 +40,8 @@ class Reader:
     def __init__(self, loading: Loading) -> None:
         self._loading = loading
         self._objects: dict[str, list[Any]] = {}
+        # Equal texts become one, so that those which were one still are.
+        self._texts: dict[str, str] = {}
         self._builders: dict[str, Callable[..., Any]] = {
             name: functools.partial(build, loading)
             if build.__code__.co_varnames[:1] == ("loading",)
@@ -79,8 +81,7 @@ class Reader:
         stack: list[Any] = []
         # The number of each object on the stack that this record made.
         numbers: list[Any] = []
-        texts: dict[str, str] = {}
-        postponed = self._loading.postponed
+        texts, postponed = self._texts, self._loading.postponed
         for entry in self._instructions(pages, links):
             if type(entry) is not tuple:
                 stack.append(texts.setdefault(entry, entry) if type(entry) is str else entry)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import types
 import zlib
 from typing import Any
 
@@ -13,8 +12,8 @@ from fabric_kernel.agent.state.context import Saving, silenced, undisturbed
 from fabric_kernel.agent.state.digests import Digests
 from fabric_kernel.agent.state.kinds.references import find_fixtures
 from fabric_kernel.agent.state.namespace import variables_of
+from fabric_kernel.agent.state.order import in_loading_order
 from fabric_kernel.agent.state.process.environment import secret_values
-from fabric_kernel.agent.state.recipes import ATOMS
 from fabric_kernel.agent.state.storage import CHUNK, Sink, Store, put_constants
 from fabric_kernel.agent.state.tracking import session_of
 from fabric_kernel.agent.state.writer import Record, Writer
@@ -33,7 +32,7 @@ def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any
         saving.secrets = secret_values(session)
         find_fixtures(saving)
         before, after = process.capture(saving) if saving.whole else ({}, {})
-        values = before | dict(sorted(variables.items(), key=lambda item: _rank(item[1]))) | after
+        values = before | in_loading_order(variables) | after
         writer, digests = Writer(saving), Digests(saving)
         records: dict[str, Record] = {}
         digest_of: dict[str, str] = {}
@@ -48,14 +47,6 @@ def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any
                 if records[key].failure and key not in variables:
                     process.report_loss(saving, key, str(records[key].failure))
         return _describe(saving, records, digest_of)
-
-
-def _rank(value: Any) -> int:
-    """Code that runs while an object loads may use the notebook's modules, constants and definitions."""
-    kind = type(value)
-    if kind is types.ModuleType or (type(kind) is type and kind in ATOMS):
-        return 0
-    return 1 if issubclass(kind, type | types.FunctionType) else 2
 
 
 def _needed(records: dict[str, Record]) -> list[Record]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import logging
 import os
 import sys
 import warnings
@@ -43,6 +44,7 @@ class Session:
         self.first_environment = dict(os.environ)
         self.first_path = list(sys.path)
         self.first_filters = list(warnings.filters)
+        self.first_loggers = set(logging.root.manager.loggerDict)
         self.first_extensions = set(shell.extension_manager.loaded)
         self.first_hidden = set(shell.user_ns_hidden)
         self._caches: dict[Any, Any] = {}

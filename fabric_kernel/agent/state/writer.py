@@ -9,7 +9,7 @@ from typing import Any
 
 from fabric_kernel.agent.state import bulk
 from fabric_kernel.agent.state.context import Saving
-from fabric_kernel.agent.state.kinds import recipe_for
+from fabric_kernel.agent.state.kinds import nans, recipe_for
 from fabric_kernel.agent.state.kinds.containers import fill, fill_from, fill_in_bulk, unpickled
 from fabric_kernel.agent.state.recipes import (
     ATOMS,
@@ -105,8 +105,9 @@ class Writer:
                         page.append(child)
                         continue
                 elif type(kind) is type and kind in ATOMS:
-                    page.append(child)
-                    continue
+                    if child == child or kind is not float:
+                        page.append(child)
+                        continue
                 elif kind is Stored or kind is Inline:
                     page.append(as_constant(child))
                     self._page_bytes += len(child)
@@ -187,7 +188,7 @@ class Writer:
             if packed := bulk.pack(self._saving, segment, items.copied, self._places, self._unmade):
                 yield packed.data
                 yield from packed.outside
-                self._add_packed(packed)
+                self._add_packed(packed, nans.places_in(segment))
             else:
                 yield from segment
                 self._page.append((STEP, 1 + len(segment), fill.__name__))
@@ -195,16 +196,17 @@ class Writer:
             if len(self._page) > 2000 or self._page_bytes > 64 * 1024:
                 self._end_page()
 
-    def _add_packed(self, packed: bulk.Packed) -> None:
-        if not packed.exports:
+    def _add_packed(self, packed: bulk.Packed, nan_places: bytes) -> None:
+        if not packed.exports and not nan_places:
             self._page.append((STEP, 2 + len(packed.outside), fill_in_bulk.__name__))
             return
         count = len(packed.exports)
-        self._page += (
-            (MAKE, 1 + len(packed.outside), unpickled.__name__),
-            (SPLIT, 0, count),
-            (STEP, 2, fill_from.__name__),
-        )
+        self._page.append((MAKE, 1 + len(packed.outside), unpickled.__name__))
+        if nan_places:
+            self._page += (nan_places, (STEP, 1, nans.put_nans.__name__))
+        if count:
+            self._page.append((SPLIT, 0, count))
+        self._page.append((STEP, 2, fill_from.__name__))
         places = zip(repeat(self._record.key), range(self._made + 1, self._made + 1 + count))
         self._places.update(zip(map(id, packed.exports), places, strict=True))
         self._alive += packed.exports

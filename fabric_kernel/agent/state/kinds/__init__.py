@@ -10,18 +10,25 @@ from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import (  # noqa: F401  (importing one registers its types)
     arrays,
     classes,
+    concurrency,
     containers,
+    csv_files,
     databases,
     duckdb_databases,
+    exceptions,
+    figures,
     files,
     frames,
     functions,
     instances,
-    interactive,
+    layouts,
     memory,
+    nans,
     science,
     standard,
     tensors,
+    weak,
+    widgets,
     wrappers,
 )
 from fabric_kernel.agent.state.recipes import Recipe, kind_name, reducers
@@ -65,5 +72,5 @@ def is_ordinary(saving: Saving, kind: type) -> bool:
     return (
         not _reducers_for(saving, kind)
         and kind not in copyreg.dispatch_table
-        and instances.layout_of(saving, kind).is_ordinary
+        and layouts.layout_of(saving, kind).is_ordinary
     )

@@ -12,11 +12,11 @@ from typing import Any
 from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds.containers import new_tuple
 from fabric_kernel.agent.state.kinds.instances import (
-    PICKLE_HOOKS,
     add_attributes,
     attribute_steps,
     new_instance,
 )
+from fabric_kernel.agent.state.kinds.layouts import PICKLE_HOOKS
 from fabric_kernel.agent.state.kinds.memory import address_of
 from fabric_kernel.agent.state.recipes import Items, Recipe, builder, call, call_method, reducer
 from fabric_kernel.agent.state.storage import Data

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
+import gc
 import operator
 import types
 import typing
@@ -15,7 +16,7 @@ from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import generated, references
 from fabric_kernel.agent.state.kinds.containers import new_tuple
 from fabric_kernel.agent.state.kinds.functions import annotation_steps, is_from_notebook
-from fabric_kernel.agent.state.kinds.instances import HEAP_TYPE, IMMUTABLE_TYPE, is_written_in_python
+from fabric_kernel.agent.state.kinds.layouts import HEAP_TYPE, IMMUTABLE_TYPE, is_written_in_python
 from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call, kind_name, optional, reducer
 
 MADE_BY_PYTHON = frozenset(
@@ -78,6 +79,14 @@ def set_member(kind: type, name: str, value: Any) -> None:
 
 
 @builder
+def order_members(kind: type, *names: str) -> None:
+    """`vars(kind)` lists them as the class's body did. No value changes, so Python's caches stay right."""
+    (members,) = gc.get_referents(vars(kind))
+    for name in filter(members.__contains__, names):
+        members[name] = members.pop(name)
+
+
+@builder
 def register_virtual(kind: abc.ABCMeta, subclass: type | None) -> None:
     if subclass is not None:
         abc.ABCMeta.register(kind, subclass)
@@ -95,6 +104,10 @@ def finish_protocol(kind: Any) -> None:
 def virtual_subclasses(kind: type) -> list[type]:
     registry = abc._get_dump(kind)[0] if "_abc_impl" in vars(kind) else ()  # type: ignore[attr-defined]
     return sorted(filter(None, (reference() for reference in registry)), key=kind_name)
+
+
+def _is_special(name: Any) -> bool:
+    return str(name).startswith("__")
 
 
 def _is_made_with_class(kind: type, name: str, member: Any) -> bool:
@@ -123,11 +136,17 @@ def _by_value(saving: Saving, kind: type) -> Recipe:
         recipe = generated.reduce_named_tuple(saving, kind, members)
     else:
         recipe = _skeleton(kind)
-    last_steps = generated.take_dataclass_methods(kind, members) + generated.take_model_schema(kind, members)
+    generating = generated.take_dataclass_methods(kind, members)
+    compiling = generated.take_model_schema(kind, members)
     # Methods come first: an attribute may be an instance, which needs them to load.
-    ordered = sorted(members.items(), key=lambda item: not isinstance(item[1], METHOD_KINDS))
-    recipe.steps += [(set_member, name, member) for name, member in ordered]
-    recipe.steps += annotation_steps(kind) + last_steps
+    first = [name for name in members if isinstance(members[name], METHOD_KINDS)]
+    first += [name for name in members if _is_special(name) and name not in first]
+    rest = [name for name in members if name not in first]
+    recipe.steps += [(set_member, name, members[name]) for name in first] + generating
+    recipe.steps += [(set_member, name, members[name]) for name in rest]
+    if rest and (names := [name for name in members if not _is_special(name)])[-len(rest) :] != rest:
+        recipe.steps.append((order_members, *names))
+    recipe.steps += annotation_steps(kind) + compiling
     if members.get("_is_protocol"):
         recipe.steps.append((finish_protocol,))
     recipe.steps += [(register_virtual, Recipe(optional, subclass)) for subclass in virtual_subclasses(kind)]

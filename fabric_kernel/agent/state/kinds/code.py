@@ -52,15 +52,15 @@ def local_filename(loading: Loading, filename: str) -> str:
     return _CELL_FOLDER.sub(lambda _: folder, filename) if folder else filename
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def global_names(code: CodeType) -> list[str]:
-    return list(dict.fromkeys(name for part in (code, *_nested(code)) for name in part.co_names))
+    return list(dict.fromkeys(name for part in (code, *nested_code(code)) for name in part.co_names))
 
 
 def _shape(code: CodeType, exact: bool) -> Any:
@@ -112,7 +112,8 @@ class _Text:
             for node, end in rivals:
                 node.lineno, node.end_lineno = line, end
         return next(
-            (code for code in _nested(module) if (code.co_name, code.co_firstlineno) == (name, line)), None
+            (code for code in nested_code(module) if (code.co_name, code.co_firstlineno) == (name, line)),
+            None,
         )
 
 

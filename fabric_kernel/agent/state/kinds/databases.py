@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.kinds.instances import attribute_steps
 from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call_method, reducer, set_attribute
 from fabric_kernel.agent.state.storage import Data
 
@@ -192,6 +193,7 @@ def _sqlite(saving: Saving, connection: Any) -> Recipe:
         (set_attribute, name, getattr(connection, name))
         for name in ("isolation_level", "row_factory", "text_factory")
     ]
+    steps += attribute_steps(saving, connection)
     path = schemas[0][2]
     access = ("", _is_readonly(saving, connection)) if path else (_shared_name(saving, connection), False)
     return Recipe(

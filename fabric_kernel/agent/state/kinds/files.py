@@ -10,11 +10,12 @@ import os
 import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
-from fabric_kernel.agent.state.kinds.instances import attribute_steps
+from fabric_kernel.agent.state.kinds.instances import attribute_steps, new_instance
+from fabric_kernel.agent.state.kinds.layouts import is_written_in_python
 from fabric_kernel.agent.state.recipes import Recipe, Unmovable, builder, call, call_method, reducer
 from fabric_kernel.agent.state.storage import CHUNK, Data, Stream
 
@@ -207,61 +208,14 @@ def _named_temporary(saving: Saving, wrapper: Any) -> Recipe:
     return Recipe(call, type(wrapper), wrapper.file, wrapper.name, False)
 
 
-class Lines:
-    """Feeds a CSV reader, first with blank lines until its `line_num` is what it was."""
-
-    def __init__(self, blanks: int, lines: Iterator[str]) -> None:
-        self.blanks, self.lines = blanks, lines
-
-    def __iter__(self) -> Lines:
-        return self
-
-    def __next__(self) -> str:
-        if not self.blanks:
-            return next(self.lines)
-        self.blanks -= 1
-        return ""
-
-
-def describe_dialect(dialect: Any) -> dict[str, Any]:
-    return {name: getattr(dialect, name) for name in dir(dialect) if name[0] != "_"}
-
-
-@builder
-def csv_reader(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> Any:
-    import csv
-
-    reader = csv.reader(Lines(line_number, lines), **dialect)
-    for _ in range(line_number):
-        next(reader)
-    return reader
-
-
-@builder
-def csv_writer(file: Any, dialect: dict[str, Any]) -> Any:
-    import csv
-
-    return csv.writer(file, **dialect)
-
-
-@reducer("_csv.reader")
-def _csv_reader(saving: Saving, reader: Any) -> Recipe:
-    lines = next(held for held in gc.get_referents(reader) if hasattr(type(held), "__next__"))
-    return Recipe(
-        csv_reader,
-        lines.lines if type(lines) is Lines else lines,
-        reader.line_num,
-        describe_dialect(reader.dialect),
-    )
-
-
-@reducer("_csv.writer")
-def _csv_writer(saving: Saving, writer: Any) -> Recipe:
-    write = next(held for held in gc.get_referents(writer) if hasattr(held, "__self__"))
-    return Recipe(csv_writer, write.__self__, describe_dialect(writer.dialect))
-
-
 @reducer("zipfile.ZipInfo")
 def _archive_member(saving: Saving, member: Any) -> Recipe:
     # The constructor fills the slots that only a newer Python has.
     return Recipe(call, type(member), steps=attribute_steps(saving, member))
+
+
+@reducer("codecs.StreamReaderWriter", "codecs.StreamReader", "codecs.StreamWriter", subclasses=True)
+def _codec_stream(saving: Saving, stream: Any) -> Recipe | None:
+    if not all(map(is_written_in_python, type(stream).__mro__[:-1])):
+        return None
+    return Recipe(new_instance, type(stream), steps=attribute_steps(saving, stream))

@@ -124,7 +124,11 @@ def _function(saving: Saving, function: types.FunctionType) -> Recipe:
             return references.by_name(saving, home, alias)
     if function.__globals__ is vars(functools) and "registry" in vars(function):
         overloads = (register_overloads, dict(vars(function)["registry"]))
-        return Recipe(call, functools.singledispatch, vars(function)["__wrapped__"], steps=[overloads])
+        usual = vars(functools.singledispatch(len))
+        added = [(add_attributes, *item) for item in vars(function).items() if item[0] not in usual]
+        return Recipe(
+            call, functools.singledispatch, vars(function)["__wrapped__"], steps=[overloads, *added]
+        )
     code = function.__code__
     names, global_steps = _globals(saving, function)
     closure = [

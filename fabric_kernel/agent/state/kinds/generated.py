@@ -24,8 +24,8 @@ NAMED_TUPLE_MEMBERS = ("_fields", "_field_defaults", "__match_args__", "__new__"
 def new_enum(meta: Any, name: str, bases: tuple[type, ...], boundary: str | None, *members: Any) -> Any:
     """`members` are `(name, value, arguments for the mixed-in type)`. No code of the notebook's runs."""
 
-    def make_member(kind: Any, number: int) -> Any:
-        _, value, arguments = members[number]
+    def make_member(kind: Any, number: Any) -> Any:
+        _, value, arguments = members[number[0] if kind._member_type_ is tuple else number]
         member = (kind._member_type_ if arguments else object).__new__(kind, *arguments)
         member._value_ = value
         return member
@@ -50,16 +50,23 @@ def finish_member(kind: Any, name: str, attributes: dict[str, Any]) -> None:
     vars(kind[name]).update(attributes)
 
 
+def _mixed_in_value(member: Any) -> tuple[Any, ...]:
+    mixed_in = member._member_type_
+    if hasattr(mixed_in, "__getnewargs__"):
+        return mixed_in.__getnewargs__(member)
+    return mixed_in.__reduce__(member)[1] if "__reduce__" in vars(mixed_in) and mixed_in is not object else ()
+
+
 def reduce_enum(saving: Saving, kind: Any, members: dict[str, Any]) -> Recipe:
     for name, held in list(members.items()):
         is_internal = name.startswith("_") and name.endswith("_") and name != "__doc__"
-        if name in kind.__members__ or (is_internal and not is_from_notebook(saving, held)):
+        is_own = is_from_notebook(saving, held) and not _is_dataclass_method(held)
+        if name in kind.__members__ or (is_internal and not is_own):
             del members[name]
     members.update(__module__=kind.__module__, __qualname__=kind.__qualname__)
-    mixed_in = getattr(kind._member_type_, "__getnewargs__", lambda member: ())
     described, steps = [], []
     for name, member in kind.__members__.items():
-        described.append(Recipe(new_tuple, name, member._value_, mixed_in(member)))
+        described.append(Recipe(new_tuple, name, member._value_, _mixed_in_value(member)))
         own = {key: held for key, held in vars(member).items() if not (key[0] == key[-1] == "_")}
         steps += [(finish_member, name, own)] if own else []
     boundary = getattr(getattr(kind, "_boundary_", None), "name", None)

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copyreg
 import sys
 import types
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import references, versions
 from fabric_kernel.agent.state.kinds.containers import listed, members, pairs
+from fabric_kernel.agent.state.kinds.layouts import (
+    VALUE_BASES,
+    is_written_in_python,
+    layout_of,
+    standard_parent,
+)
 from fabric_kernel.agent.state.recipes import (
     ATOMS,
     Items,
@@ -19,72 +26,8 @@ from fabric_kernel.agent.state.recipes import (
     Unmovable,
     builder,
     call,
-    optional,
-    reducer,
 )
 from fabric_kernel.agent.state.storage import PROTOCOL
-
-HEAP_TYPE = 1 << 9
-IMMUTABLE_TYPE = 1 << 8
-PICKLE_HOOKS = frozenset(
-    f"__{name}__" for name in ("reduce", "reduce_ex", "getstate", "setstate", "getnewargs", "getnewargs_ex")
-)
-OTHER_HOOKS = frozenset({"__new__", "__getattr__", "__getattribute__", "__class__"})
-VALUE_BASES = (tuple, str, bytes, int, float, frozenset)
-POINTER = 8
-
-
-class Layout(NamedTuple):
-    base: Any
-    """The built-in type that holds all but the attributes, or None if the class has its own ways."""
-    slots: list[tuple[str, Any]]
-    is_ordinary: bool
-    is_standard: bool = False
-    """Whether the standard library sets its attributes, which then depend on the version."""
-
-
-def is_written_in_python(kind: type) -> bool:
-    if kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
-        return False
-    slots = sum(isinstance(member, types.MemberDescriptorType) for member in vars(kind).values())
-    inherited = getattr(kind.__base__, "__basicsize__", 0)
-    has_c_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    return not has_c_constructor and kind.__basicsize__ - inherited <= POINTER * (slots + 2)
-
-
-def _find_layout(kind: type) -> Layout:
-    written = [base for base in kind.__mro__ if is_written_in_python(base)]
-    native = next(base for base in kind.__mro__ if not is_written_in_python(base))
-    slots = [
-        (name, member)
-        for base in written
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and member.__objclass__ is base
-    ]
-    # What `namedtuple` adds only repeats what the tuple holds.
-    custom = [base for base in written if not (native is tuple and "_field_defaults" in vars(base))]
-    defined = {name for base in custom for name in vars(base)}
-    # Python 3.10's pickle would ask a `__getattr__` for hooks, and a mock's invents them without end.
-    library_new = "__getattr__" not in defined and any(
-        "__new__" in vars(base) and references.name_of(base) for base in custom
-    )
-    if defined & PICKLE_HOOKS or library_new or native not in (object, list, dict, set, *VALUE_BASES):
-        return Layout(None, slots, False)
-    is_ordinary = (
-        bool(written)
-        and (native is object or (native is tuple and len(custom) < len(written)))
-        and not defined & OTHER_HOOKS
-        and not (slots and "__setattr__" in defined)
-    )
-    is_standard = bool(kind.__dictoffset__ and versions.standard_constructors(kind))
-    return Layout(native, slots, is_ordinary, is_standard)
-
-
-def layout_of(saving: Saving, kind: type) -> Layout:
-    key = ("layout", id(kind))
-    if key not in saving.memo:
-        saving.memo[key] = _find_layout(kind), kind
-    return saving.memo[key][0]
 
 
 @builder
@@ -93,14 +36,22 @@ def new_instance(kind: Any, base: Any = object, *value: Any) -> Any:
 
 
 @builder
+def new_as_parent(kind: Any, parent: Any, *arguments: Any) -> Any:
+    made = parent.__new__(kind, *() if parent.__new__ is object.__new__ else arguments)
+    if parent.__init__ is not object.__init__:
+        parent.__init__(made, *arguments)
+    return made
+
+
+@builder
 def new_by_protocol(kind: Any, keywords: dict[str, Any] | None, *arguments: Any) -> Any:
-    try:
+    if arguments or keywords:
         return kind.__new__(kind, *arguments, **keywords or {})
-    except TypeError:
-        if arguments or keywords:
-            raise
-        # Its `__new__` wants arguments that the class never told pickle, but all its state is in attributes.
-        return object.__new__(kind)
+    with contextlib.suppress(TypeError):
+        if type(made := kind.__new__(kind)) is kind:
+            return made
+    # Without the arguments that the class never told pickle, its `__new__` fails, or picks another class.
+    return next(base for base in kind.__mro__ if not is_written_in_python(base)).__new__(kind)
 
 
 @builder
@@ -184,8 +135,8 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
     if base is object:
         return Recipe(new_instance, kind, steps=steps)
     if base in VALUE_BASES:
-        content = frozenset(value) if base is frozenset else base.__getnewargs__(value)[0]
-        return Recipe(new_instance, kind, base, content, steps=steps)
+        content = [frozenset(value)] if base is frozenset else base.__getnewargs__(value)
+        return Recipe(new_instance, kind, base, *content, steps=steps)
     if base is list:
         steps.append(Items("list", (listed(list.__iter__(value)),), copied=True))
     else:
@@ -220,7 +171,14 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
         return from_reduction(saving, value, registered(value))
     if base:
         return _by_layout(saving, value, base)
-    return from_reduction(saving, value, _harmless_reduction(value))
+    recipe = from_reduction(saving, value, _harmless_reduction(value))
+    if parent := standard_parent(saving, kind):
+        # The parent's reducer knows neither this class's constructor nor its attributes.
+        if recipe.build is call and recipe.arguments[0] is kind:
+            recipe = Recipe(new_as_parent, kind, parent, *recipe.arguments[1:], steps=recipe.steps)
+        if attributes := getattr(value, "__dict__", None):
+            recipe.steps.append((add_attributes, *chain.from_iterable(list(attributes.items()))))
+    return recipe
 
 
 def _harmless_reduction(value: Any) -> Any:
@@ -274,32 +232,3 @@ def _global(saving: Saving, value: Any, name: str) -> Recipe:
     if all(map(is_written_in_python, type(value).__mro__[:-1])):
         return _by_layout(saving, value, object)
     raise Unmovable(f"a {type(value).__name__} called {name}, which no module has")
-
-
-@builder
-def new_exception(kind: Any, base: Any, *arguments: Any) -> Any:
-    error = base.__new__(kind, *arguments)
-    base.__init__(error, *arguments)
-    return error
-
-
-@reducer("builtins.BaseException", subclasses=True)
-def _exception(saving: Saving, error: BaseException) -> Recipe:
-    """Pickle would call the class with `args`, which few constructors take, and forget the cause."""
-    kind = type(error)
-    base: Any = next(base for base in kind.__mro__ if not is_written_in_python(base))
-    written = kind.__mro__[: kind.__mro__.index(base)]
-    if base.__module__ != "builtins" or any(PICKLE_HOOKS & vars(own).keys() for own in written):
-        recipe = reduce_instance(saving, error)
-    else:
-        recipe = Recipe(
-            new_exception, kind, base, *base.__reduce__(error)[1], steps=attribute_steps(saving, error)
-        )
-        for name in ("name", "path") if issubclass(base, ImportError | NameError | AttributeError) else ():
-            if isinstance(getattr(error, name, None), str):
-                recipe.steps.append((set_slot, name, getattr(error, name)))
-    for name in ("__cause__", "__context__", "__traceback__"):
-        if (link := getattr(error, name)) is not None:
-            recipe.steps.append((set_slot, name, Recipe(optional, link)))
-    recipe.steps.append((set_slot, "__suppress_context__", error.__suppress_context__))
-    return recipe

@@ -159,6 +159,11 @@ def is_local_module(saving: Saving, module: Any) -> bool:
     return isinstance(file, str) and saving.session.holds(file) and "-packages" not in file
 
 
+def is_the_users(saving: Saving, kind: type) -> bool:
+    """Whether a cell or one of the workspace's modules defined this class."""
+    return kind.__module__ == "__main__" or is_local_module(saving, sys.modules.get(kind.__module__))
+
+
 @builder
 def imported(module: str, path: str) -> Any:
     if (module, path) in originals:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import _thread
 import collections
-import contextvars
 import functools
 import gc
 import itertools
@@ -12,14 +10,11 @@ import pathlib
 import re
 import struct
 import sys
-import threading
 import types
-import weakref
 from typing import Any
 
-from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.context import Saving
 from fabric_kernel.agent.state.kinds import references
-from fabric_kernel.agent.state.kinds.code import local_filename, portable_filename
 from fabric_kernel.agent.state.kinds.containers import pairs
 from fabric_kernel.agent.state.kinds.instances import add_attributes, attribute_steps, new_instance, set_slot
 from fabric_kernel.agent.state.recipes import (
@@ -30,87 +25,8 @@ from fabric_kernel.agent.state.recipes import (
     builder,
     call,
     call_method,
-    kind_name,
     reducer,
-    set_attribute,
 )
-
-# A copy of any of these would look alive, and not be.
-TIED_TO_PROCESS = {
-    "builtins.generator": "a generator, whose place in its code can't be saved",
-    "builtins.coroutine": "a coroutine, whose place in its code can't be saved",
-    "builtins.async_generator": "an asynchronous generator, whose place in its code can't be saved",
-    "builtins.frame": "a stack frame",
-    "threading.Thread": "a thread, which belongs to its process",
-    "_socket.socket": "a socket, which belongs to its machine",
-    "subprocess.Popen": "a child process, which belongs to its machine",
-    "multiprocessing.BaseProcess": "a child process, which belongs to its machine",
-    "multiprocessing.Pool": "a pool of workers, which belong to their machine",
-    "multiprocessing._ConnectionBase": "a pipe to another process",
-    "multiprocessing.SharedMemory": "shared memory, which belongs to its machine",
-    "concurrent.Executor": "a pool of workers, which belong to their process",
-    "asyncio.AbstractEventLoop": "an event loop, which belongs to its process",
-    "_asyncio.Future": "an asyncio task or future, which belongs to its event loop",
-    "tempfile.TemporaryDirectory": "a temporary folder, which goes with its process",
-    "_ctypes._Pointer": "a pointer into the memory of its process",
-    "ctypes.c_void_p": "a pointer into the memory of its process",
-    "ctypes.CDLL": "a C library loaded into its process",
-}
-
-
-@reducer(*TIED_TO_PROCESS, subclasses=True)
-def _refuse(saving: Saving, value: Any) -> Recipe:
-    raise Unmovable(
-        next(filter(None, (TIED_TO_PROCESS.get(kind_name(base)) for base in type(value).__mro__)))
-    )
-
-
-@builder
-def new_lock(is_reentrant: bool, times_held: int) -> Any:
-    lock = threading.RLock() if is_reentrant else threading.Lock()
-    for _ in range(times_held):
-        lock.acquire()
-    return lock
-
-
-@reducer("_thread.lock")
-def _lock(saving: Saving, lock: _thread.LockType) -> Recipe:
-    if lock.locked():
-        saving.notice("a lock that was held comes back held, though other threads stay behind.")
-    return Recipe(new_lock, False, int(lock.locked()))
-
-
-@reducer("_thread.RLock")
-def _reentrant_lock(saving: Saving, lock: Any) -> Recipe:
-    count = re.search(r"count=(\d+)", repr(lock))
-    return Recipe(new_lock, True, int(count[1]) if count and lock._is_owned() else 0)
-
-
-@reducer("threading.Condition")
-def _condition(saving: Saving, condition: Any) -> Recipe:
-    return Recipe(call, threading.Condition, condition._lock)
-
-
-@reducer("_thread._local", subclasses=True)
-def _local(saving: Saving, local: Any) -> Recipe:
-    steps = [(set_attribute, *item) for item in vars(local).items()]
-    return Recipe(new_instance, type(local), threading.local, steps=steps)
-
-
-@reducer("queue.Queue", subclasses=True)
-def _queue(saving: Saving, queue: Any) -> Recipe | None:
-    if type(queue).__module__ != "queue":
-        return None
-    steps = [(add_attributes, "queue", queue.queue, "unfinished_tasks", queue.unfinished_tasks)]
-    return Recipe(call, type(queue), queue.maxsize, steps=steps)
-
-
-@reducer("_queue.SimpleQueue")
-def _simple_queue(saving: Saving, queue: Any) -> Recipe:
-    held = [part for part in gc.get_referents(queue) if part is not type(queue)]
-    items = held if sys.version_info >= (3, 13) else held[0]
-    waiting = items[len(items) - queue.qsize() :]
-    return Recipe(call, type(queue), steps=[(call_method, "put", item) for item in waiting])
 
 
 @reducer("functools.KeyWrapper")
@@ -134,21 +50,6 @@ def _decoder(saving: Saving, decoder: Any) -> Recipe:
 @builder
 def start_decoder(decoder: Any) -> None:
     decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
-
-
-@reducer("_contextvars.ContextVar")
-def _context_variable(saving: Saving, variable: contextvars.ContextVar[Any]) -> Recipe:
-    try:
-        default = [contextvars.Context().run(variable.get)]
-    except LookupError:
-        default = []
-    steps = [(call_method, "set", variable.get())] if variable in contextvars.copy_context() else []
-    return Recipe(new_context_variable, variable.name, *default, steps=steps)
-
-
-@builder
-def new_context_variable(name: str, *default: Any) -> contextvars.ContextVar[Any]:
-    return contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
 
 
 @reducer("pathlib.PosixPath", "pathlib.PurePosixPath")
@@ -203,53 +104,6 @@ def _mapping(saving: Saving, mapping: Any) -> Recipe | None:
     return Recipe(new_instance, kind, dict, steps=[*steps, pairs("dict", mapping)])
 
 
-@builder
-def dead_reference() -> Any:
-    return weakref.ref(set())
-
-
-@reducer("weakref.ReferenceType", "builtins.weakref", "weakref.WeakMethod")
-def _weak_reference(saving: Saving, reference: Any) -> Recipe:
-    target = reference()
-    if target is None:
-        return Recipe(dead_reference)
-    return Recipe(call, weakref.WeakMethod if type(reference) is weakref.WeakMethod else weakref.ref, target)
-
-
-@reducer("weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy", "builtins.weakcallableproxy")
-def _weak_proxy(saving: Saving, proxy: Any) -> Recipe:
-    return Recipe(call, weakref.proxy, proxy.__repr__.__self__)
-
-
-@reducer("weakref.WeakValueDictionary", "weakref.WeakKeyDictionary")
-def _weak_mapping(saving: Saving, mapping: Any) -> Recipe:
-    entries = list(mapping.items())
-    columns = [key for key, _ in entries], [value for _, value in entries]
-    return Recipe(call, type(mapping), steps=[Items("setitem", columns)])
-
-
-@builder
-def new_traceback(loading: Loading, *places: Any) -> types.TracebackType | None:
-    """Has the files, functions and lines of the original, in frames without its variables."""
-    traceback = None
-    for filename, name, line in reversed(list(zip(places[::3], places[1::3], places[2::3], strict=True))):
-        code = compile("here()", local_filename(loading, filename), "eval").replace(
-            co_name=name, co_firstlineno=line
-        )
-        traceback = types.TracebackType(traceback, eval(code, {"here": sys._getframe}), -1, line)
-    return traceback
-
-
-@reducer("builtins.traceback")
-def _traceback(saving: Saving, traceback: types.TracebackType | None) -> Recipe:
-    places: list[Any] = []
-    while traceback:
-        code = traceback.tb_frame.f_code
-        places += (portable_filename(code.co_filename), code.co_name, traceback.tb_lineno or 1)
-        traceback = traceback.tb_next
-    return Recipe(new_traceback, *places)
-
-
 @reducer("decimal.Context")
 def _decimal_context(saving: Saving, context: Any) -> Recipe | None:
     current = sys.modules["decimal"].getcontext
@@ -297,3 +151,9 @@ def _parser(saving: Saving, part: Any) -> Recipe:
 @reducer("builtins.getset_descriptor", "builtins.member_descriptor")
 def _descriptor(saving: Saving, descriptor: Any) -> Recipe:
     return Recipe(attribute, descriptor.__objclass__, descriptor.__name__, keeps_identity=False)
+
+
+@reducer("builtins.super")
+def _super(saving: Saving, proxy: Any) -> Recipe:
+    # Pickle would ask the object behind it, and so make a copy of that.
+    return Recipe(call, super, proxy.__thisclass__, proxy.__self__)

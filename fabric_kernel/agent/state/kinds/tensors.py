@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
-from fabric_kernel.agent.state.kinds.instances import reduce_instance
+from fabric_kernel.agent.state.kinds.instances import attribute_steps, new_instance, reduce_instance
 from fabric_kernel.agent.state.recipes import Recipe, builder, reducer, set_attribute
 from fabric_kernel.agent.state.storage import Data, Stream
 
@@ -83,13 +83,34 @@ def _typed_storage(saving: Saving, storage: Any) -> Recipe:
     return Recipe(typed_storage, storage._untyped_storage, storage.dtype)
 
 
+@builder
+def tensor_of_newer_type(storage: Any, *arguments: Any) -> Any:
+    """For such types as uint16 and float8, PyTorch saves a bare storage, and loads only a wrapped one."""
+    import torch
+
+    return torch._utils._rebuild_tensor_v3(typed_storage(storage, torch.uint8), *arguments)
+
+
 @reducer("torch.Tensor", subclasses=True)
 def _tensor(saving: Saving, tensor: Any) -> Recipe:
-    if not isinstance(tensor, sys.modules["torch"].nn.parameter.UninitializedTensorMixin):
-        if tensor.grad_fn is not None:
-            saving.notice("a tensor keeps its values, but not the graph that computed it.")
-        elif tensor.grad is not None:
-            recipe = reduce_instance(saving, tensor)
-            recipe.steps.append((set_attribute, "grad", tensor.grad))
-            return recipe
-    return reduce_instance(saving, tensor)
+    recipe = reduce_instance(saving, tensor)
+    if isinstance(tensor, sys.modules["torch"].nn.parameter.UninitializedTensorMixin):
+        return recipe
+    if getattr(recipe.arguments[0], "__name__", "") == "_rebuild_tensor_v3":
+        recipe = Recipe(tensor_of_newer_type, *recipe.arguments[1:], steps=recipe.steps)
+    if tensor.grad_fn is not None:
+        saving.notice("a tensor keeps its values, but not the graph that computed it.")
+        return recipe
+    if tensor.grad is not None:
+        recipe.steps.append((set_attribute, "grad", tensor.grad))
+    if tensor._backward_hooks:
+        recipe.steps.append((set_attribute, "_backward_hooks", tensor._backward_hooks))
+    return recipe
+
+
+@reducer("torch.Module", subclasses=True)
+def _parametrized(saving: Saving, module: Any) -> Recipe | None:
+    """These, as `weight_norm` makes them, refuse pickle only because it can't carry their class."""
+    if "parametrizations" not in vars(module).get("_modules", ()):
+        return None
+    return Recipe(new_instance, type(module), steps=attribute_steps(saving, module))

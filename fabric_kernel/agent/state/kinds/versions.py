@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import inspect
 import sys
@@ -16,9 +17,10 @@ from fabric_kernel.agent.state.recipes import builder
 
 def standard_constructors(kind: type) -> list[Any]:
     return [
-        vars(base)["__init__"]
+        vars(base)[name]
         for base in kind.__mro__
-        if type(vars(base).get("__init__")) is types.FunctionType
+        for name in ("__init__", "reset")
+        if type(vars(base).get(name)) is types.FunctionType
         and str(base.__module__).partition(".")[0] in sys.stdlib_module_names
     ]
 
@@ -35,6 +37,8 @@ def _initial_values(constructor: Any) -> dict[str, Any]:
         match statement:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Constant(value)):
                 values[name] = value
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.List([]) | ast.Dict([]) as empty):
+                values[name] = ast.literal_eval(empty)
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Name(given)) if given in parameters:
                 if parameters[given].default is not inspect.Parameter.empty:
                     values[name] = parameters[given].default
@@ -46,4 +50,4 @@ def add_newer_attributes(loading: Loading, target: Any) -> None:
     for constructor in standard_constructors(type(target)) if loading.is_from_other_python else ():
         for name, value in _initial_values(constructor).items():
             if not hasattr(type(target), name):
-                object.__getattribute__(target, "__dict__").setdefault(name, value)
+                object.__getattribute__(target, "__dict__").setdefault(name, copy.copy(value))

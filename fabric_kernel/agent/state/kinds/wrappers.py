@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import typing
@@ -12,6 +13,8 @@ from fabric_kernel.agent.state.kinds import references
 from fabric_kernel.agent.state.kinds.functions import is_from_notebook, register_overloads
 from fabric_kernel.agent.state.kinds.instances import add_attributes, attribute_steps
 from fabric_kernel.agent.state.recipes import Recipe, builder, call, optional, reducer
+
+MAX_COUNTED = 100_000
 
 
 @builder
@@ -91,15 +94,25 @@ def _cached_calls(cached: Any) -> list[tuple[Any, Any, Any]]:
 
 
 @builder
-def fill_cache(loading: Loading, cached: Any, calls: list[tuple[Any, Any, Any]] | None) -> None:
+def fill_cache(
+    loading: Loading, cached: Any, calls: list[tuple[Any, Any, Any]] | None, hits: int = 0, misses: int = 0
+) -> None:
+    """The counts in `cache_info` can't be set, so calls that cost nothing run them up."""
+
     def fill() -> None:
         switch: Any = next(
             held for held in reversed(gc.get_referents(cached)) if type(held) is functools.partial
         )
         function = switch.func
         try:
+            switch.__setstate__((int, (), {}, None))
+            for _ in range(min(misses - len(calls or ()), MAX_COUNTED)):
+                with contextlib.suppress(TypeError):
+                    cached(None)
             for arguments, keywords, result in calls or ():
                 switch.__setstate__((lambda *_, __result=result, **__: __result, (), {}, None))
+                cached(*arguments, **keywords)
+            for _ in range(min(hits, MAX_COUNTED) if calls else 0):
                 cached(*arguments, **keywords)
         finally:
             switch.__setstate__((function, (), {}, None))
@@ -114,7 +127,8 @@ def _cached_function(saving: Saving, cached: Any) -> Recipe | None:
     if not is_from_notebook(saving, cached.__wrapped__) and references.name_of(cached):
         return None
     parameters = cached.cache_parameters()
-    steps = [_added(cached, "cache_parameters"), (fill_cache, Recipe(optional, _cached_calls(cached)))]
+    filling = (fill_cache, Recipe(optional, _cached_calls(cached)), *cached.cache_info()[:2])
+    steps = [_added(cached, "cache_parameters"), filling]
     return Recipe(
         new_cached_function, cached.__wrapped__, parameters["maxsize"], parameters["typed"], steps=steps
     )

@@ -8,7 +8,16 @@ from typing import Any, cast
 
 from fabric_kernel.agent.state.context import Context, Loading, Saving
 from fabric_kernel.agent.state.namespace import variables_of
-from fabric_kernel.agent.state.process import environment, libraries, modules, settings, shell
+from fabric_kernel.agent.state.process import (
+    environment,
+    libraries,
+    loggers,
+    modules,
+    own_modules,
+    patches,
+    settings,
+    shell,
+)
 from fabric_kernel.agent.state.process.aspect import Aspect
 from fabric_kernel.agent.state.recipes import explain
 from fabric_kernel.agent.state.storage import STOPS, Store
@@ -21,7 +30,14 @@ BEFORE_VARIABLES = [
     modules.REDUCERS,
 ]
 # Random state is last, since anything before it may draw numbers.
-AFTER_VARIABLES = [*modules.ASPECTS, *shell.ASPECTS, *settings.ASPECTS, *libraries.ASPECTS]
+AFTER_VARIABLES = [
+    *own_modules.ASPECTS,
+    *patches.ASPECTS,
+    *shell.ASPECTS,
+    *loggers.ASPECTS,
+    *settings.ASPECTS,
+    *libraries.ASPECTS,
+]
 BY_NAME = {aspect.name: aspect for aspect in BEFORE_VARIABLES + AFTER_VARIABLES}
 
 

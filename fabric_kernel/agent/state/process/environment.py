@@ -69,7 +69,7 @@ def _secrets(session: Session) -> dict[str, str]:
         name: value
         for name, value in changed.items()
         if name in named
-        or SECRET_NAME.search(name)
+        or (SECRET_NAME.search(name) and not (name.upper().endswith("TOKENS") and value.isdigit()))
         or SECRET_VALUE.search(value)
         or any(secret in value for secret in forwarded)
     }

@@ -132,6 +132,28 @@ def _set_torch_settings(torch: Any, settings: tuple[Any, ...]) -> None:
         torch.cuda.set_rng_state_all(settings[3][: torch.cuda.device_count()])
 
 
+def _get_torch_arithmetic(torch: Any) -> tuple[Any, ...]:
+    is_strict = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn = torch.backends.cudnn
+    return is_strict, only_warns, cudnn.deterministic, cudnn.benchmark, torch.get_float32_matmul_precision()
+
+
+def _set_torch_arithmetic(torch: Any, saved: tuple[Any, ...]) -> None:
+    # Even setting the default would cost the import of PyTorch's compiler.
+    if saved[:2] != _get_torch_arithmetic(torch)[:2]:
+        torch.use_deterministic_algorithms(saved[0], warn_only=saved[1])
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = saved[2:4]
+    if saved[4] != torch.get_float32_matmul_precision():
+        torch.set_float32_matmul_precision(saved[4])
+
+
+def _set_numpy_random(random: Any, state: dict[str, Any]) -> None:
+    if state["bit_generator"] != random.get_state(False)["bit_generator"]:
+        random.set_bit_generator(getattr(random, state["bit_generator"])())
+    random.set_state(state)
+
+
 def _get_colormaps(matplotlib: Any) -> dict[str, Any]:
     known = matplotlib.colormaps
     return {name: known[name] for name in sorted(set(known) - set(known._builtin_cmaps))}
@@ -197,11 +219,12 @@ ASPECTS = [
         lambda sk: sk.get_config(),
         lambda sk, saved: sk.set_config(**saved),
     ),
+    _through("PyTorch's arithmetic", "torch", _get_torch_arithmetic, _set_torch_arithmetic),
     _through("PyTorch's settings", "torch", _get_torch_settings, _set_torch_settings),
     _through(
         "NumPy's random state",
         "numpy.random",
         lambda rng: rng.get_state(False),
-        lambda rng, saved: rng.set_state(saved),
+        _set_numpy_random,
     ),
 ]

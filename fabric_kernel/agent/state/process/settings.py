@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
-from fabric_kernel.agent.state.kinds.files import describe_dialect
+from fabric_kernel.agent.state.kinds.csv_files import describe_dialect
 from fabric_kernel.agent.state.process.aspect import Aspect
 
 # For each setting, its module, its getter and its setter.
@@ -53,15 +53,23 @@ def _apply_decimal(loading: Loading, saved: tuple[Any, ...]) -> None:
         context.traps[signal] = signal.__name__ in saved[0].split()
 
 
+def _added_filters(first: list[Any]) -> list[Any]:
+    """Setting one of Python's own again, as in ignoring DeprecationWarning, only moves it to the front."""
+    added, place = [], len(first)
+    for entry in reversed(warnings.filters):
+        if entry in first[:place]:
+            place = first.index(entry)
+        else:
+            added.append(entry)
+            place = place if place == len(first) else 0
+    return added[::-1]
+
+
 def _capture_filters(saving: Saving) -> list[Any]:
     """Leaves out those about packages that the notebook never imported, which would have to follow it."""
-    first = saving.session.first_filters
     homes = {"builtins", "__main__", *(name.partition(".")[0] for name in saving.facts.imports)}
-    return [
-        entry
-        for entry in warnings.filters
-        if entry not in first and entry[2].__module__.partition(".")[0] in homes
-    ]
+    added = _added_filters(saving.session.first_filters)
+    return [entry for entry in added if entry[2].__module__.partition(".")[0] in homes]
 
 
 def _apply_filters(loading: Loading, added: list[Any]) -> None:
@@ -69,29 +77,6 @@ def _apply_filters(loading: Loading, added: list[Any]) -> None:
     filters = added + [entry for entry in kept if entry not in added]
     warnings.resetwarnings()
     warnings.filters.extend(filters)  # type: ignore[attr-defined]
-
-
-def _capture_loggers(saving: Saving) -> dict[str, Any]:
-    logging = sys.modules["logging"]
-    named = [logging.root.manager.loggerDict.get(name) for name in (*saving.facts.loggers, "__main__")]
-    loggers = [logging.root, *named, *saving.variables.values()]
-    return {
-        logger.name: (
-            logger,
-            logger.level,
-            logger.propagate,
-            logger.disabled,
-            logger.handlers,
-            logger.filters,
-        )
-        for logger in loggers
-        if issubclass(type(logger), logging.Logger)
-    }
-
-
-def _apply_logger(loading: Loading, part: tuple[str, Any]) -> None:
-    logger, level, logger.propagate, logger.disabled, logger.handlers, logger.filters = part[1]
-    logger.setLevel(level)
 
 
 def _capture_locale(saving: Saving) -> str | None:
@@ -153,7 +138,6 @@ ASPECTS = [
     Aspect("interpreter settings", _capture_simple, _apply_simple),
     Aspect("decimal context", _capture_decimal, _apply_decimal, "decimal"),
     Aspect("warning filters", _capture_filters, _apply_filters),
-    Aspect("logger", _capture_loggers, _apply_logger, "logging", in_parts=True),
     Aspect("locale", _capture_locale, _apply_locale, "locale"),
     Aspect("CSV dialect", _capture_dialects, _apply_dialect, "csv", in_parts=True),
     Aspect("umask", _capture_umask, lambda loading, mask: mask is None or os.umask(mask)),

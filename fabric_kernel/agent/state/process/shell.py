@@ -1,19 +1,19 @@
 """IPython's own state: history, extensions, magics, formatters and hooks."""
 
 from __future__ import annotations
-import __future__
 
+import pathlib
 import sys
 from typing import Any
 
-from fabric_kernel.agent.state.context import Loading, Saving
+from fabric_kernel.agent.state.context import Context, Loading, Saving
+from fabric_kernel.agent.state.kinds.code import LAZY_ANNOTATIONS
 from fabric_kernel.agent.state.kinds.functions import is_from_notebook
-from fabric_kernel.agent.state.kinds.interactive import live_widgets
+from fabric_kernel.agent.state.kinds.widgets import live_widgets
 from fabric_kernel.agent.state.namespace import RECENT_OUTPUTS, is_history
 from fabric_kernel.agent.state.process.aspect import Aspect
 
-LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-
+TRANSFORMERS = ("input_transformers_cleanup", "input_transformers_post", "ast_transformers")
 RELOADER_SETTINGS = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
 
 
@@ -77,6 +77,10 @@ def _apply_output(loading: Loading, part: tuple[str, Any]) -> None:
         _push_hidden(loading, {f"_{name}": value})
 
 
+def _is_notebooks_own(context: Context, hook: Any) -> bool:
+    return is_from_notebook(context, hook) or is_from_notebook(context, type(hook))
+
+
 def _capture_hooks(saving: Saving) -> dict[str, Any]:
     shell = saving.shell
     hooks: dict[str, Any] = {}
@@ -95,8 +99,11 @@ def _capture_hooks(saving: Saving) -> dict[str, Any]:
         hooks[event] = (
             "event",
             event,
-            [function for function in callbacks if is_from_notebook(saving, function)],
+            [function for function in callbacks if _is_notebooks_own(saving, function)],
         )
+    for chain in TRANSFORMERS:
+        own = [each for each in getattr(shell, chain) if _is_notebooks_own(saving, each)]
+        hooks[chain] = ("transformers", chain, own)
     return {name: hook for name, hook in hooks.items() if hook[-1] != []}
 
 
@@ -109,10 +116,8 @@ def _apply_hook(loading: Loading, part: tuple[str, Any]) -> None:
     elif kind == "formatter":
         shell.display_formatter.formatters[arguments[0]].for_type(*arguments[1:])
     else:
-        callbacks = shell.events.callbacks[arguments[0]]
-        callbacks[:] = [
-            function for function in callbacks if not is_from_notebook(loading, function)
-        ] + arguments[1]
+        chain = shell.events.callbacks[arguments[0]] if kind == "event" else getattr(shell, arguments[0])
+        chain[:] = [each for each in chain if not _is_notebooks_own(loading, each)] + arguments[1]
 
 
 def _reloader(shell: Any) -> Any:
@@ -125,6 +130,8 @@ def _capture_settings(saving: Saving) -> dict[str, Any]:
         "shown": shell.ast_node_interactivity,
         "tracebacks": shell.InteractiveTB.mode,
         "precision": shell.display_formatter.formatters["text/plain"].float_precision,
+        "pretty": shell.display_formatter.formatters["text/plain"].pprint,
+        "folders": (shell.dir_stack[:], list(map(str, shell.history_manager.dir_hist))),
         "lazy annotations": bool(shell.compile.flags & LAZY_ANNOTATIONS),
         "autoreload": reloader
         and {name: getattr(reloader, name) for name in RELOADER_SETTINGS if hasattr(reloader, name)},
@@ -136,6 +143,10 @@ def _apply_settings(loading: Loading, settings: dict[str, Any]) -> None:
     shell.ast_node_interactivity = settings["shown"]
     shell.InteractiveTB.set_mode(settings["tracebacks"])
     shell.display_formatter.formatters["text/plain"].float_precision = settings["precision"]
+    shell.display_formatter.formatters["text/plain"].pprint = settings.get("pretty", True)
+    if "folders" in settings:
+        shell.dir_stack[:], visited = settings["folders"]
+        shell.history_manager.dir_hist[:] = map(pathlib.Path, visited)
     shell.compile.flags &= ~LAZY_ANNOTATIONS
     shell.compile.flags |= LAZY_ANNOTATIONS * settings["lazy annotations"]
     if settings["autoreload"] and (reloader := _reloader(shell)):

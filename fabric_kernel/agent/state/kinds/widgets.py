@@ -1,4 +1,4 @@
-"""Widgets, and the parts of Matplotlib that pickling would change."""
+"""ipywidgets, opened again under the ids that the page knows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds import references
-from fabric_kernel.agent.state.kinds.instances import add_attributes, new_instance, reduce_instance
+from fabric_kernel.agent.state.kinds.instances import add_attributes, new_instance
 from fabric_kernel.agent.state.recipes import Recipe, attribute, builder, reducer
 
 _UNOPENED = "_fabric_unopened_id"
@@ -63,11 +63,3 @@ def _trait(saving: Saving, trait: Any) -> Recipe | None:
     if owner and references.name_of(owner) and vars(owner).get(name) is trait:
         return Recipe(attribute, owner, name, keeps_identity=False)
     return None
-
-
-@reducer("matplotlib.CallbackRegistry")
-def _callbacks(saving: Saving, registry: Any) -> Recipe:
-    # Its `__getstate__` draws a number from the counter.
-    twin = object.__new__(type(registry))
-    vars(twin).update(vars(registry), _cid_gen=itertools.count(int(repr(registry._cid_gen)[6:-1])))
-    return reduce_instance(saving, twin)
