@@ -6,7 +6,8 @@ import contextlib
 import os
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from fabric_kernel.agent.chunks.hashing import byte_view, fingerprint, in_parallel, is_intact
+from fabric_kernel.agent.chunks.filling import pieces_for
+from fabric_kernel.agent.chunks.hashing import fingerprint, in_parallel, is_intact
 from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Place, Table, read_table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.failures import DamagedChunkError, storing
@@ -26,18 +27,15 @@ class ChunkSource:
         self._verified: Table = {}
 
     def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
-        view, start, jobs = byte_view(buffer), 0, []
-        for chunk, place in self.locate(chunks):
-            jobs.append((chunk, place, view[start : start + place.size]))
-            start += place.size
-        if start != len(view):
+        located = self.locate(chunks)
+        if (pieces := pieces_for([place for _, place in located], buffer)) is None:
             raise DamagedChunkError
 
-        def fill(job: tuple[str, Place, memoryview]) -> None:
-            job[2][:] = self.read(job[0], job[1])
+        def fill(number: int) -> None:
+            pieces[number][:] = self.read(*located[number])
 
         with self:
-            in_parallel(fill, jobs)
+            in_parallel(fill, range(len(pieces)))
 
     def locate(self, chunks: Iterable[str]) -> list[tuple[str, Place]]:
         chunks = list(chunks)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 try:
@@ -18,6 +19,7 @@ NO_FINGERPRINT = bytes(16)
 
 THREADS = min(4, os.cpu_count() or 1)
 _ITEMS_PER_THREAD = 2
+_LONGEST_RUN = 32
 
 Data = bytes | bytearray | memoryview
 Item = TypeVar("Item")
@@ -50,15 +52,27 @@ def cut(data: Data) -> list[memoryview]:
     return [view[start : start + CHUNK_SIZE] for start in range(0, len(view), CHUNK_SIZE)]
 
 
+def _runs(count: int) -> list[range]:
+    """They shrink, so that the threads end together."""
+    runs, start = [], 0
+    while left := count - start:
+        runs.append(range(start, start + min(_LONGEST_RUN, 1 + left // (2 * THREADS))))
+        start = runs[-1].stop
+    return runs
+
+
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Like `map`, for work that releases the GIL. An error or an interrupt stops it within one item."""
+    """Like `map`, for work that releases the GIL. An error or an interrupt stops it within one item.
+
+    Each thread takes a run of neighbours. Taking turns, they would all fault in the same huge page.
+    """
     results: list[Any] = [None] * len(items)
-    pending = iter(range(len(items)))
+    pending = iter(_runs(len(items)))
     failures: list[BaseException] = []
 
     def drain() -> None:
         try:
-            for number in pending:
+            for number in chain.from_iterable(pending):
                 if failures:
                     break
                 results[number] = work(items[number])

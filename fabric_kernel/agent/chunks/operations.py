@@ -9,24 +9,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_kernel.agent import state
+from fabric_kernel.agent.chunks.filling import fill, pieces_for
 from fabric_kernel.agent.chunks.hashing import (
     NO_FINGERPRINT,
     THREADS,
     Data,
     address,
-    byte_view,
     cut,
     fingerprint,
     in_parallel,
     is_intact,
 )
-from fabric_kernel.agent.chunks.packs import PackReader, PackWriter
+from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Place
 from fabric_kernel.agent.chunks.progress import VARIABLE, Meter
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.kernel.operations import Context
-
-_STEP = 256
 
 
 class _Sink:
@@ -36,27 +34,24 @@ class _Sink:
         self._written: set[str] = set()
 
     def put(self, data: Data) -> list[str]:
-        pieces, chunks = cut(data), []
-        for start in range(0, len(pieces), _STEP):
-            step = pieces[start : start + _STEP]
-            chunks += in_parallel(self._put, step)
-            self._meter.add(sum(map(len, step)))
-        return chunks
+        return in_parallel(self._put, cut(data))
 
     def _put(self, piece: memoryview) -> str:
-        mark = fingerprint(piece)
-        if known := self._shelf.by_fingerprint.get(mark):
-            return known
+        # Held throughout, a writer stays with its thread, and so neighbouring chunks share a pack.
+        packs = self._idle.pop()
+        try:
+            self._meter.add(len(piece))
+            return self._shelf.by_fingerprint.get(fingerprint(piece)) or self._write(piece, packs)
+        finally:
+            self._idle.append(packs)
+
+    def _write(self, piece: memoryview, packs: PackWriter) -> str:
         # A thread of the user's may be changing the buffer, and a chunk must be what its address says.
         data = bytes(piece)
         chunk = address(data)
         if chunk not in self._shelf.places and chunk not in self._written:
-            packs = self._idle.pop()
-            try:
-                packs.add(chunk, fingerprint(data), data)
-            finally:
-                self._idle.append(packs)
-            self._written.add(chunk)
+            self._written.add(chunk)  # First, or another thread would write its twin meanwhile.
+            packs.add(chunk, fingerprint(data), data)
         return chunk
 
 
@@ -65,29 +60,22 @@ class _Source:
         self._shelf, self._meter = shelf, meter
 
     def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
-        view, start, jobs = byte_view(buffer), 0, []
-        for chunk in chunks:
-            size = self._shelf.places[chunk].size
-            jobs.append((chunk, view[start : start + size]))
-            start += size
-        if start != len(view):
+        places = [self._shelf.places[chunk] for chunk in chunks]
+        if (pieces := pieces_for(places, buffer)) is None:
             raise AgentError("The saved variables have the wrong size. Use another snapshot.", "snapshot")
-        for first in range(0, len(jobs), _STEP):
-            with PackReader.of(self._shelf.folder) as packs:
-                sizes = in_parallel(functools.partial(self._fill, packs), jobs[first : first + _STEP])
-            self._meter.add(sum(sizes))
+        with PackReader.of(self._shelf.folder) as packs:
+            in_parallel(functools.partial(self._fill, packs), list(zip(chunks, places, pieces, strict=True)))
 
-    def _fill(self, packs: PackReader, job: tuple[str, memoryview]) -> int:
-        chunk, piece = job
-        place = self._shelf.places[chunk]
+    def _fill(self, packs: PackReader, job: tuple[str, Place, memoryview]) -> None:
+        chunk, place, piece = job
         with contextlib.suppress(FileNotFoundError):  # Another thread has found it damaged.
-            packs.read_into(place, piece)
+            fill(piece, packs, place)
         if not is_intact(piece, chunk, place.fingerprint):
             self._shelf.remove(place.pack)
             raise AgentError("The saved variables were damaged on the sandbox's disk. Try again.", "snapshot")
         if place.fingerprint == NO_FINGERPRINT and (mark := fingerprint(piece)) != NO_FINGERPRINT:
             self._shelf.by_fingerprint[mark] = chunk
-        return place.size
+        self._meter.add(place.size)
 
 
 def save(context: Context, names: list[str] | None) -> dict[str, Any]:
