@@ -56,7 +56,7 @@ async def carry(
     try:
         sent, notices = await destination.stock(manifest)
         site.reporter.progress(f"Loading variables on {destination.label}")
-        moved = describe_load(saved, await destination.load(saved, replace=False))
+        moved = describe_load(await destination.load(saved, replace=False))
     finally:
         await (hold or destination.release)(saved)
     moved.bytes_sent, moved.notices = sent, notices + moved.notices

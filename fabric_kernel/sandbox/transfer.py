@@ -104,17 +104,16 @@ async def deliver(
         site.reporter.progress(f"Loading variables on {place.label}")
         if touched:
             touched.variables = True
-        moved = describe_load(saved, await place.load(saved, replace=replace))
+        moved = describe_load(await place.load(saved, replace=replace))
     finally:
         await place.release(saved)
     moved.bytes_sent, moved.notices = sent, notices + moved.notices
     return moved
 
 
-def describe_load(saved: Saved, loaded: dict[str, Any]) -> Moved:
-    lost = {entry["name"]: entry for entry in (*loaded["not_carried"], *saved["not_carried"])}
-    notices = list(dict.fromkeys([*saved["notices"], *loaded["notices"]]))
-    return Moved(list(loaded["carried"]), sorted(lost.values(), key=lambda entry: entry["name"]), notices)
+def describe_load(loaded: dict[str, Any]) -> Moved:
+    lost = sorted(loaded["not_carried"], key=lambda entry: entry["name"])
+    return Moved(loaded["carried"], lost, loaded["notices"])
 
 
 async def put_back(

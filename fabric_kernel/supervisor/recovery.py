@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 async def load_step(supervisor: Supervisor, step: Step, place: Place, *, trust: bool = False) -> Moved:
     site = supervisor.site
     if step.held:
-        return describe_load(step.held, await place.load(step.held))
+        return describe_load(await place.load(step.held))
     if step.snapshot_id is None:
         await place.clear()
         return Moved()
