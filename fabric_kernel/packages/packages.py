@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.packages.pip_settings import mirrors
@@ -89,6 +90,12 @@ class Packages:
         entries = parse_entries(await self._link.call("packages.catalog"))
         of_host = self._layers.on_host_python and (await self._layers.host_interpreter())[0] == sys.executable
         return make_catalog([entry.to_json() for entry in entries.values()], of_host=of_host)
+
+    def are_all_on(self, target: Target, workspace_root: Path) -> bool:
+        """Whether a new sandbox there would stand on these very packages, and so needs no `offer`."""
+        here = (self._target.provider, self._target.python, self._layers.workspace)
+        is_alike = (target.provider, target.python, workspace_root) == here
+        return is_alike and self._layers.on_host_python and self._offer is None
 
     async def offer(self, catalog: dict[str, Any]) -> None:
         """From now until the kernel ends, install any of these when a cell first needs it."""

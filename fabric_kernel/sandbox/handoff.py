@@ -45,10 +45,11 @@ async def hand_off(
         return taken
 
     try:
-        taken, catalog, _ = await together(capture(), source.catalog(), start())
+        taken, catalog, _ = await together(capture(), _catalog(site, source, target), start())
         box = made[0]
         await _check_room(box, taken)
-        await box.offer(catalog)
+        if catalog:
+            await box.offer(catalog)
         moved = await _load(site, taken, box)
         if strict:
             refuse_losses(vars(moved))
@@ -58,6 +59,8 @@ async def hand_off(
         for box in made:
             await ending.discard(box)
         raise
+    if isinstance(source, Box):
+        box.carrier.succeed(source.carrier)
     moved.bytes_sent = moved.bytes_sent if box.provider.local else box.link.bytes_sent
     return Arrival(box, taken, moved)
 
@@ -69,6 +72,17 @@ def refuse_losses(report: dict[str, Any]) -> None:
         raise SandboxError(
             f"Nothing was moved, because these can't be: {reasons}{more}. Delete them, or leave out --strict."
         )
+
+
+async def _catalog(site: Site, source: Place, target: Target) -> dict[str, Any] | None:
+    """None if the target stands on the same packages. Listing them takes a third of a second."""
+    if (
+        isinstance(source, Box)
+        and source.record.project == str(site.folder)  # One that was attached may have another's layer.
+        and source.packages.are_all_on(target, site.root)
+    ):
+        return None
+    return await source.catalog()
 
 
 async def _check_room(box: Box, taken: Taken) -> None:

@@ -10,16 +10,14 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT, address
-from fabric_kernel.agent.chunks.packs import Place
-from fabric_kernel.agent.chunks.progress import BYTES, VARIABLE
-from fabric_kernel.agent.chunks.transfer import Located, decode, off_loop, send_chunks, size_of
+from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.agent.chunks.progress import VARIABLE
+from fabric_kernel.agent.chunks.transfer import off_loop, send_chunks, size_of
 from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.agent.wire.frames import ProtocolError
 from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.reporting import Reporter, format_bytes, format_duration
-from fabric_kernel.snapshots import shapes
-from fabric_kernel.snapshots.failures import bad_answer, expect, storing
+from fabric_kernel.snapshots import answers, shapes
+from fabric_kernel.snapshots.failures import storing
 from fabric_kernel.snapshots.manifest import Manifest
 from fabric_kernel.snapshots.staging import Staging, open_staging
 from fabric_kernel.snapshots.store import Store
@@ -47,6 +45,15 @@ class StateCarrier:
         self._shown: set[str] = set()
         """Chunks that this sandbox was given, or has shown that it has."""
         self._lends = False
+        self._forerunner: tuple[Path, set[str]] | None = None
+
+    def succeed(self, source: StateCarrier) -> None:
+        """This sandbox has loaded all of that one's state, and so has run whatever code that one chose.
+
+        If that one has ended by the next `fetch`, its packs count as this one's, and need not be copied.
+        """
+        if source._private:
+            self._forerunner = source._private, source._own_packs
 
     @contextlib.asynccontextmanager
     async def lending(self, saved: Saved) -> AsyncIterator[None]:
@@ -71,10 +78,10 @@ class StateCarrier:
         try:
             with self._link.channel("chunks.save", pin=pin, names=names) as channel:
                 async for line in channel:
-                    if count := _byte_count(line):
+                    if count := answers.byte_count(line):
                         self.reporter.progress(f"Saving variables: {format_bytes(count)}")
                 saved = await channel.result()
-            _check(shapes.check_saved, saved)
+            answers.check_shape(shapes.check_saved, saved)
         except BaseException:
             # The save may have ended just as it was cancelled. Nobody waits for this answer.
             if not self._link.failure:
@@ -82,21 +89,11 @@ class StateCarrier:
             raise
         return {**saved, "pin": pin}
 
-    async def missing_at_home(self, saved: Saved) -> int:
-        """The bytes that `fetch` would add to the store."""
-        present = await off_loop(self._store.sizes, saved["chunks"])
-        missing = [chunk for chunk in _chunks(saved) if chunk not in present]
-        if not missing:
-            return 0
-        with self._link.channel("chunks.give", pin=_pin(saved), chunks=missing) as channel:
-            size = size_of(_located(missing, await channel.receive_json()))
-            channel.finish()
-            await channel.result()
-        return size
-
     async def fetch(self, saved: Saved) -> int:
         """Bring home what the store lacks, and return the new bytes."""
-        chunks = _chunks(saved)
+        chunks, forerunner, self._forerunner = _chunks(saved), self._forerunner, None
+        if forerunner and not os.path.lexists(forerunner[0]):
+            self._own_packs |= forerunner[1]
         with await off_loop(self._store.writer) as writer, open_staging(self._private) as staging:
             writer.own_packs = self._own_packs
             wanted = []
@@ -115,9 +112,7 @@ class StateCarrier:
         """Give the sandbox what it lacks, and return those bytes. It needs no kernel."""
         chunks, source = _chunks(saved), self._store.source()
         with self._link.channel("chunks.take", pin=_pin(saved), chunks=chunks) as channel:
-            answer = await channel.receive_json()
-            expect(isinstance(answer, list) and all(map(shapes.is_chunk, answer)), "a list that is not valid")
-            lacking = set(answer)
+            lacking = answers.chunk_set(await channel.receive_json())
             located = await off_loop(source.locate, [chunk for chunk in chunks if chunk in lacking])
             advance = self._meter("Sending variables", size_of(located))
             with source, open_staging(self._private) as staging:
@@ -139,7 +134,7 @@ class StateCarrier:
                 while (line := await self._next_line(channel, timeout)) is not None:
                     if line.startswith(VARIABLE.encode()):
                         what = repr(line[1:200].decode(errors="replace"))
-                    done = _byte_count(line) or done
+                    done = answers.byte_count(line) or done
                     self.reporter.progress(f"Loading {what}", min(done, saved["bytes"]), saved["bytes"])
                 report = await channel.result()
         except KernelDiedError as error:
@@ -147,7 +142,7 @@ class StateCarrier:
         except TimeoutError as error:
             waited = format_duration(timeout or 0)
             raise SandboxTimeoutError(f"Loading {what} made no progress for {waited}.") from error
-        _check(shapes.check_report, report)
+        answers.check_shape(shapes.check_report, report)
         return report
 
     async def release(self, saved: Saved) -> None:
@@ -163,13 +158,13 @@ class StateCarrier:
         with self._link.channel("chunks.give", pin=pin, chunks=wanted) as channel:
             if staging is None:
                 channel.send_nowait(b"send")
-            located = _located(wanted, await channel.receive_json())
+            located = answers.places_of(wanted, await channel.receive_json())
             advance = self._meter("Fetching variables", size_of(located))
             if staging is None:
                 awaited = set(wanted)
                 async for message in channel:
-                    advance(await off_loop(_accept_batch, message, awaited, writer))
-                expect(not awaited, "only some of the data")
+                    advance(await off_loop(answers.accept_batch, message, awaited, writer))
+                answers.expect(not awaited, "only some of the data")
             else:
                 await staging.bring_in(located, writer, advance)
                 channel.finish()
@@ -201,32 +196,6 @@ class StateCarrier:
         return advance
 
 
-def _accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
-    size = 0
-    try:
-        for chunk, _, data in decode(message):
-            expect(chunk in awaited, "data that was not asked for")
-            expect(writer.accept(chunk, data), "data that does not match its hash")
-            awaited.remove(chunk)
-            size += len(data)
-    except ProtocolError as error:
-        raise bad_answer(str(error)) from error
-    return size
-
-
-def _located(chunks: list[str], answer: Any) -> list[Located]:
-    expect(isinstance(answer, list) and len(answer) == len(chunks), "a list that is not valid")
-    for row in answer:
-        valid = isinstance(row, list) and len(row) == 3 and shapes.is_text(row[0])
-        expect(
-            valid and all(map(shapes.is_count, row[1:])) and row[2] <= CHUNK_SIZE, "a list that is not valid"
-        )
-    return [
-        (chunk, Place(row[0], row[1], row[2], NO_FINGERPRINT))
-        for chunk, row in zip(chunks, answer, strict=True)
-    ]
-
-
 def _chunks(saved: Saved) -> list[str]:
     return list(dict.fromkeys(saved["chunks"]))
 
@@ -234,14 +203,3 @@ def _chunks(saved: Saved) -> list[str]:
 def _pin(saved: Saved) -> str:
     pin = saved.get("pin")
     return pin if isinstance(pin, str) else address(json.dumps(saved["chunks"]).encode())
-
-
-def _byte_count(line: bytes) -> int:
-    return int(line[1:20]) if line.startswith(BYTES.encode()) and line[1:20].isdigit() else 0
-
-
-def _check(check: Callable[[Any], None], answer: Any) -> None:
-    try:
-        check(answer)
-    except shapes.ShapeError as error:
-        raise bad_answer(f"an answer that is not valid ({error})") from error

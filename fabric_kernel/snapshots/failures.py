@@ -23,15 +23,6 @@ def refusal(subject: str, problem: Exception | str) -> SnapshotError:
     return SnapshotError(f"{subject} is damaged: {problem}. Nothing was changed; use another snapshot.")
 
 
-def bad_answer(what: str) -> SnapshotError:
-    return SnapshotError(f"The sandbox gave {what}. Try again, or go on in a new sandbox.")
-
-
-def expect(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise bad_answer(otherwise)
-
-
 def is_disk_full(error: BaseException | None) -> bool:
     if isinstance(error, SnapshotError):
         return is_disk_full(error.__cause__)

@@ -19,7 +19,7 @@ from fabric_kernel.agent.chunks.hashing import fingerprint, in_parallel
 from fabric_kernel.agent.chunks.packs import SUFFIX, PackReader, PackWriter, Table
 from fabric_kernel.agent.chunks.shelf import FOLDER
 from fabric_kernel.agent.chunks.transfer import Located, batches, off_loop, size_of
-from fabric_kernel.snapshots.failures import expect
+from fabric_kernel.snapshots.answers import expect
 from fabric_kernel.snapshots.source import ChunkSource
 from fabric_kernel.snapshots.writer import ChunkWriter
 

@@ -1,14 +1,16 @@
 import asyncio
 import json
+import mmap
 import os
 from pathlib import Path
 
 import pytest
 
 from fabric_kernel.agent.chunks import cache
+from fabric_kernel.agent.chunks.filling import fill
 from fabric_kernel.agent.chunks.hashing import address
 from fabric_kernel.agent.chunks.memory import available_memory
-from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, PackWriter
+from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, PackReader, PackWriter
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.snapshots import Manifest, import_snapshot, staging
@@ -28,9 +30,8 @@ async def test_state_moves_and_only_the_change_moves_back(store, tmp_path, local
         await a.run(f"{DATA}; stream = (n for n in data)")
         saved = json.loads(json.dumps(await a.carrier.save()))
         assert not store.has(saved["chunks"])
-        missing = await a.carrier.missing_at_home(saved)
-        assert await a.carrier.fetch(saved) == missing >= 8 * MB
-        assert await a.carrier.missing_at_home(saved) == await a.carrier.fetch(saved) == 0
+        missing = await a.carrier.fetch(saved)
+        assert missing >= 8 * MB and await a.carrier.fetch(saved) == 0
         store.add(Manifest(variables=saved))
         await a.carrier.release(saved)
         assert await b.carrier.send(saved) == missing
@@ -45,6 +46,17 @@ async def test_state_moves_and_only_the_change_moves_back(store, tmp_path, local
         await a.carrier.load(changed, timeout=60)
         await a.run(f"got = data; {DATA}; data[5000:5003] = b'new'; assert got == data")
         assert await a.carrier.room() > 0
+
+
+def test_a_piece_is_filled_at_any_alignment_and_nothing_beside_it(tmp_path):
+    data, tables = os.urandom(5000), []
+    with PackWriter(str(tmp_path), tables.append) as writer:
+        writer.add(address(data), bytes(16), data)
+    with PackReader.of(str(tmp_path)) as packs:
+        for shift in (0, 1, 16, 31, 32):
+            memory = memoryview(mmap.mmap(-1, 8192))
+            fill(memory[shift : shift + len(data)], packs, tables[0][address(data)])
+            assert bytes(memory) == (bytes(shift) + data).ljust(8192, b"\0")
 
 
 async def test_a_machine_keeps_chunks_for_its_next_sandbox(store, tmp_path):
@@ -150,7 +162,10 @@ async def test_a_local_sandbox_reaches_nothing_through_its_staging_folder(store,
         await box.run("x = 1")
         saved = await box.carrier.save()
         (pack,) = box.packs()
-        await box.carrier.missing_at_home(saved)
+        with box.link.channel("chunks.give", pin=saved["pin"], chunks=saved["chunks"]) as channel:
+            await channel.receive_json()  # The agent has read the pack's table, and will not again.
+            channel.finish()
+            await channel.result()
         outside = pack.rename(tmp_path / "outside")
         for trap in (lambda: pack.symlink_to(outside), lambda: os.mkfifo(pack)):
             trap()

@@ -1,6 +1,7 @@
 """Large states, which go between a local sandbox and the store by hard links."""
 
 import errno
+import json
 import os
 
 import pytest
@@ -161,6 +162,26 @@ def test_an_isolated_target_cannot_write_to_what_it_was_lent(folder, fabric_home
         notebook.run("lent = glob.glob('/fabric/lent/*')")
         assert notebook.value("sum(map(os.path.getsize, lent)) > 40 << 20") == "True"
         assert notebook.value("any(os.access(path, os.W_OK) for path in ['/fabric/lent', *lent])") == "False"
+
+
+def test_a_target_takes_over_the_packs_of_a_source_that_has_ended_but_not_of_one_that_is_kept(
+    folder, fabric_home
+):
+    def large_packs():
+        return {pack.name for pack in fabric_home.glob("snapshots/packs/*.pack") if pack.stat().st_size > MB}
+
+    with Notebook(folder, "subprocess") as notebook:
+        notebook.run("import os; data = os.urandom(40 << 20)\n%fabric handoff --new")
+        shared = large_packs()
+        notebook.run("%fabric snapshot")
+        assert large_packs() == shared and all(".shared." in pack for pack in shared)
+        source = json.loads(notebook.run("%fabric status --json").stdout)["sandbox_id"]
+        notebook.run("%fabric handoff --new --keep")
+        try:
+            notebook.run("%fabric snapshot")
+            assert any(".shared." not in pack for pack in large_packs())
+        finally:
+            notebook.run(f"%fabric stop {source}")
 
 
 def test_a_target_imports_ahead_only_what_it_would_import_alike(folder, fabric_home):

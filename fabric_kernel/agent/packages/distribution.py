@@ -202,7 +202,9 @@ class Distribution:
 
     @cached_property
     def _recorded_modules(self) -> list[str]:
-        names = re.findall(r"^(\w+(?:/\w+)*)(?:\.[\w-]+)?\.(?:py|so|pyd),", self.read("RECORD"), re.M)
+        # The lookahead stops all backtracking, as `++` would from Python 3.11.
+        code = r"\n(?=(\w[\w/]*))\1(?:\.[\w-]+)?\.(?:py|so|pyd),"
+        names = re.findall(code, f"\n{self.read('RECORD')}")
         packages = {name.removesuffix("/__init__") for name in names if name.endswith("/__init__")}
         modules = set()
         for name in names:

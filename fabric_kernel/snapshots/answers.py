@@ -1,0 +1,71 @@
+"""Checks what a sandbox says and sends about saved variables. None of it is trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT
+from fabric_kernel.agent.chunks.packs import Place
+from fabric_kernel.agent.chunks.progress import BYTES
+from fabric_kernel.agent.chunks.transfer import Located, decode
+from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.errors import SnapshotError
+from fabric_kernel.snapshots import shapes
+from fabric_kernel.snapshots.writer import ChunkWriter
+
+_BAD_LIST = "a list that is not valid"
+
+
+def expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise _bad_answer(otherwise)
+
+
+def check_shape(check: Callable[[Any], None], answer: Any) -> None:
+    try:
+        check(answer)
+    except shapes.ShapeError as error:
+        raise _bad_answer(f"an answer that is not valid ({error})") from error
+
+
+def chunk_set(answer: Any) -> set[str]:
+    expect(isinstance(answer, list) and all(map(shapes.is_chunk, answer)), _BAD_LIST)
+    return set(answer)
+
+
+def places_of(chunks: list[str], answer: Any) -> list[Located]:
+    """Where the sandbox says that each of these is. The packs' names may be any text."""
+    expect(isinstance(answer, list) and len(answer) == len(chunks) and all(map(_is_place, answer)), _BAD_LIST)
+    return [
+        (chunk, Place(pack, offset, size, NO_FINGERPRINT))
+        for chunk, (pack, offset, size) in zip(chunks, answer, strict=True)
+    ]
+
+
+def byte_count(line: bytes) -> int:
+    """0 for any other line of progress."""
+    return int(line[1:20]) if line.startswith(BYTES.encode()) and line[1:20].isdigit() else 0
+
+
+def accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
+    """Store its chunks and strike them from `awaited`. Returns their size."""
+    size = 0
+    try:
+        for chunk, _, data in decode(message):
+            expect(chunk in awaited, "data that was not asked for")
+            expect(writer.accept(chunk, data), "data that does not match its hash")
+            awaited.remove(chunk)
+            size += len(data)
+    except ProtocolError as error:
+        raise _bad_answer(str(error)) from error
+    return size
+
+
+def _is_place(row: Any) -> bool:
+    is_row = isinstance(row, list) and len(row) == 3 and shapes.is_text(row[0])
+    return is_row and shapes.is_count(row[1]) and shapes.is_count(row[2]) and row[2] <= CHUNK_SIZE
+
+
+def _bad_answer(what: str) -> SnapshotError:
+    return SnapshotError(f"The sandbox gave {what}. Try again, or go on in a new sandbox.")
