@@ -144,7 +144,8 @@ def _by_value(saving: Saving, kind: type) -> Recipe:
     rest = [name for name in members if name not in first]
     recipe.steps += [(set_member, name, members[name]) for name in first] + generating
     recipe.steps += [(set_member, name, members[name]) for name in rest]
-    if rest and (names := [name for name in members if not _is_special(name)])[-len(rest) :] != rest:
+    names = [name for name in members if not _is_special(name)]
+    if rest and names[-len(rest) :] != rest:
         recipe.steps.append((order_members, *names))
     recipe.steps += annotation_steps(kind) + compiling
     if members.get("_is_protocol"):

@@ -12,7 +12,7 @@ import types
 from typing import Any, NamedTuple
 
 from fabric_kernel.agent.state.bindings import declared_global
-from fabric_kernel.agent.state.context import Saving, silenced
+from fabric_kernel.agent.state.context import Loading, Saving, silenced
 from fabric_kernel.agent.state.kinds import references
 from fabric_kernel.agent.state.kinds.code import nested_code
 from fabric_kernel.agent.state.process.aspect import Aspect
@@ -48,6 +48,7 @@ class _Source(NamedTuple):
 
 @functools.lru_cache(256)
 def _read(path: str, modified: int, size: int) -> _Source:
+    """`modified` and `size` tell the cache one version of a file from the next."""
     with tokenize.open(path) as file, silenced():
         text = file.read()
         code = set(nested_code(compile(text, path, "exec", dont_inherit=True)))
@@ -110,12 +111,20 @@ def _capture_module_data(saving: Saving) -> dict[str, Any]:
             saving.notice(
                 f"the module {module.__name__} was edited after its import; a move brings the edit in."
             )
+            definitions = []  # The target's are not these.
         for name, value in _changeable(saving, module, source.rebound).items():
             data[f"{module.__name__}.{name}"] = (module, name, value)
         for owner in filter(references.name_of, definitions):
             for name, value in _changeable(saving, owner, source.assigned).items():
                 data[f"{module.__name__}.{owner.__qualname__}.{name}"] = (owner, name, value)
     return data
+
+
+def _apply_module_data(loading: Loading, part: tuple[str, Any]) -> None:
+    owner, name, value = part[1]
+    # A function that was reloaded since the snapshot may have other parameters.
+    if name not in ("__defaults__", "__kwdefaults__") or len(getattr(owner, name) or ()) == len(value):
+        setattr(owner, name, value)
 
 
 def _is_stale(module: Any, definitions: list[Any], on_disk: set[types.CodeType]) -> bool:
@@ -127,7 +136,7 @@ ASPECTS = [
     Aspect(
         "module data",
         _capture_module_data,
-        lambda loading, part: setattr(*part[1]),
+        _apply_module_data,
         in_parts=True,
         loss="{part} is as its import leaves it, as {reason}.",
     ),
