@@ -51,6 +51,11 @@ class Store:
         doubtful = [chunk for chunk, place in places.items() if place.fingerprint == UNVERIFIED]
         return found and (not doubtful or len(self.source().reliable(doubtful)) == len(doubtful))
 
+    def hold(self, chunks: Iterable[str]) -> None:
+        """Keep these from collection until a manifest refers to them."""
+        with self._index.transaction():
+            self._index.claims.claim(chunks)
+
     def sizes(self, chunks: Iterable[str]) -> dict[str, int]:
         """The size of each of these that the store has."""
         return {chunk: place.size for chunk, place in self._index.locate(chunks).items()}
