@@ -66,7 +66,9 @@ async def handoff(
         await use(supervisor, target)
         return Moved()
     source = await supervisor.ready()
-    details = supervisor.autosaver.details(supervisor.history.present.cell)
+    homing = supervisor.autosaver.homing
+    homing.resume()  # What only the source holds is lost with it.
+    details = homing.details(supervisor.history.present.cell)
     if target == HOST:
         assert supervisor.host
         check_trust(source.untrusted, "host", trust)
@@ -80,7 +82,7 @@ async def handoff(
     step = supervisor.history.present
     step.snapshot_id, step.blank, step.trusted = taken.manifest.id, False, trust
     await supervisor.switch(box, None, keep_old=keep_old)
-    supervisor.in_background(supervisor.autosaver.prune())
+    supervisor.in_background(homing.prune())
     return moved
 
 
@@ -134,10 +136,12 @@ async def restore(
 async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> tuple[Step, Moved, Manifest]:
     """Returns the step that is now the present, what was loaded, and the snapshot of what was undone."""
     place = await supervisor.ready()
-    step = _step_to_go_to(supervisor, to_cell)
+    supervisor.autosaver.allowance.refill()  # One `undo` makes another likely.
+    _step_to_go_to(supervisor, to_cell)
     before = (
         await take_snapshot(supervisor.site, place, files=False, name="before-undo", kind="safety")
     ).manifest
+    step = _step_to_go_to(supervisor, to_cell)  # Again, since an old save may have been dropped meanwhile.
     try:
         moved = await recovery.load_step(supervisor, step, place, trust=trust)
     except asyncio.CancelledError:
@@ -147,8 +151,7 @@ async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> t
         supervisor.saved_as(before)  # If the kernel died, recovery goes back to this.
         raise
     for dropped in supervisor.history.rewind(step):
-        if dropped.held:
-            await place.release(dropped.held)
+        supervisor.autosaver.forget(dropped)
     supervisor.replaced(None)
     if step.blank and supervisor.box:
         supervisor.frontend.kernel_changed()

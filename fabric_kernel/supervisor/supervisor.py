@@ -123,8 +123,7 @@ class Supervisor:
     def code_begins(self) -> None:
         """The user's code is about to run in this turn, so `undo` can come back to here."""
         if self._ran_code:
-            self.history.present.held = self.history.present.snapshot_id = None
-            self.history.present.blank = False
+            self.autosaver.forget(self.history.present)
         else:
             self.history.push(Step(self.cell))
         self._ran_code = True
@@ -205,6 +204,7 @@ class Supervisor:
         return old
 
     async def welcome(self, box: Box) -> None:
+        self.autosaver.is_warm = False
         for greet in self.on_new_kernel:
             await greet(box)
 

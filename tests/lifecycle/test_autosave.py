@@ -1,11 +1,14 @@
 """Autosave, undo, and what a crash goes back to."""
 
+import contextlib
 import os
 import signal
 import time
+import types
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers import Machine
+from fabric_kernel.supervisor import allowance
 from fabric_kernel.testing.faults import SEGFAULT
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from fabric_kernel.testing.machines import open_provider
@@ -22,7 +25,8 @@ def test_undo_crashes_and_a_restart_go_back_only_to_the_last_autosave(folder):
         notebook.fabric("undo")
         assert notebook.value("rows, 'extra' in globals()") == "([1], False)"
 
-        for cell in [notebook.send(f"rows.append({n}); os.system('sleep 0.3')") for n in (3, 4)]:
+        slow = "class Slow:\n    def __reduce__(self): __import__('time').sleep(2)\nslow = Slow()"
+        for cell in [notebook.send(code) for code in (slow, "rows.append(3); del slow")]:
             notebook.finish(cell)
         assert "Undo can go back to the state after cell" in notebook.error("%fabric undo")
         notebook.fabric(f"undo --to {first}")
@@ -135,11 +139,46 @@ def test_an_undo_in_the_queue_finds_its_state_saved(folder):
         assert [each.value for each in outcomes if each.value] == ["2", "2", "1"]
 
 
-def test_a_program_that_never_pauses_can_undo_in_a_short_run(folder):
+def test_a_program_that_never_pauses_can_undo_late_in_a_session(folder):
     with Notebook(folder, "subprocess") as notebook:
+        for number in range(40):
+            notebook.run(f"x = {number}")
 
         def undoes():  # On a busy machine a quick save may run out of time.
-            return [notebook.attempt(cell).error for cell in ("x = 1", "x = 2", "%fabric undo")] == [None] * 3
+            cells = ("import time; time.sleep(0.25); x = 1", "x = 2", "%fabric undo")
+            return [notebook.attempt(cell).error for cell in cells] == [None] * 3
 
         until(undoes)
         assert notebook.value("x") == "1"
+
+
+def test_the_allowance_serves_a_short_run_and_slows_a_long_one_by_a_few_percent(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(allowance, "time", clock)
+    budget = allowance.Allowance()
+
+    def is_saved(cell=0.007, save=0.005):
+        clock.now += cell
+        if remains := budget.remains():
+            with budget.spending():
+                clock.now += save
+        return remains
+
+    run = [is_saved() for _ in range(2000)]
+    assert all(run[:10]) and any(run[-40:]) and clock.now < 1.04 * 2000 * 0.007
+    assert is_saved(cell=3600, save=30) and is_saved(cell=1), "a long save leaves no long debt"
+
+
+def test_the_sandbox_lets_go_of_split_cells_and_of_what_was_undone(folder, fabric_home):
+    def megabytes_held():
+        with contextlib.suppress(FileNotFoundError):
+            return sum(pack.stat().st_size for pack in fabric_home.glob("**/private/chunks/*.pack")) // 10**6
+
+    new = "noise = __import__('os').urandom(2_000_000)"
+    with Notebook(folder, "subprocess") as notebook:
+        for _ in range(3):
+            run_and_await_autosave(notebook, f"{new}\n%fabric status\n{new}")
+            run_and_await_autosave(notebook, new)
+            notebook.fabric("undo")
+        run_and_await_autosave(notebook, new)
+        until(lambda: megabytes_held() == 4)  # The last two states.
