@@ -138,6 +138,12 @@ def test_snapshots_from_first_to_last(notebook):
     assert notebook.fabric("restore copy --trust")["carried"] == ["name", "rows"]
 
 
+def test_a_snapshot_of_files_alone_leaves_the_variables_and_says_so(notebook):
+    notebook.run("stays = 1\n%fabric snapshot full\n%fabric export full files.json --format fabric-json")
+    shown = notebook.run("stays = 2\n%fabric import files.json bare\n%fabric restore bare").shown
+    assert "unchanged" in shown and notebook.value("stays") == "2"
+
+
 def test_a_restore_that_crashes_leaves_the_state_as_it_was(notebook):
     bomb = "import os\nclass Bomb:\n    def __reduce__(self): return os._exit, (9,)\nbomb = Bomb()"
     notebook.run(f"{bomb}\nopen('state.txt', 'w').write('old')\n%fabric snapshot bomb")
