@@ -28,6 +28,14 @@ def register_reducer(kind: type, function: Callable[[Any], Any]) -> None:
     user_reducers[kind] = function
 
 
+def flat_config(shell: Any) -> dict[str, Any]:
+    """IPython's configuration by the names that `%config` takes."""
+    sections = {name: section for name, section in shell.config.items() if isinstance(section, dict)}
+    return {
+        f"{name}.{trait}": value for name, section in sections.items() for trait, value in section.items()
+    }
+
+
 class Session:
     """One shell's past."""
 
@@ -46,6 +54,7 @@ class Session:
         self.first_filters = list(warnings.filters)
         self.first_loggers = set(logging.root.manager.loggerDict)
         self.first_extensions = set(shell.extension_manager.loaded)
+        self.first_config = flat_config(shell)
         self.first_hidden = set(shell.user_ns_hidden)
         self._caches: dict[Any, Any] = {}
         self._running: list[str] = []
@@ -110,6 +119,7 @@ class Session:
         self.first_extensions = {
             name for name in self.first_extensions if f"{name.rpartition('.')[2]}')" not in said
         }
+        self.first_config = {name: value for name, value in self.first_config.items() if name not in said}
         if "warnings." in said:
             self.first_filters = []
 

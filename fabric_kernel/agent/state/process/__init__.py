@@ -39,6 +39,7 @@ AFTER_VARIABLES = [
     *libraries.ASPECTS,
 ]
 BY_NAME = {aspect.name: aspect for aspect in BEFORE_VARIABLES + AFTER_VARIABLES}
+_LASTING = ("extension", "patch", "hook", "%config", "signal handler")
 
 
 def _capture(saving: Saving, aspects: list[Aspect]) -> dict[str, Any]:
@@ -97,6 +98,6 @@ def undo_later_changes(loading: Loading, keys: set[str]) -> None:
     session = loading.session
     # Capturing stores nothing.
     present = Saving(session, cast(Store, None), variables_of(session), whole=True)
-    lasting = _capture(present, [BY_NAME[name] for name in ("extension", "patch", "hook")])
+    lasting = _capture(present, [BY_NAME[name] for name in _LASTING])
     if later := [label(key) for key in lasting if key not in keys]:
         loading.notice(f"still in effect, though newer than the snapshot: {', '.join(later)}.")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import importlib
 import os
+import signal
 import sys
 import warnings
 from typing import Any
 
 from fabric_kernel.agent.state.context import Loading, Saving
 from fabric_kernel.agent.state.kinds.csv_files import describe_dialect
+from fabric_kernel.agent.state.kinds.functions import is_from_notebook
 from fabric_kernel.agent.state.process.aspect import Aspect
 
 # For each setting, its module, its getter and its setter.
@@ -39,7 +41,7 @@ def _apply_simple(loading: Loading, values: dict[str, Any]) -> None:
 
 def _capture_decimal(saving: Saving) -> tuple[Any, ...]:
     context = sys.modules["decimal"].getcontext()
-    traps = " ".join(signal.__name__ for signal, is_set in context.traps.items() if is_set)
+    traps = " ".join(trap.__name__ for trap, is_set in context.traps.items() if is_set)
     return traps, *(getattr(context, name) for name in DECIMAL_SETTINGS)
 
 
@@ -49,8 +51,8 @@ def _apply_decimal(loading: Loading, saved: tuple[Any, ...]) -> None:
     context = decimal.getcontext()
     for name, value in zip(DECIMAL_SETTINGS, saved[1:], strict=True):
         setattr(context, name, value)
-    for signal in list(context.traps):
-        context.traps[signal] = signal.__name__ in saved[0].split()
+    for trap in list(context.traps):
+        context.traps[trap] = trap.__name__ in saved[0].split()
 
 
 def _added_filters(first: list[Any]) -> list[Any]:
@@ -107,6 +109,16 @@ def _capture_umask(saving: Saving) -> int | None:
     return mask
 
 
+def _capture_handlers(saving: Saving) -> dict[str, Any]:
+    """By name, since numbers differ between systems. ipykernel sets SIGINT's anew for each cell."""
+    handlers = {each.name: signal.getsignal(each) for each in signal.Signals if each != signal.SIGINT}
+    return {name: handler for name, handler in handlers.items() if is_from_notebook(saving, handler)}
+
+
+def _apply_handler(loading: Loading, part: tuple[str, Any]) -> None:
+    signal.signal(signal.Signals[part[0]], part[1])
+
+
 def _capture_conversions(saving: Saving) -> list[dict[Any, Any]]:
     sqlite3 = sys.modules["sqlite3"]
     return [
@@ -141,6 +153,7 @@ ASPECTS = [
     Aspect("locale", _capture_locale, _apply_locale, "locale"),
     Aspect("CSV dialect", _capture_dialects, _apply_dialect, "csv", in_parts=True),
     Aspect("umask", _capture_umask, lambda loading, mask: mask is None or os.umask(mask)),
+    Aspect("signal handler", _capture_handlers, _apply_handler, in_parts=True),
     Aspect("SQLite's adapters and converters", _capture_conversions, _apply_conversions, "sqlite3"),
     Aspect("random state", _capture_random, _apply_random, "random"),
 ]

@@ -12,6 +12,8 @@ from fabric_kernel.agent.state.kinds.functions import is_from_notebook
 from fabric_kernel.agent.state.kinds.widgets import live_widgets
 from fabric_kernel.agent.state.namespace import RECENT_OUTPUTS, is_history
 from fabric_kernel.agent.state.process.aspect import Aspect
+from fabric_kernel.agent.state.recipes import ATOMS
+from fabric_kernel.agent.state.tracking import flat_config
 
 TRANSFORMERS = ("input_transformers_cleanup", "input_transformers_post", "ast_transformers")
 RELOADER_SETTINGS = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
@@ -120,6 +122,24 @@ def _apply_hook(loading: Loading, part: tuple[str, Any]) -> None:
         chain[:] = [each for each in chain if not _is_notebooks_own(loading, each)] + arguments[1]
 
 
+def _capture_config(saving: Saving) -> dict[str, Any]:
+    first = saving.session.first_config
+    # Each `%config` copies the earlier values, and not all of them can be compared.
+    return {
+        name: value
+        for name, value in flat_config(saving.shell).items()
+        if name not in first or (type(value) in ATOMS and value != first[name])
+    }
+
+
+def _apply_config(loading: Loading, part: tuple[str, Any]) -> None:
+    section, _, trait = part[0].partition(".")
+    change = type(loading.shell.config)({section: {trait: part[1]}})
+    for configurable in set(loading.shell.configurables):
+        if hasattr(configurable, "update_config"):
+            configurable.update_config(change)
+
+
 def _reloader(shell: Any) -> Any:
     return getattr(dict.get(shell.magics_manager.registry, "AutoreloadMagics"), "_reloader", None)
 
@@ -165,6 +185,7 @@ ASPECTS = [
         "Out", _capture_outputs, _apply_output, in_parts=True, loss="Out[{part}] was left out, as {reason}."
     ),
     Aspect("hook", _capture_hooks, _apply_hook, in_parts=True),
+    Aspect("%config", _capture_config, _apply_config, in_parts=True),
     Aspect("shell settings", _capture_settings, _apply_settings),
     # Those that are on the page but in no variable, as `interact` leaves them. Loading opens them.
     Aspect("widget", lambda saving: dict(live_widgets()), lambda loading, part: None, in_parts=True),
