@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from tests.support.network import refuse_outside_connections
+from tests.support.sshd import Sshd
 
 refuse_outside_connections()
 # Installers are other programs, which that hook does not hold.
@@ -44,6 +45,12 @@ def folder(tmp_path):
     path = tmp_path / "project"
     path.mkdir()
     return path
+
+
+@pytest.fixture(scope="module")
+def host():
+    with Sshd() as host:
+        yield host
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ _AGENT_SECONDS = 10.0
 
 
 def stays_running(record: Record) -> str:
-    name = record.target.name or record.id
+    name = record.target.name or record.target.pod or record.id
     return (
         f"The machine '{name}' on {record.target.label} is yours: Fabric leaves it running when it is done."
     )

@@ -3,11 +3,8 @@
 import json
 import re
 
-import pytest
-
 from tests.support.needs import need_program
 from tests.support.notebook import WAIT, Notebook, until
-from tests.support.sshd import Sshd
 
 DOUBLE = "def double(x):\n    y = x * 2\n    return y"
 CLIENT = {"clientID": "test", "adapterID": "test", "pathFormat": "path", "linesStartAt1": True}
@@ -86,12 +83,6 @@ class Watched(Notebook):
         while not wanted(message := self.client.get_iopub_msg(timeout=WAIT)):
             self._outputs.setdefault(message["parent_header"].get("msg_id"), []).append(message)
         return message
-
-
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
 
 
 def session(notebook):

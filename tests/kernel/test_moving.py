@@ -2,17 +2,9 @@
 
 import json
 
-import pytest
-
 from tests.support.needs import need_program
 from tests.support.notebook import WAIT, Notebook, until
 from tests.support.sshd import Sshd, make_key
-
-
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
 
 
 def test_a_notebook_goes_on_at_an_ssh_host(folder, host):

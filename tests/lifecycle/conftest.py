@@ -3,7 +3,6 @@ import pytest
 from fabric_kernel.sandbox.records import all_records
 from fabric_kernel.testing.kernels import OFF_THE_INDEX
 from tests.support.proxy import Proxy
-from tests.support.sshd import Sshd
 from tests.support.standins.e2b import E2BStandIn
 
 
@@ -19,12 +18,6 @@ def keep_nothing(fabric_home):
     yield
     for record in all_records():
         record.update(kept=False)
-
-
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
 
 
 @pytest.fixture

@@ -9,17 +9,10 @@ import pytest
 
 from tests.support.notebook import Notebook
 from tests.support.pythons import THIS_VERSION, VERSION_WITH_LIBRARIES, need_python
-from tests.support.sshd import Sshd
 from tests.support.state_cases import all_cases
 
 EVERY = 1 if os.environ.get("FABRIC_ALL_CASES") == "1" else 6
 CASES = [case for case in all_cases() if not {"torch", "ipywidgets"} & set(case["needs"])]
-
-
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
 
 
 @pytest.mark.parametrize("case", CASES[:36:EVERY] + CASES[36:] * (EVERY == 1), ids=lambda case: case["name"])

@@ -1,13 +1,6 @@
 import pytest
 
 from fabric_kernel.testing import ProviderContract
-from tests.support.sshd import Sshd
-
-
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
 
 
 class TestSsh(ProviderContract):

@@ -39,12 +39,6 @@ while data := far.recv(65536):
 """
 
 
-@pytest.fixture(scope="module")
-def host():
-    with Sshd() as host:
-        yield host
-
-
 @pytest.fixture
 def proxy(host):
     with Proxy(host.port) as proxy:
