@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TypeVar, cast
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MAX_NAMED = 200
-_SMALL_BATCH = 4 << 20
+_SMALL_BATCH = 1 << 20
+_ASKED_AT_ONCE = 2000
 
 
 class _Reader:
@@ -125,20 +127,11 @@ class _Capture(Archivist):
     def capture(self, tree: Tree) -> CapturedFiles:
         workspace, rules = self.workspace, self.workspace.rules()
         stamps, problems = self._choose()
-        remembered = memory.recall(workspace.root, "chunks")
-        unchanged = {
-            path: known[1]
-            for path, known in remembered.items()
-            if path in stamps and tuple(known[0]) == stamps[path]
-        }
-        if not self.store.has(chunk for chunks in unchanged.values() for chunk in chunks):
-            present = self.store.sizes({chunk for chunks in unchanged.values() for chunk in chunks})
-            unchanged = {path: chunks for path, chunks in unchanged.items() if present.keys() >= set(chunks)}
-            if not self.store.has(present):
-                unchanged = {}
-        entries, facts = [], {}
+        unchanged, remembered = self._unchanged(stamps)
+        entries = []
         with self.writing() as writer:
-            for path, stamp in sorted(stamps.items()):
+            for path in sorted(stamps):
+                stamp = stamps[path]
                 try:
                     if path in unchanged:
                         entry = FileEntry(
@@ -148,7 +141,7 @@ class _Capture(Archivist):
                         problems[path] = PRIVATE_KEY
                         continue
                     else:
-                        entry, stamp = self.entry(tree, writer, path, stamp)
+                        entry, stamps[path] = self.entry(tree, writer, path, stamp)
                 except FileNotFoundError:
                     continue
                 except OSError as error:
@@ -160,12 +153,31 @@ class _Capture(Archivist):
                         problems[path] = OUTWARD
                         continue
                 entries.append(entry)
-                if stamp.is_file and stamp.size == entry.size:
-                    facts[path] = stamp, entry.chunks
-        if not len(facts) == len(unchanged) == len(remembered):
-            memory.remember(workspace.root, "chunks", facts)
+        whole = [entry for entry in entries if entry.kind == "file" and entry.size == stamps[entry.path].size]
+        if not len(whole) == len(unchanged) == remembered:
+            memory.remember(workspace.root, "chunks", {e.path: (stamps[e.path], e.chunks) for e in whole})
         workspace.authorship.save()
         return CapturedFiles(entries, skipped(problems), writer.bytes_new)
+
+    def _unchanged(self, stamps: dict[str, Stamp]) -> tuple[dict[str, list[str]], int]:
+        """The chunks of the files that need not be read again, and how many files were remembered."""
+        remembered = memory.recall(self.workspace.root, "chunks")
+        count, paths, unchanged = len(remembered), iter(stamps), {}
+        # In batches, each let go before the next: a record takes ten times the memory of its chunk's name.
+        while batch := list(itertools.islice(paths, _ASKED_AT_ONCE)):
+            known = {path: remembered.pop(path) for path in batch if path in remembered}
+            same = {path: chunks for path, (stamp, chunks) in known.items() if tuple(stamp) == stamps[path]}
+            unchanged |= self._still_stored(same)
+        return unchanged, count
+
+    def _still_stored(self, files: dict[str, list[str]]) -> dict[str, list[str]]:
+        wanted = {chunk for chunks in files.values() for chunk in chunks}
+        if self.store.has(wanted):
+            return files
+        present = self.store.sizes(wanted).keys()
+        if not self.store.has(present):
+            return {}
+        return {path: chunks for path, chunks in files.items() if present >= set(chunks)}
 
     def _choose(self) -> tuple[dict[str, Stamp], dict[str, str]]:
         workspace, rules = self.workspace, self.workspace.rules()
