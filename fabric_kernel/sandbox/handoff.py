@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from typing import Any, NamedTuple
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import KernelDiedError, SandboxError, SandboxTimeoutError
+from fabric_kernel.errors import FabricError, KernelDiedError, SandboxError, SandboxTimeoutError
 from fabric_kernel.reporting import format_bytes
 from fabric_kernel.sandbox import ending, starting
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.place import Place
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.sandbox.tasks import together
+from fabric_kernel.sandbox.tasks import cancel, together
 from fabric_kernel.sandbox.transfer import Moved, Taken, check_trust, deliver, take_snapshot
 
 
@@ -29,16 +31,20 @@ async def hand_off(
     starting.check_target(site, target)
     await source.level()
     made: list[Box] = []
+    importing: list[asyncio.Task[None]] = []
+    is_saved = asyncio.Event()
     # Elsewhere these may have to be installed first.
     libraries = await source.operate("state.ahead:libraries") if source.label == target.label else []
 
     async def start() -> None:
         made.append(await starting.create(site, target))
         if libraries and isinstance(libraries, list):
-            await made[0].operate("state.ahead:import_libraries", names=libraries)
+            importing.append(asyncio.create_task(_import_ahead(made[0], libraries, is_saved)))
 
     async def capture() -> Taken:
-        taken = await take_snapshot(site, source, files=False, **{"kind": "safety", **details})
+        taken = await take_snapshot(
+            site, source, files=False, on_saved=is_saved.set, **{"kind": "safety", **details}
+        )
         if strict:
             refuse_losses(taken.manifest.variables or {})
         await source.level()  # Saving flushes open files.
@@ -51,11 +57,13 @@ async def hand_off(
         if catalog:
             await box.offer(catalog)
         moved = await _load(site, taken, box)
+        await asyncio.gather(*importing)
         if strict:
             refuse_losses(vars(moved))
         if box.workspace is not source.workspace:
             moved.notices.append(f"The files in {source.workspace.root} stay behind: the workspaces differ.")
     except BaseException:
+        await cancel(*importing)
         for box in made:
             await ending.discard(box)
         raise
@@ -72,6 +80,15 @@ def refuse_losses(report: dict[str, Any]) -> None:
         raise SandboxError(
             f"Nothing was moved, because these can't be: {reasons}{more}. Delete them, or leave out --strict."
         )
+
+
+async def _import_ahead(box: Box, libraries: list[Any], is_saved: asyncio.Event) -> None:
+    """The kernel takes the load after these, and the load meets any failure."""
+    with contextlib.suppress(FabricError):
+        await box.operate("state.ahead:import_libraries", names=libraries[:1])
+        # A save keeps the cores busy. The bookkeeping that follows it leaves all but one idle.
+        await is_saved.wait()
+        await box.operate("state.ahead:import_libraries", names=libraries)
 
 
 async def _catalog(site: Site, source: Place, target: Target) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -71,11 +72,19 @@ async def bring_home(site: Site, place: Place, saved: Saved, **details: Any) -> 
     return Taken(manifest, bytes_new)
 
 
-async def take_snapshot(site: Site, place: Place, *, files: bool = True, **details: Any) -> Taken:
+async def take_snapshot(
+    site: Site,
+    place: Place,
+    *,
+    files: bool = True,
+    on_saved: Callable[[], None] = lambda: None,
+    **details: Any,
+) -> Taken:
     """Variables, packages and files. Nothing at `place` changes."""
     site.reporter.progress("Saving variables")
     saved = await place.save()
     try:
+        on_saved()
         if not files:
             return await bring_home(site, place, saved, **details)
         await place.level()
