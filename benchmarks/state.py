@@ -18,6 +18,11 @@ frame = pd.DataFrame({name: rng.random(10_000_000) for name in "abc"})
 frame["when"] = pd.date_range("2025", periods=len(frame), freq="s")
 """
 CHANGE = "signal[:500_000] += 1; pixels[:2_800_000] += 1; frame.iloc[:100_000, :3] += 1"
+HANDOFF_CELLS = {
+    "the same, as the next cell": ("bubblewrap", 0),
+    "the same, as the next cell on subprocess": ("subprocess", 0),
+    "the same, as a cell 5 s later": ("bubblewrap", 5),
+}
 # The high-water mark is reset through clear_refs, which is Linux's.
 RESET_PEAK = "open('/proc/self/clear_refs', 'w').write('5')"
 MEMORY = "[int(line.split()[1]) * 1024 for line in open('/proc/self/status') if line[:5] == '{}'][0]"
@@ -43,6 +48,16 @@ def _by_fabric():
             moved = json.loads(notebook.run(f"{MAKE}\n%fabric handoff --new --json").stdout)
         assert moved["not_carried"] == [] and notebook.value("len(frame)") == "10000000"
     return first, second, moved["seconds"], extra, max(host + moving)
+
+
+def _handoff_cell(provider, pause):
+    """The wall time of a cell of its own, sent this long after the one that made the state."""
+    with scratch() as folder, Notebook(folder, provider) as notebook:
+        notebook.run(MAKE)
+        time.sleep(pause)
+        seconds = timed(lambda: notebook.run("%fabric handoff --new"))
+        assert notebook.value("len(signal), len(pixels), len(frame)") == "(50000000, 280000000, 10000000)"
+    return seconds
 
 
 def _by_dill():
@@ -81,10 +96,17 @@ def rows():
         ("500,000 dicts", "rows = [{'n': n} for n in range(500_000)]"),
     ):
         yield Row(f"a cell's wait for an autosave of {what}", "the limit", _giving_way(make), 0.02, 1)
-    results = [(*_by_fabric(), *_by_dill()) for _ in range(ROUNDS)]
-    first, second, handoff, extra, host, dump, move = map(statistics.median, zip(*results, strict=True))
+    results = [
+        (*_by_fabric(), *_by_dill(), *(_handoff_cell(*how) for how in HANDOFF_CELLS.values()))
+        for _ in range(ROUNDS)
+    ]
+    first, second, handoff, extra, host, dump, move, *cells = map(
+        statistics.median, zip(*results, strict=True)
+    )
     yield Row("first snapshot of 1 GB", "dill.dump_module", first, dump, 0.5)
     yield Row("next snapshot, 1% changed", "dill.dump_module", second, dump, 0.1)
     yield Row("local handoff of 1 GB", "dill dump, new kernel, load", handoff, move, 0.7)
+    for what, seconds in zip(HANDOFF_CELLS, cells, strict=True):
+        yield Row(what, "dill dump, new kernel, load", seconds, move, 0.7)
     yield Row("extra memory in the sandbox", "the state", extra, GB, 0.1, "B")
     yield Row("the host's memory meanwhile", "the limit", host, 200e6, 1, "B")
