@@ -16,8 +16,8 @@ from fabric_kernel.agent.files.tree import Tree
 from fabric_kernel.agent.files.witness import FOLDERS_FILE, TESTIMONY_FILE
 from fabric_kernel.workspace.authorship import Authorship
 
-# A cell that follows a change of folders waits some 10 µs for each.
-_MAX_FOLDERS = 1000
+# A cell that follows a change of folders waits some 20 µs for each.
+_MAX_FOLDERS = 500
 _MAX_TESTIMONY = 16 << 20
 # Cells set things up as they begin, and store results as they end. People save at any time.
 _MARGIN = 10**9

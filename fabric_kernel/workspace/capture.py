@@ -162,8 +162,9 @@ class _Capture(Archivist):
     def _unchanged(self, stamps: dict[str, Stamp]) -> tuple[dict[str, list[str]], int]:
         """The chunks of the files that need not be read again, and how many files were remembered."""
         remembered = memory.recall(self.workspace.root, "chunks")
-        count, paths, unchanged = len(remembered), iter(stamps), {}
-        # In batches, each let go before the next: a record takes ten times the memory of its chunk's name.
+        count, paths = len(remembered), iter(stamps)
+        unchanged: dict[str, list[str]] = {}
+        # In batches, so that the records and the store's answers are not all in memory at once.
         while batch := list(itertools.islice(paths, _ASKED_AT_ONCE)):
             known = {path: remembered.pop(path) for path in batch if path in remembered}
             same = {path: chunks for path, (stamp, chunks) in known.items() if tuple(stamp) == stamps[path]}
