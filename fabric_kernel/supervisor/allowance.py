@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-_SHARE_OF_TIME = 0.03
+_SHARE_OF_TIME = 0.02
 _MOST = 0.05
 
 

@@ -165,7 +165,7 @@ def test_the_allowance_serves_a_short_run_and_slows_a_long_one_by_a_few_percent(
         return remains
 
     run = [is_saved() for _ in range(2000)]
-    assert all(run[:10]) and any(run[-40:]) and clock.now < 1.04 * 2000 * 0.007
+    assert all(run[:10]) and any(run[-50:]) and clock.now < 1.03 * 2000 * 0.007
     assert is_saved(cell=3600, save=30) and is_saved(cell=1), "a long save leaves no long debt"
 
 
