@@ -6,7 +6,7 @@ stdin, stdout and stderr, with words joined by NUL up to the stream's end; the r
 Every start waits for it, so it uses `_signal` and `_socket`: their wrappers would treble its own start.
 """
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import _socket
 import os
 import sys
