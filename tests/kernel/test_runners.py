@@ -85,8 +85,8 @@ def test_two_clients_share_a_kernel(folder):
         try:
             second.wait_for_ready(WAIT)
             asking = second.execute("name = input()\n%fabric handoff --new")
-            waiting = first.send("name")
             second.get_stdin_msg(timeout=WAIT)
+            waiting = first.send("name")
             second.input("Ada")
             assert second.get_shell_msg(timeout=WAIT)["parent_header"]["msg_id"] == asking
             outcome = first.finish(waiting)
