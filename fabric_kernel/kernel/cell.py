@@ -7,7 +7,7 @@ import contextlib
 import functools
 from typing import Any
 
-from fabric_kernel.commands.cells import Code, Piece, split_cell
+from fabric_kernel.commands.cells import Code, Line, Piece, split_cell
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
@@ -80,8 +80,10 @@ class Cell:
             console.publish("execute_input", announced, self.request.message.header)
         console.begin_cell(self.request, allow_stdin=self._allow_stdin, visible=not self.is_hidden)
         try:
-            async with self._supervisor.turn(number, queued=queued, save_first=save_first):
-                await self._run_pieces(split_cell(self.code), number)
+            pieces = split_cell(self.code)
+            has_code = not all(isinstance(piece, Line) for piece in pieces)
+            async with self._supervisor.turn(number, queued=queued, save_first=save_first, has_code=has_code):
+                await self._run_pieces(pieces, number)
         except FabricError as error:
             self._fail(type(error).__name__, str(error))
         except asyncio.CancelledError:

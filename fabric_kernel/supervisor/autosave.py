@@ -70,7 +70,7 @@ class Autosaver:
         self._timer = self._saving = None
 
     async def before_cell(self, *, queued: bool, save_first: bool) -> None:
-        """Give way, but first save what must be saved, or what the allowance covers."""
+        """Save what must be saved, or what the allowance covers. Then give way."""
         is_much = self._unsaved_seconds > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._costs[-1])
         patience = max(_PATIENCE, _SHARE_OF_A_CELL * self._last_seconds if self._timer else 0.0)
         try:
