@@ -160,15 +160,17 @@ class Inbound:
                     workspace.reporter.progress("Bringing files home", receiver.bytes, total)
 
             paths = {path: self._ledger.sandbox(path) for path in due}
-            with self._link.channel("files.pull", paths=paths, steady_only=not everything) as channel:
-                await receiver.receive(channel, note)
+            try:
+                with self._link.channel("files.pull", paths=paths, steady_only=not everything) as channel:
+                    await receiver.receive(channel, note)
+            finally:  # A pull that is cut short may have replaced files, of which no later one knows.
+                way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
+                workspace.notices.about(
+                    surprises & {*report.received, *report.deleted}, "A cell deleted or replaced ", way_back
+                )
             for path in due.keys() - answered:
                 settle(path)
         report.bytes += receiver.bytes
-        way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
-        workspace.notices.about(
-            surprises & {*report.received, *report.deleted}, "A cell deleted or replaced ", way_back
-        )
 
     def _arrived(
         self, rules: Rules, outcome: Outcome, before: Stamp | None, theirs: Stamp | None, report: SyncReport

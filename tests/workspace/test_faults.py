@@ -175,3 +175,21 @@ async def test_an_interrupted_transfer_leaves_the_old_file_and_goes_on_later(ben
     await bench.until(lambda: bench.box.read() == {"a": "old"})
     await bench.copy.before_cell()
     assert sending.cancelled() and bench.box.read() == bench.host.read()
+
+
+async def test_a_pull_that_is_cut_short_still_names_what_it_deleted(bench, service):
+    bench.host.write({"a": "mine"})
+    await bench.open().start()
+    await bench.copy.level()
+    pull = service.pull
+
+    async def pull_without_end(channel, **arguments):
+        del service.pull
+        await pull(channel, **arguments)
+        await asyncio.Future()
+
+    service.pull = pull_without_end
+    (bench.box / "a").unlink()
+    await bench.until(lambda: not bench.host.read())
+    await bench.copy.level()
+    assert bench.user.said("deleted or replaced a.", "%fabric restore") == 1
