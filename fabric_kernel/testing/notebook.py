@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
@@ -86,12 +89,27 @@ class Notebook:
         )
         self._outputs: dict[str, list[Json]] = {}
         self._replies: dict[str, Json] = {}
+        self._ports = contextlib.ExitStack()
 
     def launch(self) -> None:
         """Start the kernel without waiting for it."""
+        if sys.platform == "linux" and "kernel_provisioner" not in self.manager.kernel_spec.metadata:
+            self._reserve_ports()
         self.manager.start_kernel(cwd=str(self.folder), env=self._env)
         self.client = self.manager.client()
         self.client.start_channels()
+
+    def _reserve_ports(self) -> None:
+        """Jupyter picks free ports and lets go of them, so another process may get one before the kernel.
+
+        Linux hands out no port that is bound, but lets the kernel listen on one that is bound like this.
+        """
+        self.manager.cache_ports = False
+        for name in port_names:
+            holder = self._ports.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((self.manager.ip, 0))
+            setattr(self.manager, name, holder.getsockname()[1])
 
     def __enter__(self) -> Notebook:
         self.launch()
@@ -102,9 +120,10 @@ class Notebook:
         self.close()
 
     def close(self) -> None:
-        self.client.stop_channels()
-        if self.manager.has_kernel:
-            self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        with self._ports:
+            self.client.stop_channels()
+            if self.manager.has_kernel:
+                self.manager.shutdown_kernel(now=not self.manager.is_alive())
 
     @property
     def process(self) -> psutil.Process:
@@ -112,6 +131,8 @@ class Notebook:
 
     def restart(self) -> None:
         self.manager.restart_kernel()
+        # The first wait takes the old kernel's last messages for a sign that IOPub is connected again.
+        self.client.wait_for_ready(WAIT)
         self.client.wait_for_ready(WAIT)
 
     def send(self, code: str, **options: Any) -> str:
