@@ -1,5 +1,6 @@
 """Commands, code and files in one sandbox, through the blocking class."""
 
+import asyncio
 import base64
 import inspect
 import os
@@ -12,9 +13,11 @@ import pytest
 
 from fabric_kernel import AsyncSandbox, FabricError, Sandbox
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxTimeoutError, UsageError
+from fabric_kernel.sandbox.api import running
 from fabric_kernel.sandbox.shell import KeptOutput
 from fabric_kernel.testing.faults import SEGFAULT
 from tests.support.needs import need_program
+from tests.support.notebook import WAIT, until
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +56,8 @@ def test_a_server_stays_and_a_timeout_kills_the_whole_tree(box):
     with pytest.raises(SandboxTimeoutError, match="timed out") as raised:
         box.exec("(setsid sleep 7002 &); trap '' TERM; sleep 7002", timeout=0.5)
     assert isinstance(raised.value, TimeoutError) and isinstance(raised.value, FabricError)
-    assert sleepers(box, 7001) and not sleepers(box, 7002)
+    until(lambda: not sleepers(box, 7002))
+    assert sleepers(box, 7001)
 
 
 def test_callbacks_stream_in_the_callers_thread_and_may_use_the_sandbox(box):
@@ -196,10 +200,18 @@ def test_host_paths_start_at_the_programs_folder(box, folder, monkeypatch):
 def test_the_sandbox_outlives_its_kernel(box, monkeypatch):
     with pytest.raises(KernelDiedError):
         box.run_code(SEGFAULT)
-    box.run_code("import signal, time; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); y = 1")
-    monkeypatch.setattr("fabric_kernel.sandbox.api.running._INTERRUPT_SECONDS", 1)
+    box.run_code("import signal, time; y = 1")
+    deaf, halt = threading.Event(), running._halt
+
+    async def halt_once_deaf(*arguments):
+        assert await asyncio.to_thread(deaf.wait, WAIT)
+        return await halt(*arguments)
+
+    monkeypatch.setattr(running, "_halt", halt_once_deaf)
+    monkeypatch.setattr(running, "_INTERRUPT_SECONDS", 1)
+    code = "signal.signal(signal.SIGINT, signal.SIG_IGN); print(flush=True); time.sleep(600)"
     with pytest.raises(SandboxTimeoutError, match="variables are lost"):
-        box.run_code("time.sleep(600)", timeout=0.2)
+        box.run_code(code, timeout=0.2, on_stdout=lambda _: deaf.set())
     assert box.run_code("y").error.name == "NameError"
 
 

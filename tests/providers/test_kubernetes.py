@@ -1,6 +1,7 @@
 """A real one-node cluster, which runs only while this file's tests do."""
 
 import asyncio
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -120,7 +121,8 @@ class TestKubernetes(Starter, ProviderContract):
         box = await start(image=None, pod="theirs")
         assert box.machine.persistent
         await box.provider.destroy(box.machine)
-        await box.sh("touch /tmp/go")
+        with contextlib.suppress(SandboxGoneError):  # It may end before `spawn` has looked at it.
+            await box.sh("touch /tmp/go")
         assert "OOMKilled: it ran out of memory" in await cause_of_end(box)
         with pytest.raises(NotFoundError, match="no pod default/absent"):
             await start(image=None, pod="absent")

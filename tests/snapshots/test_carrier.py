@@ -11,6 +11,7 @@ from fabric_kernel.agent.chunks.filling import fill
 from fabric_kernel.agent.chunks.hashing import address
 from fabric_kernel.agent.chunks.memory import available_memory
 from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, PackReader, PackWriter
+from fabric_kernel.agent.chunks.progress import VARIABLE
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.snapshots import Manifest, import_snapshot, staging
@@ -79,14 +80,20 @@ async def test_a_machine_keeps_chunks_for_its_next_sandbox(store, tmp_path):
         await third.run("assert text.endswith('499999')")
 
 
-async def test_a_load_that_crashes_or_hangs_names_the_variable(store, tmp_path):
+async def test_a_load_that_crashes_or_hangs_names_the_variable(store, tmp_path, monkeypatch):
+    async def patient_until_the_trap(channel, timeout):
+        lines.append(await next_line(channel, timeout if f"{VARIABLE}bad".encode() in lines else 60))
+        return lines[-1]
+
     trap = "import os, time\nclass Trap:\n    def __reduce__(self): return {}\nbad = Trap()"
     async with kernel(tmp_path, store, local=False) as box:
         await box.run("x = 41")
         good = await box.carrier.save()
         await box.run(trap.format("time.sleep, (600,)"))
-        with pytest.raises(SandboxTimeoutError, match="'bad' made no progress"):
-            await box.carrier.load(await box.carrier.save(), timeout=2)
+        lines, next_line = [], box.carrier._next_line
+        with monkeypatch.context() as patch, pytest.raises(SandboxTimeoutError, match="'bad' made no"):
+            patch.setattr(box.carrier, "_next_line", patient_until_the_trap)
+            await box.carrier.load(await box.carrier.save(), timeout=0.5)
         await box.run(trap.format("os._exit, (7,)"))
         with pytest.raises(KernelDiedError, match=r"'bad' failed.*code 7"):
             await box.carrier.load(await box.carrier.save(), timeout=60)

@@ -23,6 +23,7 @@ from fabric_kernel.providers import Machine, run_to_end
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import echo, new_request, open_provider
 from tests.support.network import live
+from tests.support.notebook import WAIT
 from tests.support.standins.service import KEY, PAGE_SIZE, UNKNOWN_IMAGE
 
 
@@ -150,7 +151,10 @@ class SdkContract(ProviderContract):
         await provider.attach(machine)
         assert await say(provider, machine, "echo again") == "again"
 
-    async def test_closing_ends_the_input_and_spares_the_background(self, service, provider, machine):
+    async def test_closing_ends_the_input_and_spares_the_background(
+        self, service, provider, machine, monkeypatch
+    ):
+        monkeypatch.setattr("fabric_kernel.providers.sdk.process.GRACE_SECONDS", WAIT)
         script = "mkfifo done; setsid sleep 600 >/dev/null 2>&1 </dev/null & cat; echo $! >done"
         process = await provider.spawn(machine, ["sh", "-c", script])
         assert await echo(process, b"ready\n") == b"ready\n"

@@ -16,9 +16,10 @@ MARK = "STANDIN_MACHINE"
 def processes_marked(name, value):
     """Live processes whose environment holds that value, daemons included."""
     found = []
-    for process in psutil.process_iter():
+    # `process_iter` remembers processes, and then refuses to signal a later one with the same id.
+    for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(name) == value and process.pid != os.getpid():
+            if (process := psutil.Process(pid)).environ().get(name) == value and pid != os.getpid():
                 found.append(process)
     return found
 
