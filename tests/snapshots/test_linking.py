@@ -156,8 +156,11 @@ def test_an_isolated_target_cannot_write_to_what_it_was_lent(folder, fabric_home
     if problem := open_provider(Target("bubblewrap"), folder).why_unusable():
         needs.missing(problem)
     with Notebook(folder, "bubblewrap") as notebook:
-        notebook.run("import os, glob; data = os.urandom(40 << 20); mark = hash(tuple(data[::9999]))")
-        notebook.run("%fabric handoff --new")
+        # In one cell, or an autosave might get part of the way and so decide which packs can be lent.
+        notebook.run(
+            "import os, glob; data = os.urandom(40 << 20); mark = hash(tuple(data[::9999]))\n"
+            "%fabric handoff --new"
+        )
         assert notebook.value("mark == hash(tuple(data[::9999]))") == "True"
         notebook.run("lent = glob.glob('/fabric/lent/*')")
         assert notebook.value("sum(map(os.path.getsize, lent)) > 40 << 20") == "True"
