@@ -15,7 +15,7 @@ from fabric_kernel.commands.running import unexpected
 from fabric_kernel.commands.spec import Call, Command
 from fabric_kernel.errors import FabricError, SandboxTimeoutError, UsageError
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _RUN_A_COMMAND = ("exec", "run", "shell")

@@ -17,7 +17,7 @@ from fabric_kernel.config.values import split_words
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import provider_names
 from fabric_kernel.sandbox.records import all_records
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 _LINE = re.compile(r"""(%%?)fabric[ \t]+(.*?)("[^"]*|'[^']*|[^\s"']*)""")
 

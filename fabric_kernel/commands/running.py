@@ -13,7 +13,7 @@ from fabric_kernel.commands.parsing import first_word, parse
 from fabric_kernel.commands.spec import Call, Command, Execute
 from fabric_kernel.commands.table import find_command
 from fabric_kernel.errors import FabricError
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 
 async def run_line(supervisor: Supervisor, line: Line | Burst, execute: Execute | None = None) -> None:

@@ -12,7 +12,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "command", "shell"]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""

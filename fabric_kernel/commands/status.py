@@ -12,7 +12,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import load_provider, provider_names
 from fabric_kernel.reporting import format_duration
 from fabric_kernel.sandbox.choosing import open_provider, why_unusable
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 
 async def describe(supervisor: Supervisor) -> dict[str, Any]:

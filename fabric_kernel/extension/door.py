@@ -23,8 +23,8 @@ from fabric_kernel.extension.screen import Screen
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.supervisor import Supervisor
 from fabric_kernel.supervisor.history import Step
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 # What takes longer, the sandbox's watchdog finishes.
 _EXIT_SECONDS = 2.0

@@ -18,7 +18,7 @@ from fabric_kernel.extension.bridge import Bridge
 from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.supervisor import Frontend
+from fabric_kernel.supervisor.frontend import Frontend
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _END_OF_INPUT = "\x04"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import os
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from fabric_kernel.config.folders import drop_from_import_path, find_root
 from fabric_kernel.kernel.console import Console
-from fabric_kernel.kernel.dispatch import Dispatcher
 from fabric_kernel.kernel.sockets import Sockets
+from fabric_kernel.sandbox import starting
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.supervisor import Supervisor
 
 # Jupyter sends SIGTERM 2.5 s after it has asked a kernel to stop. The watchdog finishes what takes longer.
 _CLOSE_SECONDS = 2.0
@@ -30,21 +29,28 @@ def main() -> None:
         sys.exit("Jupyter starts this kernel, with -f CONNECTION_FILE. Pick 'Fabric' in your notebook.")
     connection = json.loads(Path(arguments[flag + 1]).read_bytes())
     drop_from_import_path(find_root(Path.cwd()))
-    if sys.platform == "win32":
-        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
-    asyncio.run(_serve(connection))
-
-
-async def _serve(connection: dict[str, Any]) -> None:
     sockets = Sockets(connection)
     console = Console(sockets)
-    supervisor = Supervisor(Site.of_this_kernel(console), console)
+    site = Site.of_this_kernel(console)
+    launched = starting.launch_ahead(site)
+    if sys.platform == "win32":
+        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
+    asyncio.run(_serve(sockets, console, site, launched))
+
+
+async def _serve(sockets: Sockets, console: Console, site: Site, launched: starting.Launch | None) -> None:
+    # Imported here, where they no longer hold up the sandbox's launch.
+    from fabric_kernel.kernel.dispatch import Dispatcher
+    from fabric_kernel.supervisor.supervisor import Supervisor
+
+    supervisor = Supervisor(site, console)
     dispatcher = Dispatcher(console, supervisor)
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
-    supervisor.start_early()
-    await asyncio.sleep(0)  # The sandbox's first process starts while the sockets are made.
+    supervisor.start_early(launched)
     sockets.open(dispatcher.receive)
+    gc.freeze()
+    gc.enable()
     tasks = [asyncio.create_task(job) for job in (dispatcher.work(), _watch_parent(dispatcher.stopping))]
     await dispatcher.stopping.wait()
     tasks.append(asyncio.create_task(dispatcher.close()))

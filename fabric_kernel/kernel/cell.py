@@ -14,7 +14,7 @@ from fabric_kernel.kernel.sockets import Request
 from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode, now
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 
 class Cell:

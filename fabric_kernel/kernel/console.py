@@ -17,7 +17,7 @@ from fabric_kernel.kernel.sockets import Request, Sockets
 from fabric_kernel.reporting import printable
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.supervisor import Frontend
+from fabric_kernel.supervisor.frontend import Frontend
 
 _MAX_BACKLOG = 64 << 20
 _REMEMBERED_CELLS = 10_000

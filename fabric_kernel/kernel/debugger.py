@@ -12,7 +12,7 @@ from fabric_kernel.kernel.debug_session import CELL_FOLDER, DebugSession, Json, 
 from fabric_kernel.kernel.sockets import Request
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import Message, encode
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 _PATH_KEYS = frozenset({"path", "source", "sourcePath", "tmpFilePrefix"})
 _MAX_DEPTH = 8

@@ -17,7 +17,7 @@ from fabric_kernel.kernel.replies import empty_reply, kernel_info
 from fabric_kernel.kernel.sockets import Request
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.messages import encode, now
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 # What the sandbox's kernel answers. Like ipykernel, the host says only busy and idle to any other.
 _QUESTIONS = frozenset(

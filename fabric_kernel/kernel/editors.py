@@ -8,7 +8,7 @@ import re
 
 from fabric_kernel.kernel.cell import Cell
 from fabric_kernel.sandbox.box import Box
-from fabric_kernel.supervisor import Supervisor
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 _NOTEBOOK_PATH = re.compile(r"""__vsc_ipynb_file__\s*=\s*(r?"[^"\n]*"|r?'[^'\n]*')""")
 _MAX_SNIPPETS = 20

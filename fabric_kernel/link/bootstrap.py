@@ -36,6 +36,11 @@ class Destination:
     layer: str = "default"
     """On a remote provider: the name of this workspace's package layer, or "" for one of its own."""
 
+    def head_start(self, sandbox_id: str) -> str:
+        return (
+            bundle.head_start(sandbox_id, self.package, self.folders) if self.package and self.folders else ""
+        )
+
 
 class Connection:
     """A process that carries the link."""

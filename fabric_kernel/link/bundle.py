@@ -18,12 +18,14 @@ FIND_PYTHON = (
     f'echo "{NO_PYTHON}" >&2; exit 97'
 )
 
-RECEIVER = """
+_PRELUDE = """
 import sys
 if sys.version_info < (3, 10): sys.exit(97)
 import gc
 gc.disable()
 import importlib.util, json, os
+"""
+_UNPACK = """
 request = json.loads(sys.stdin.buffer.readline())
 package = request.get("package")
 if not package:
@@ -47,13 +49,20 @@ if not package:
             with open(path, "w", encoding="utf-8") as file: file.write(text)
         try: os.rename(draft, code)
         except OSError: shutil.rmtree(draft)
+"""
+_IMPORT = """
 spec = importlib.util.spec_from_file_location("fabric_kernel", os.path.join(package, "__init__.py"))
 sys.modules["fabric_kernel"] = module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
-from fabric_kernel.agent.connect import main
-main(request)
+from fabric_kernel.agent import connect
 """
+RECEIVER = f"{_PRELUDE}{_UNPACK}{_IMPORT}connect.main(request)"
 CODE_MISSING = 98
+
+
+def head_start(sandbox_id: str, package: str, folders: dict[str, str]) -> str:
+    """A program that starts a local sandbox's agent and kernel before the host has connected."""
+    return f"{_PRELUDE}package = {package!a}{_IMPORT}connect.start_early({sandbox_id!a}, {folders!a})"
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from fabric_kernel.config.home import home_folder, origin_of, write_atomically
 from fabric_kernel.config.target import Target
 from fabric_kernel.packages.host_python import choose_interpreter
 
-_ON_HOST_PYTHON = ("subprocess", "bubblewrap")
+ON_HOST_PYTHON = ("subprocess", "bubblewrap")
 
 
 class Layers:
@@ -40,7 +40,7 @@ class Layers:
     @property
     def on_host_python(self) -> bool:
         """Whether cells run on an interpreter of this computer."""
-        return self._target.provider in _ON_HOST_PYTHON
+        return self._target.provider in ON_HOST_PYTHON
 
     async def host_interpreter(self) -> tuple[str, list[Path]]:
         """The interpreter for cells, and what a sandbox must see of this computer for it to work."""

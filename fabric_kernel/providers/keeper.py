@@ -1,7 +1,8 @@
 """The first process of a local sandbox. It starts others on request, so they share its isolation.
 
-Run as a script, with a listening socket's descriptor as its argument. A request is three descriptors for
-stdin, stdout and stderr, with words joined by NUL up to the stream's end; the reply is the exit code.
+Run as a script, with a listening socket's descriptor, the sandbox's id, and Python source to run first.
+A request is three descriptors for stdin, stdout and stderr, with words joined by NUL up to the stream's
+end; the reply is the exit code.
 
 Every start waits for it, so it uses `_signal` and `_socket`: their wrappers would treble its own start.
 """
@@ -45,6 +46,20 @@ def _become(argv: list[bytes], descriptors: list[int]) -> None:
         os._exit(127)
 
 
+def _run_first(source: str, listener: _socket.socket) -> None:
+    """In a copy of this process, which spares it the start of another interpreter."""
+    if not (child := os.fork()):
+        try:
+            listener.close()
+            import site
+
+            site.main()
+            exec(source, {})
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+
 def main() -> None:
     listener = _socket.socket(fileno=int(sys.argv[1]))
     os.set_inheritable(listener.fileno(), False)
@@ -53,11 +68,14 @@ def main() -> None:
 
         # Daemons stay this process's descendants, so that ending the sandbox finds them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     os.write(1, b"ready\n")
     null = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
         os.dup2(null, standard)
+    os.close(null)
+    if source := sys.argv[3]:
+        _run_first(source, listener)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     while True:
         client = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
         if not os.fork():

@@ -50,6 +50,7 @@ def _expect_no_more_files(box: Box) -> None:
 
 async def discard_machine(claim: Claim) -> None:
     try:
+        await asyncio.sleep(0)  # A failed `launch_ahead` stops here until there is an event loop.
         with contextlib.suppress(FabricError, OSError):
             await claim.destroy()
     finally:

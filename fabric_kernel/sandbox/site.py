@@ -67,11 +67,15 @@ class Site:
 
     async def starting_target(self, options: Sequence[Pair] = ()) -> Target:
         """What `FABRIC_PROVIDER` or `.fabric` says, else the most isolated that needs no image."""
+        return await self._settle(self.starting_wish(options))
+
+    def starting_wish(self, options: Sequence[Pair] = ()) -> Target:
+        """The starting target, before any engine has been asked whether it can serve `local`."""
         project = self._reread()
         if target := project.starting_target(options):
-            return await self._settle(target)
-        if (project.file or options) and project.resolve("local", options).image:
-            return await self.resolve("local", options)
+            return target
+        if (project.file or options) and (target := project.resolve("local", options)).image:
+            return target
         if (problem := why_unusable("bubblewrap", self.root)) and not self._told_of_isolation:
             self._told_of_isolation = True
             self.reporter.notice(

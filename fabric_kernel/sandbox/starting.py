@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
+from typing import Any
 
 from fabric_kernel.config.folders import find_root
 from fabric_kernel.config.secrets import Secrets
@@ -21,6 +22,7 @@ from fabric_kernel.errors import (
 )
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.packages import Layers
+from fabric_kernel.packages.layers import ON_HOST_PYTHON
 from fabric_kernel.providers import Machine, Provider, Request
 from fabric_kernel.sandbox import ending
 from fabric_kernel.sandbox.box import Box
@@ -38,6 +40,8 @@ from fabric_kernel.workspace import Workspace
 
 _UNATTENDED_SECONDS = 120.0
 
+Launch = Coroutine[Any, Any, Box]
+
 
 def check_target(site: Site, target: Target) -> Provider:
     """Refuse what can be refused without asking anyone."""
@@ -50,7 +54,9 @@ def check_target(site: Site, target: Target) -> Provider:
 
 
 @contextlib.asynccontextmanager
-async def new_machine(site: Site, target: Target, *, needs_python: bool = True) -> AsyncIterator[Claim]:
+async def new_machine(
+    site: Site, target: Target, *, needs_python: bool = True, for_kernel: bool = False
+) -> AsyncIterator[Claim]:
     """A machine that is on record, and is destroyed again if the block fails."""
     provider = check_target(site, target)
     workspace = site.workspace(on_host=target.provider in ON_HOST)
@@ -71,7 +77,8 @@ async def new_machine(site: Site, target: Target, *, needs_python: bool = True) 
                 Destination(target.python or "", layer="" if is_scratch(workspace.root) else layers.name),
             )
         )
-        await claim.create(Request(record.id, mounts=mounts, needs_python=needs_python))
+        first = destination.head_start(record.id) if for_kernel and _is_plain(target) else ""
+        await claim.create(Request(record.id, mounts=mounts, needs_python=needs_python, head_start=first))
         record.update(destination=dataclasses.asdict(destination))
         yield claim
     except BaseException:
@@ -81,8 +88,21 @@ async def new_machine(site: Site, target: Target, *, needs_python: bool = True) 
 
 async def create(site: Site, target: Target) -> Box:
     """A new sandbox with the workspace and a running kernel. It ends with this process."""
-    async with new_machine(site, target) as claim:
+    async with new_machine(site, target, for_kernel=True) as claim:
         return await furnish(site, claim)
+
+
+def launch_ahead(site: Site) -> Launch | None:
+    """Before there is an event loop, `create` the starting sandbox as far as its first process.
+
+    A task must finish what it returns. With None, nothing has begun, and `create` can say what is wrong.
+    """
+    with contextlib.suppress(Exception):
+        target = site.starting_wish()
+        if target.provider in ON_HOST_PYTHON and _is_plain(target):
+            (launch := create(site, target)).send(None)
+            return launch
+    return None
 
 
 async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
@@ -90,8 +110,7 @@ async def furnish(site: Site, claim: Claim, *, kernel: bool = True) -> Box:
     box = _assemble(site, claim)
     target = box.target
     try:
-        is_plain = kernel and not (target.env or target.python or target.setup)
-        await box.link.open("for a kernel" if is_plain else "new")
+        await box.link.open("for a kernel" if kernel and _is_plain(target) else "new")
         if target.ttl:
             await box.end_at(box.record.ttl_ends)
         env, secret = environment_for(site, target)
@@ -203,6 +222,11 @@ def environment_for(site: Site, target: Target) -> tuple[dict[str, str], list[st
     secrets = Secrets(site.root)
     env = {each.name: secrets.require(each.name) if each.value is None else each.value for each in target.env}
     return env, [each.name for each in target.env if each.value is None]
+
+
+def _is_plain(target: Target) -> bool:
+    """Whether its kernel's interpreter can be started before the sandbox has been set up."""
+    return not (target.env or target.python or target.setup)
 
 
 async def _prepare_python(box: Box, *, kernel: bool) -> None:

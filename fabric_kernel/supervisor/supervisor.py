@@ -74,9 +74,10 @@ class Supervisor:
 
         return Forwards(self)
 
-    def start_early(self) -> None:
+    def start_early(self, launched: starting.Launch | None) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
-        self._starting = asyncio.create_task(self._start_if_local())
+        creating = launched and asyncio.create_task(launched)
+        self._starting = asyncio.create_task(self._start_if_local(creating))
 
     async def started(self) -> Box | None:
         """The current sandbox, once a start that is under way has ended. It starts none."""
@@ -241,17 +242,21 @@ class Supervisor:
         await asyncio.gather(*jobs, *self._background, return_exceptions=True)
         self.site.close()
 
-    async def _start_if_local(self) -> None:
+    async def _start_if_local(self, creating: Awaitable[Box] | None) -> None:
         with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
-            target = await self.site.starting_target()
-            if starting.check_target(self.site, target).local:
+            if creating:
+                await self._take_up(creating)
+            elif starting.check_target(self.site, target := await self.site.starting_target()).local:
                 await self._start(target)
 
     async def _start(self, target: Target) -> Box:
         if self.has_started:
             self.site.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
+        return await self._take_up(starting.create(self.site, target))
+
+    async def _take_up(self, creating: Awaitable[Box]) -> Box:
         try:
-            box = await starting.create(self.site, target)
+            box = await creating
         except FabricError as error:
             self.start_problem = error
             raise

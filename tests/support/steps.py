@@ -14,7 +14,9 @@ from fabric_kernel.link import Link
 from fabric_kernel.sandbox.box import Box
 from fabric_kernel.sandbox.claim import Claim
 from fabric_kernel.sandbox.site import Site
-from fabric_kernel.supervisor import Frontend, Supervisor, moves
+from fabric_kernel.supervisor import moves
+from fabric_kernel.supervisor.frontend import Frontend
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 STEPS = {
     "asking for the machine": (Claim, "create"),

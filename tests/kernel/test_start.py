@@ -1,0 +1,35 @@
+"""A local sandbox is launched before the kernel has imported asyncio or has an event loop."""
+
+import subprocess
+import sys
+
+from fabric_kernel.testing.kernels import assert_nothing_is_left
+from tests.support.needs import need_program
+from tests.support.notebook import Notebook
+
+PUT_OFF = "from fabric_kernel.kernel.late_import import put_off; put_off('asyncio'); import sys\n"
+
+
+def test_the_launch_needs_no_asyncio_and_any_use_of_it_still_works():
+    for use in ("import asyncio; asyncio.run(asyncio.sleep(0))", "from asyncio.subprocess import PIPE"):
+        launch = "import fabric_kernel.kernel.app, fabric_kernel.providers.bubblewrap"
+        code = f"{PUT_OFF}{launch}\nassert 'asyncio.events' not in sys.modules\n{use}"
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_launch_that_fails_half_way_leaves_nothing_and_is_tried_again(folder):
+    need_program("bwrap")
+    (folder / "data").mkdir()
+    (folder / ".fabric").write_text("provider: bubblewrap\nmount: ./data:/fabric/data\n")
+    with Notebook(folder) as notebook:
+        assert "/fabric/data" in notebook.error("1")
+        assert_nothing_is_left()
+        (folder / ".fabric").write_text("provider: bubblewrap\n")
+        assert notebook.value("1") == "1"
+
+
+def test_debugpy_waits_to_be_needed_and_breakpoint_does_what_it_does_in_ipykernel(folder):
+    for stock in (True, False):
+        with Notebook(folder, "subprocess", stock=stock) as notebook:
+            assert notebook.value("breakpoint(); 1") == "1"
+            assert stock or notebook.value("'debugpy' in __import__('sys').modules") == "False"
