@@ -60,9 +60,17 @@ class RelayedKernel(IPythonKernel):
         _ignore_interrupts()
         return super().finish_metadata(*arguments)
 
+    def pre_handler_hook(self) -> None:
+        """An interrupt between here and `execute_request` would leave a cell without its reply."""
+        if self.get_parent("shell").get("header", {}).get("msg_type") == "execute_request":
+            self.saved_sigint_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        else:
+            super().pre_handler_hook()
+
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Every cell gets one reply, wherever an interrupt lands."""
         try:
+            _on_interrupt(signal.default_int_handler)
             if self.operations.was_interrupted(parent["header"]["msg_id"]):
                 raise KeyboardInterrupt
             await self._execute(stream, ident, parent)
@@ -131,8 +139,12 @@ class RelayedKernel(IPythonKernel):
 
 
 def _ignore_interrupts() -> None:
+    _on_interrupt(signal.SIG_IGN)
+
+
+def _on_interrupt(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, handler)
 
 
 def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:
