@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fabric_kernel.supervisor.supervisor import Supervisor
 
 _LOOPBACK = "127.0.0.1"
+_DYING_SECONDS = 2.0
 
 
 @dataclass
@@ -87,13 +88,22 @@ class Forwards:
                 forward.stop_listening()
             elif forward.listener is None:
                 try:
-                    await self._listen(forward, forward.port)
+                    await self._take_back(forward)
                 except OSError:
                     await self._listen(forward, 0)
                     self._supervisor.site.reporter.notice(
                         f"Port {forward.port} of this computer is taken, so the sandbox's port "
                         f"{forward.port} is now at {forward.url}."
                     )
+
+    async def _take_back(self, forward: Forward) -> None:
+        """The server in the sandbox that was left has been killed, but may not have let go of its port."""
+        deadline = time.monotonic() + _DYING_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                return await self._listen(forward, forward.port)
+            await asyncio.sleep(0.02)
+        await self._listen(forward, forward.port)
 
     async def _shares_network(self) -> bool:
         box = self._supervisor.box
