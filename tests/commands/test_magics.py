@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.support.lifecycle import run_queued
 from tests.support.notebook import Notebook, until
 from tests.support.sshd import free_port
 
@@ -30,12 +31,10 @@ def test_a_cell_with_commands_in_it_is_one_cell(notebook):
 
 
 def test_a_failing_command_stops_its_cell_and_those_queued(notebook):
-    failing = notebook.send("b = 1\n%fabric exec sleep 0.2; exit 3\nb = 2")
-    queued = notebook.send("b = 3")
-    outcome = notebook.finish(failing)
+    outcome, queued = run_queued(notebook, "b = 1\n%fabric exec exit 3\nb = 2", "b = 3")
     assert "exited with code 3" in outcome.error
     assert len(outcome.of("error")[0]["traceback"]) == 1
-    assert notebook.finish(queued).reply["status"] == "aborted"
+    assert queued.reply["status"] == "aborted"
     assert "ZeroDivisionError" in notebook.error("1 / 0\n%fabric stop")
     assert "top level" in notebook.error("b = 4\nif b:\n    %fabric stop")
     assert "top level" in notebook.error("get_ipython().run_line_magic('fabric', 'stop')")

@@ -5,10 +5,12 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.notebook import WAIT, Notebook
+from tests.support.notebook import WAIT, Notebook, until
 
 CELLS = {
     "result": "21 * 2",
@@ -44,6 +46,7 @@ def pair(tmp_path_factory, module_home):
     # The first import builds a cache, and says so if that is slow.
     subprocess.run([sys.executable, "-c", "import matplotlib.pyplot"], check=True)
     with Notebook(folder, stock=True) as stock, Notebook(folder, "subprocess") as fabric:
+        fabric.run("", silent=True)  # A cell that waited for the sandbox's start would show progress.
         yield stock, fabric
 
 
@@ -103,7 +106,7 @@ def test_kernel_info_and_one_session(pair):
     assert "debugger" in fabric["supported_features"]
     outcome = pair[1].run("print(1)\n%fabric status\n2")
     assert len({message["header"]["session"] for message in outcome.messages}) == 1
-    assert pair[1].client.hb_channel.is_beating()
+    until(pair[1].client.hb_channel.is_beating)
     pair[0].run("2")  # Keeps the counts level.
 
 
@@ -138,13 +141,26 @@ def test_input_and_passwords(pair):
     hold(pair, conversation)
 
 
+def await_blocked(pid):
+    """Python sleeps through a signal that comes just before the system call. Not every system can tell."""
+    process, place = psutil.Process(int(pid)), Path(f"/proc/{pid}/wchan")
+
+    def is_blocked():
+        return process.status() == psutil.STATUS_SLEEPING and "futex" not in place.read_text()
+
+    until(lambda: not place.exists() or is_blocked())
+
+
 @pytest.mark.parametrize("waiting", ["time.sleep(600)", "input()", "subprocess.run(['sleep', '600'])"])
 def test_interrupt(pair, waiting):
     for notebook in pair:
+        pid = notebook.value("__import__('os').getpid()")
         request = notebook.send(f"import subprocess, time\nprint('waiting', flush=True); {waiting}")
         notebook.await_text(request, "waiting")
         if waiting == "input()":
             notebook.client.get_stdin_msg(timeout=WAIT)
+        else:
+            await_blocked(pid)
         notebook.manager.interrupt_kernel()
         assert notebook.finish(request).reply["ename"] == "KeyboardInterrupt"
         assert notebook.value("1 + 1") == "2"

@@ -62,6 +62,7 @@ class Debugging:
 
     def step(self):
         self.ask("next", threadId=self._thread)
+        self.event("continued")  # Or `go_on` would take it for its own.
         return self.stop()
 
     def go_on(self, how="continue"):

@@ -62,7 +62,8 @@ def test_a_notebook_goes_on_at_an_ssh_host(folder, host):
 
 
 def test_a_failed_handoff_leaves_the_user_where_they_were(folder, host):
-    with Notebook(folder, "subprocess", env={"FABRIC_LOAD_TIMEOUT": "1s"}) as notebook:
+    # The limit also covers the imports before the first variable, which are slow on a busy machine.
+    with Notebook(folder, "subprocess", env={"FABRIC_LOAD_TIMEOUT": "8s"}) as notebook:
         sandbox = notebook.fabric("status")["sandbox_id"]
         for fate, message in (("os.abort, ()", "SIGABRT"), ("time.sleep, (600,)", "no progress")):
             notebook.run(

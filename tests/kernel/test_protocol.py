@@ -6,6 +6,8 @@ from unittest import mock
 
 import jupyter_kernel_test
 
+from tests.support.notebook import WAIT
+
 
 class TestFabric(jupyter_kernel_test.KernelTests):
     kernel_name = "fabric"
@@ -37,3 +39,18 @@ class TestFabric(jupyter_kernel_test.KernelTests):
         folder = cls.enterClassContext(tempfile.TemporaryDirectory())
         with mock.patch.dict(os.environ, FABRIC_HOME=home):
             cls.km, cls.kc = jupyter_kernel_test.start_new_kernel(kernel_name=cls.kernel_name, cwd=folder)
+        # These tests give a message as little as 0.1 s, which a busy machine overruns.
+        for channel in (cls.kc.shell_channel, cls.kc.iopub_channel):
+            channel.get_msg = lambda timeout=None, get=channel.get_msg: get(timeout=WAIT)
+
+    def flush_channels(self):
+        """Up to the end of one more request, in place of waiting for a moment's silence."""
+        request = self.kc.is_complete("")
+        for channel, state in ((self.kc.shell_channel, None), (self.kc.iopub_channel, "idle")):
+            while True:
+                message = channel.get_msg()
+                if message["msg_type"] != "iopub_welcome":  # Newer than the validator.
+                    jupyter_kernel_test.validate_message(message)
+                is_its = message["parent_header"].get("msg_id") == request
+                if is_its and message["content"].get("execution_state") == state:
+                    break

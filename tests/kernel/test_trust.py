@@ -1,5 +1,6 @@
 """Code in a sandbox can't reach the host: each point of docs/security.md that needs a whole kernel."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import fabric_kernel
 from tests.support.needs import need_program
-from tests.support.notebook import Notebook
+from tests.support.notebook import Notebook, until
 from tests.support.sshd import Sshd
 
 FORWARDED, UNNAMED, FROM_FILE = "forwarded-5ecret-1", "unnamed-5ecret-2", "dotenv-5ecret-3"
@@ -115,7 +116,11 @@ def test_secrets_stay_out_of_sight(notebook, module_home):
     outcome = notebook.run("%fabric snapshot secrets\n%fabric status\n%fabric list --json")
     assert "DATABASE" in outcome.shown and "MY_API_KEY" in outcome.shown
 
-    stored = b"".join(path.read_bytes() for path in module_home.rglob("*") if path.is_file())
+    def read_all():
+        with contextlib.suppress(FileNotFoundError):  # An autosave is renaming and removing files.
+            return b"".join(path.read_bytes() for path in module_home.rglob("*") if path.is_file())
+
+    stored = until(read_all)
     command_lines = " ".join(
         " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
     )
@@ -157,7 +162,7 @@ def test_a_fabric_file_that_a_sandbox_wrote_is_not_obeyed_until_confirmed(folder
         notebook.run("open('.fabric', 'w').write('provider: subprocess\\nenv: TOKEN')")
         notebook.restart()
         assert "%fabric allow" in notebook.error("1")
-        assert notebook.fabric("list")["sandboxes"] == []
+        until(lambda: notebook.fabric("list")["sandboxes"] == [])  # The watchdog may be ending the first.
         assert "TOKEN" in notebook.run("%fabric allow").shown
         assert notebook.fabric("status")["provider"] == "subprocess"
 

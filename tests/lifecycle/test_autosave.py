@@ -13,7 +13,7 @@ from fabric_kernel.testing.faults import SEGFAULT
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from fabric_kernel.testing.machines import open_provider
 from tests.support.engines import KERNEL_IMAGE, use_engine
-from tests.support.lifecycle import autosaves, run_and_await_autosave
+from tests.support.lifecycle import autosaves, run_and_await_autosave, run_queued
 from tests.support.notebook import Notebook, until
 
 
@@ -25,17 +25,17 @@ def test_undo_crashes_and_a_restart_go_back_only_to_the_last_autosave(folder):
         notebook.fabric("undo")
         assert notebook.value("rows, 'extra' in globals()") == "([1], False)"
 
-        slow = "class Slow:\n    def __reduce__(self): __import__('time').sleep(2)\nslow = Slow()"
-        for cell in [notebook.send(code) for code in (slow, "rows.append(3); del slow")]:
-            notebook.finish(cell)
+        endless = "while True: __import__('time').sleep(0.01)"
+        notebook.run(f"class Slow:\n    def __reduce__(self):\n        {endless}\nslow = Slow()")
+        notebook.run("rows.append(3); del slow")
         assert "Undo can go back to the state after cell" in notebook.error("%fabric undo")
         notebook.fabric(f"undo --to {first}")
 
         for crash, cause in ((SEGFAULT, "SIGSEGV"), ("os._exit(3)", "exited with code 3")):
             saved = run_and_await_autosave(notebook, "rows.append('kept')", path)
-            crashing, queued = notebook.send(f"rows.clear()\n{crash}"), notebook.send("print('ran')")
-            assert cause in notebook.finish(crashing).error
-            assert notebook.finish(queued).reply["status"] == "aborted"
+            crashing, queued = run_queued(notebook, f"rows.clear()\n{crash}", "print('ran')")
+            assert cause in crashing.error
+            assert queued.reply["status"] == "aborted"
             after = notebook.run("rows.pop(), rows")
             assert after.value == "('kept', [1])" and f"after cell {saved} " in after.stderr
 
@@ -68,10 +68,11 @@ def test_a_save_gives_way_keeps_its_bound_and_comes_between_long_queued_cells(fo
         newest = autosaves(folder)[0].id
         until(lambda: notebook.run("pass") and (_pause() or autosaves(folder)[0].id != newest))
 
-        # Long enough to be worth twenty saves on a busy machine.
-        run_all = ["time.sleep(4); trained = True", "os._exit(1)"]
-        for cell in [notebook.send(code) for code in run_all]:
-            notebook.finish(cell)
+        # The cell must be worth twenty of the last save, however long that took on a busy machine.
+        began = time.monotonic()
+        run_and_await_autosave(notebook, "pass")
+        seconds = max(1.1, 20 * (time.monotonic() - began))
+        run_queued(notebook, f"time.sleep({seconds}); trained = True", "os._exit(1)")
         assert notebook.value("trained") == "True"
 
 
@@ -128,13 +129,9 @@ def _pause():
 
 def test_an_undo_in_the_queue_finds_its_state_saved(folder):
     with Notebook(folder, "subprocess") as notebook:
-        wait = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
-        cells = [wait, "x = 1", "x = 2", "x = 3", "x = 4", "%fabric undo", "%fabric undo", "x"]
+        cells = ["pass", "x = 1", "x = 2", "x = 3", "x = 4", "%fabric undo", "%fabric undo", "x"]
         cells += ["x = 5\n%fabric undo", "x", "%fabric undo --to 2", "x"]
-        sent = [notebook.send(cell) for cell in cells]
-        notebook.outputs(sent[0], lambda message: message["msg_type"] == "execute_input")
-        (folder / "go").touch()
-        outcomes = [notebook.finish(each) for each in sent]
+        outcomes = run_queued(notebook, *cells)
         assert [each.error for each in outcomes if each.error] == []
         assert [each.value for each in outcomes if each.value] == ["2", "2", "1"]
 
@@ -148,7 +145,8 @@ def test_a_program_that_never_pauses_can_undo_late_in_a_session(folder):
             cells = ("import time; time.sleep(0.25); x = 1", "x = 2", "%fabric undo")
             return [notebook.attempt(cell).error for cell in cells] == [None] * 3
 
-        until(undoes)
+        # After two slow saves no quick one is tried, until a save in a pause has been quick again.
+        until(lambda: undoes() or _pause())
         assert notebook.value("x") == "1"
 
 

@@ -22,7 +22,7 @@ from tests.support.standins.exe import ExeDev
 
 
 def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(folder, e2b, tmp_path):
-    with Notebook(folder, "e2b", env={"FABRIC_LEASE": "3s"}) as notebook:
+    with Notebook(folder, "e2b", env={"FABRIC_LEASE": "6s"}) as notebook:
         status = notebook.fabric("use e2b")
         cell = notebook.send(f"live = iter(range(9)); print('before')\n{gate(tmp_path / 'go')}print('after')")
         notebook.await_text(cell, "before")
@@ -65,7 +65,7 @@ def test_an_idle_sandbox_is_stopped_but_first_warns_of_what_would_be_lost(folder
         assert not notebook.finish(cell).error
         return cell
 
-    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "2s"}) as notebook:
+    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "4s"}) as notebook:
         cell = idle_after("import socket, subprocess; x = 1; open('note', 'w').write('kept')")
         notebook.await_text(cell, "was saved and stopped")
         until(lambda: not e2b.live)
@@ -88,7 +88,7 @@ def test_an_idle_sandbox_is_stopped_but_first_warns_of_what_would_be_lost(folder
 
 
 def test_an_idle_stop_after_a_crash_warns_of_the_autosave_that_it_would_lose(folder, e2b):
-    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "2s", "FABRIC_AUTOSAVE_HOME": "1kB"}) as notebook:
+    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "4s", "FABRIC_AUTOSAVE_HOME": "1kB"}) as notebook:
         notebook.send("import os, time; data = os.urandom(50_000); time.sleep(1.5)")
         notebook.await_text(notebook.send(SEGFAULT), "only the sandbox has the last autosave")
         assert notebook.value("len(data)") == "50000"

@@ -10,7 +10,7 @@ from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from tests.support.lifecycle import in_home, run_and_await_autosave
 from tests.support.needs import need_program
-from tests.support.notebook import Notebook, until
+from tests.support.notebook import WAIT, Notebook, until
 
 MB = 1 << 20
 
@@ -47,8 +47,11 @@ def test_floods_and_pinned_cores_can_be_interrupted_and_the_host_stays_small(fol
         cell = notebook.send(
             "import comm; widget = comm.create_comm()\nfor n in itertools.count():\n"
             "    print('x' * 30_000, flush=True); widget.send({}, buffers=[bytes(100_000)])\n"
-            f"    if n == 2500: open({str(flooded)!r}, 'w').close()"
+            f"    if n == 2500: input()\n    if n == 2550: open({str(flooded)!r}, 'w').close()"
         )
+        # The question comes behind the output, so that has reached the host and does not wait in the sandbox.
+        notebook.client.get_stdin_msg(timeout=WAIT)
+        notebook.client.input("")
         until(flooded.exists)
         assert notebook.process.memory_info().rss - before < 150 * MB
         assert "left out" in interrupt(cell).stderr

@@ -1,6 +1,8 @@
 """What the tests of faults and lifetimes share."""
 
 import shlex
+import tempfile
+from pathlib import Path
 
 from fabric_kernel.snapshots import Store
 from tests.support.notebook import until
@@ -20,6 +22,17 @@ def autosaved_cell(notebook_path):
 def gate(path):
     """Code that waits until the test makes this file. Test machines all share this computer's disk."""
     return f"while not __import__('os').path.exists({str(path)!r}): __import__('time').sleep(0.02)\n"
+
+
+def run_queued(notebook, first, *rest):
+    """The outcomes of cells, of which the first begins its work only once the rest wait behind it."""
+    with tempfile.TemporaryDirectory() as folder:
+        go = Path(folder, "go")
+        sent = [notebook.send(code) for code in (gate(go) + first, *rest)]
+        # An answer on another socket shows that the kernel has had time to take those in.
+        notebook.finish(notebook.request("kernel_info_request", {}, "control"), "control")
+        go.touch()
+        return [notebook.finish(each) for each in sent]
 
 
 def in_home(home):
