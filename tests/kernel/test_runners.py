@@ -88,7 +88,9 @@ def test_two_clients_share_a_kernel(folder):
             second.get_stdin_msg(timeout=WAIT)
             waiting = first.send("name")
             second.input("Ada")
-            assert second.get_shell_msg(timeout=WAIT)["parent_header"]["msg_id"] == asking
+            while (reply := second.get_shell_msg(timeout=WAIT))["msg_type"] == "kernel_info_reply":
+                pass  # `wait_for_ready` asks again each second.
+            assert reply["parent_header"]["msg_id"] == asking
             outcome = first.finish(waiting)
             assert (outcome.value, outcome.reply["execution_count"]) == ("'Ada'", 2)
             assert "Cells now run on" in first.finish(asking, channel=None).shown
