@@ -26,14 +26,25 @@ def is_history(shell: Any, name: str, value: Any) -> bool:
     return shell.user_ns_hidden.get(name, _ABSENT) is value and HISTORY_NAME.fullmatch(name) is not None
 
 
+class _SeenHistory(set[str]):
+    """IPython adds two names with every cell. Each save would otherwise examine all of them again."""
+
+
 def variables_of(session: Session) -> dict[str, Any]:
-    shell = session.shell
+    shell, seen = session.shell, session.cache(_SeenHistory)
+    hidden = shell.user_ns_hidden.get
+    others = [
+        (name, value)
+        for name, value in shell.user_ns.copy().items()
+        if name not in seen or hidden(name, _ABSENT) is not value
+    ]
+    seen.update(name for name, _ in others if isinstance(name, str) and HISTORY_NAME.fullmatch(name))
     return {
         name: value
-        for name, value in shell.user_ns.copy().items()
+        for name, value in others
         if isinstance(name, str)
         and name not in INTERPRETER_NAMES
         and not is_history(shell, name, value)
         # Not all that is hidden is the shell's: `%pylab` hides what it imports.
-        and not (name in session.first_hidden and shell.user_ns_hidden.get(name, _ABSENT) is value)
+        and not (name in session.first_hidden and hidden(name, _ABSENT) is value)
     }
