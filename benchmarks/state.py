@@ -8,7 +8,7 @@ import time
 from benchmarks.measuring import GB, Row, cell_time, peak_memory, scratch, timed
 from tests.support.notebook import Notebook
 
-ROUNDS = 3
+ROUNDS = 5
 MAKE = """
 import numpy as np, pandas as pd
 rng = np.random.default_rng(0)
