@@ -7,6 +7,9 @@ from pathlib import Path, PurePosixPath
 from fabric_kernel.config.target import Mount
 from fabric_kernel.errors import UsageError
 
+OWN_FOLDER = "/fabric"
+"""Where an isolated local sandbox finds Fabric's code, its `layer` and its `private` folder."""
+
 
 def is_within(path: str, folder: str) -> bool:
     """Of two paths in a sandbox."""

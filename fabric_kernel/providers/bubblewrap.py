@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fabric_kernel.config.mounts import OWN_FOLDER
 from fabric_kernel.errors import UsageError
 from fabric_kernel.providers.contract import Request
 from fabric_kernel.providers.kept import KeptProvider, harmless_environment
@@ -66,7 +67,8 @@ class BubblewrapProvider(KeptProvider):
             raise UsageError("bubblewrap can't allow only some hosts. Use --network true or --network false.")
 
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
-        env = harmless_environment() | {"HOME": HOME}
+        # Or each kernel would list the fonts, parse the libraries and fetch its models again.
+        env = harmless_environment() | {"HOME": HOME, "XDG_CACHE_HOME": f"{OWN_FOLDER}/layer/cache"}
         command = [shutil.which("bwrap") or "bwrap", *_ISOLATION, *_system_binds(), "--as-pid-1"]
         if self.target.network is not False:
             command.append("--share-net")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from fabric_kernel.config.home import home_folder, private_folders
-from fabric_kernel.config.mounts import existing_source, is_within
+from fabric_kernel.config.mounts import OWN_FOLDER, existing_source, is_within
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import UsageError
@@ -17,8 +17,7 @@ from fabric_kernel.packages import Layers
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.workspace import Workspace
 
-_FABRIC = "/fabric"
-_PACKAGE = f"{_FABRIC}/code/fabric_kernel"
+_PACKAGE = f"{OWN_FOLDER}/code/fabric_kernel"
 
 
 async def plan_local(
@@ -37,9 +36,9 @@ async def plan_local(
         folders = {name: str(path) for name, path in own.items()} | {"workspace": root}
         return (), Destination((await layers.host_interpreter())[0], str(PACKAGE), folders)
 
-    folders = {name: f"{_FABRIC}/{name}" for name in own} | {"workspace": WORKSPACE}
+    folders = {name: f"{OWN_FOLDER}/{name}" for name in own} | {"workspace": WORKSPACE}
     fabric = [Mount(str(path), folders[name], read_only=name == "base") for name, path in own.items()]
-    fabric.append(Mount(str(lent), f"{_FABRIC}/{lent.name}", read_only=True))
+    fabric.append(Mount(str(lent), f"{OWN_FOLDER}/{lent.name}", read_only=True))
     fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
     shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
     if target.provider != "bubblewrap":
@@ -55,7 +54,7 @@ async def plan_local(
 
 def _checked(mounts: Sequence[Mount]) -> list[Mount]:
     for mount in mounts:
-        if is_within(mount.destination, _FABRIC) or mount.destination == "/":
+        if is_within(mount.destination, OWN_FOLDER) or mount.destination == "/":
             raise UsageError(f"Fabric needs {mount.destination} for itself. Choose another destination.")
         existing_source(mount)
     return sorted(mounts, key=lambda mount: len(PurePosixPath(mount.destination).parts))
