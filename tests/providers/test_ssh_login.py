@@ -58,6 +58,21 @@ async def test_an_unknown_or_changed_host_key_is_refused_until_the_fix_is_run(ho
     assert known.read_text().count(host.host_key) == 1
 
 
+async def test_a_host_certificate_counts_only_from_an_authority_on_record(host, tmp_path):
+    authority, stranger = make_key(tmp_path / "authority"), make_key(tmp_path / "stranger")
+    make_key(key := tmp_path / "host_key", kind="ecdsa")
+    sign = ["ssh-keygen", "-q", "-h", "-s", tmp_path / "authority", "-I", "test", "-n", "127.0.0.1"]
+    subprocess.run([*sign, f"{key}.pub"], check=True)
+    known = tmp_path / "known"
+    with Sshd(settings=[f"HostKey {key}", f"HostCertificate {key}-cert.pub"]) as certified:
+        target = configured(certified, tmp_path, f"UserKnownHostsFile {known}")
+        known.write_text(f"@cert-authority * {authority}\n")
+        await log_in(target)
+        known.write_text(f"@cert-authority * {stranger}\n")
+        assert "Can't trust" in await failure(AuthError, target)
+    assert "is unknown" in await failure(AuthError, configured(host, tmp_path, f"UserKnownHostsFile {known}"))
+
+
 async def test_known_hosts_is_read_as_openssh_reads_it(host, tmp_path):
     known, name = tmp_path / "known", f"[127.0.0.1]:{host.port}"
     target = configured(host, tmp_path, f"UserKnownHostsFile {known}")

@@ -12,16 +12,18 @@ from fabric_kernel.errors import ConfigError
 from fabric_kernel.providers.ssh.address import Address
 from fabric_kernel.providers.ssh.route import CONNECT_SECONDS, Route
 
-_ALSO_READ = ("BatchMode", "ControlPath", "ControlPersist", "StrictHostKeyChecking")
+# A ProxyCommand is for a shell, and asyncssh would split it into words.
+_READ_AS_TEXT = ("BatchMode", "ControlPath", "ControlPersist", "ProxyCommand", "StrictHostKeyChecking")
 
 
 class HostConfig(SSHClientConfig):
     """asyncssh's parser, taught the keywords that it skips."""
 
     _handlers = SSHClientConfig._handlers | {
-        keyword.lower(): (keyword, SSHClientConfig._set_string) for keyword in _ALSO_READ
+        keyword.lower(): (keyword, SSHClientConfig._set_string) for keyword in _READ_AS_TEXT
     }
     _percent_expand = SSHClientConfig._percent_expand | {"UserKnownHostsFile"}
+    _shell_expand = {"ProxyCommand"}
 
     def get(self, option: str, default: object = None) -> Any:
         return super().get(option, default)

@@ -124,13 +124,15 @@ async def _drop(ssh: asyncssh.SSHClientConnection) -> None:
 
 def _options(route: Route, config: HostConfig, login: Login) -> dict[str, Any]:
     """What Fabric decides. asyncssh reads the rest from the config."""
-    keys = login.host_keys
+    keys, has_own_choice = login.host_keys, bool(config.get("HostKeyAlgorithms"))
+    # Told what is trusted, asyncssh offers only those kinds of key. Otherwise it asks `login`.
+    trusted = (keys.trusted, keys.authorities) if has_own_choice else ([], [])
     return {
         "config": [route.config_file] if route.config_file else None,
         "username": route.address.user or (),
         "client_factory": lambda: login,
-        "known_hosts": (keys.trusted, keys.authorities, keys.revoked),
-        "server_host_key_algs": () if config.get("HostKeyAlgorithms") else keys.algorithms,
+        "known_hosts": (*trusted, keys.revoked),
+        "server_host_key_algs": () if has_own_choice else keys.algorithms,
         "x509_trusted_certs": None,
         # `login` supplies the keys and keeps the time.
         "client_keys": None,

@@ -71,6 +71,8 @@ class Login(asyncssh.SSHClient):
         )
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
+        if key in self.host_keys.trusted:
+            return True
         try:
             self.host_keys.check_unlisted(key)
         except AuthError as error:
@@ -79,6 +81,9 @@ class Login(asyncssh.SSHClient):
         # The keys are exchanged again after each gigabyte or hour: only the same one will do then.
         self._new_host_key = self._new_host_key or key
         return key == self._new_host_key
+
+    def validate_host_ca_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
+        return key in self.host_keys.authorities
 
     def begin_auth(self, username: str) -> None:
         self.allow(_LOGIN_SECONDS)
