@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from fabric_kernel.agent.files.events import CHANGES, IS_FOLDER, MODIFY, NAMING, OVERFLOW, UNREADABLE, queued
+
 _CLOSE_ON_EXEC, _NO_WAITING, _REPORT_FOLDER_AND_NAME = 1, 2, 0xC00
 _ADD, _NO_FOLLOW, _ONLY_FOLDERS = 1, 4, 8
-_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _OF_CHILDREN, _IS_FOLDER = 0x4000, 0x8000000, 0x40000000
-_NAMING = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
-_EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMING | _OF_CHILDREN | _IS_FOLDER
+_OF_CHILDREN = 0x8000000
+_EVENTS = CHANGES | _OF_CHILDREN | IS_FOLDER
 _CURRENT_FOLDER, _ONLY_TO_IDENTIFY, _MAX_HANDLE = -100, 0x200, 128
 # An event's length, mask and process, and the size of the folder's handle, whose type and bytes follow.
 _EVENT = struct.Struct("=I4xQ4xi12xI")
@@ -52,30 +52,25 @@ class Fanotify:
             if self._libc.fanotify_mark(self._descriptor, flags, events, _CURRENT_FOLDER, path) == 0:
                 # Mounts can give one folder several paths.
                 prefixes.setdefault(self._handle(path), []).append(folder and folder + "/")
-            elif not isinstance(
-                error := _failure(), FileNotFoundError | NotADirectoryError | PermissionError
-            ):
+            elif not isinstance(error := _failure(), UNREADABLE):
                 raise error
         self._prefixes = prefixes
 
     def read(self) -> Iterator[Notice | None]:
         """None means that some were lost."""
         process = os.getpid()
-        # The kernel's queue is bounded, but a busy writer could refill it for ever.
-        for _ in range(64):
-            try:
-                data = os.read(self._descriptor, 1 << 16)
-            except BlockingIOError:
+        for data in queued(self._descriptor):
+            if data is None:
+                yield None
                 return
             at = 0
             while at < len(data):
                 length, mask = _BARE_EVENT.unpack_from(data, at)
-                if mask & _OVERFLOW:
+                if mask & OVERFLOW:
                     yield None
-                elif mask & _NAMING or not mask & _IS_FOLDER:
+                elif mask & NAMING or not mask & IS_FOLDER:
                     yield from self._notices(data[at : at + length], process)
                 at += length
-        yield None
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -86,7 +81,7 @@ class Fanotify:
         name = os.fsdecode(event[name_at:].partition(b"\0")[0])
         for prefix in self._prefixes.get(event[_EVENT.size : name_at], ()):
             yield Notice(
-                prefix + name, author == process, bool(mask & _IS_FOLDER), bool(mask & (_MODIFY | _NAMING))
+                prefix + name, author == process, bool(mask & IS_FOLDER), bool(mask & (MODIFY | NAMING))
             )
 
     def _handle(self, path: bytes) -> bytes:

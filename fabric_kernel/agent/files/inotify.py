@@ -8,11 +8,10 @@ import sys
 import threading
 from collections.abc import Iterator
 
-_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _REMOVED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
+from fabric_kernel.agent.files.events import CHANGES, IS_FOLDER, OVERFLOW, UNREADABLE, queued
+
+_REMOVED = 0x8000
 _ONLY_REAL_FOLDERS, _NOT_UNLINKED = 0x3000000, 0x4000000
-_EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
-_UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
 _HEADER = struct.Struct("iIII")
 # NFS, SMB (three kinds), 9p, FUSE, Lustre, GPFS, Ceph, AFS and VirtualBox: others write there unnoticed.
 _SHARED_FILE_SYSTEMS = (
@@ -47,34 +46,31 @@ class Inotify:
     def watch(self, folder: str) -> None:
         path = os.fsencode(os.path.join(self._root, folder) if folder else self._root + "/.")
         number = self._libc.inotify_add_watch(
-            self.descriptor, path, _EVENTS | _ONLY_REAL_FOLDERS | _NOT_UNLINKED
+            self.descriptor, path, CHANGES | _ONLY_REAL_FOLDERS | _NOT_UNLINKED
         )
         if number >= 0:
             self._prefixes[number] = folder + "/" if folder else ""
-        elif not isinstance(error := OSError(self._errno(), "can't watch"), _UNREADABLE):
+        elif not isinstance(error := OSError(self._errno(), "can't watch"), UNREADABLE):
             raise error
 
     def read(self) -> Iterator[tuple[str, bool]]:
         """Changed paths, each with whether it is a folder. The root, "", means that anything may have."""
-        # The kernel's queue is bounded, but a busy writer could refill it for ever.
-        for _ in range(64):
-            try:
-                data = os.read(self.descriptor, 1 << 16)
-            except BlockingIOError:
+        for data in queued(self.descriptor):
+            if data is None:
+                yield "", True
                 return
             at = 0
             while at < len(data):
                 number, mask, _, length = _HEADER.unpack_from(data, at)
                 at += _HEADER.size + length
-                if mask & _OVERFLOW:
+                if mask & OVERFLOW:
                     yield "", True
                 elif mask & _REMOVED:
                     if self._prefixes.pop(number, None) == "":
                         yield "", True
                 elif length and number in self._prefixes:
                     name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
-                    yield self._prefixes[number] + name, bool(mask & _IS_FOLDER)
-        yield "", True
+                    yield self._prefixes[number] + name, bool(mask & IS_FOLDER)
 
     def close(self) -> None:
         # The kernel takes some 10 ms to tear the watches down.
