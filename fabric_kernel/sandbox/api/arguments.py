@@ -24,7 +24,7 @@ def _is_path(value: Any) -> bool:
 
 
 def _are_paths(value: Any) -> bool:
-    return all(map(_is_path, value if isinstance(value, list | tuple) else [value]))
+    return all(map(_is_path, as_list(value)))
 
 
 def _is_number(value: Any) -> bool:

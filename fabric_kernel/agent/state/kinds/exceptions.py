@@ -13,7 +13,7 @@ from fabric_kernel.agent.state.kinds.instances import (
     reduce_instance,
     set_slot,
 )
-from fabric_kernel.agent.state.kinds.layouts import PICKLE_HOOKS, is_written_in_python
+from fabric_kernel.agent.state.kinds.layouts import PICKLE_HOOKS, native_base
 from fabric_kernel.agent.state.recipes import (
     Recipe,
     builder,
@@ -33,7 +33,7 @@ def new_exception(kind: Any, base: Any, *arguments: Any) -> Any:
 def _exception(saving: Saving, error: BaseException) -> Recipe:
     """Pickle would call the class with `args`, which few constructors take, and forget the cause."""
     kind = type(error)
-    base: Any = next(base for base in kind.__mro__ if not is_written_in_python(base))
+    base = native_base(kind)
     written = kind.__mro__[: kind.__mro__.index(base)]
     if base.__module__ != "builtins" or any(PICKLE_HOOKS & vars(own).keys() for own in written):
         recipe = reduce_instance(saving, error)

@@ -17,6 +17,7 @@ from fabric_kernel.agent.state.kinds.layouts import (
     VALUE_BASES,
     is_written_in_python,
     layout_of,
+    native_base,
     standard_parent,
 )
 from fabric_kernel.agent.state.recipes import (
@@ -51,7 +52,7 @@ def new_by_protocol(kind: Any, keywords: dict[str, Any] | None, *arguments: Any)
         if type(made := kind.__new__(kind)) is kind:
             return made
     # Without the arguments that the class never told pickle, its `__new__` fails, or picks another class.
-    return next(base for base in kind.__mro__ if not is_written_in_python(base)).__new__(kind)
+    return native_base(kind).__new__(kind)
 
 
 @builder

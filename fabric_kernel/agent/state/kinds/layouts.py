@@ -37,9 +37,14 @@ def is_written_in_python(kind: type) -> bool:
     return not has_c_constructor and kind.__basicsize__ - inherited <= POINTER * (slots + 2)
 
 
+def native_base(kind: type) -> Any:
+    """The nearest of its classes that is not written in Python."""
+    return next(base for base in kind.__mro__ if not is_written_in_python(base))
+
+
 def _find_layout(kind: type) -> Layout:
     written = [base for base in kind.__mro__ if is_written_in_python(base)]
-    native = next(base for base in kind.__mro__ if not is_written_in_python(base))
+    native = native_base(kind)
     slots = [
         (name, member)
         for base in written
