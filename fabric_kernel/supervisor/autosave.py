@@ -69,12 +69,15 @@ class Autosaver:
             self._saving.cancel()
         self._timer = self._saving = None
 
-    async def before_cell(self, *, queued: bool, save_first: bool) -> None:
-        """Save what must be saved, or what the allowance covers. Then give way."""
+    async def before_cell(self, *, queued: bool, save_first: bool, has_code: bool) -> None:
+        """Save what must be saved, or what the allowance covers. Then give way.
+
+        A cell without code needs no save: a command that replaces the state saves that itself.
+        """
         is_much = self._unsaved_seconds > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._costs[-1])
         patience = max(_PATIENCE, _SHARE_OF_A_CELL * self._last_seconds if self._timer else 0.0)
         try:
-            if not self._is_wanted:
+            if not (self._is_wanted and (has_code or save_first)):
                 return
             if save_first or (queued and is_much):
                 await asyncio.wait([self._saving or self._begin()])

@@ -104,18 +104,13 @@ class Supervisor:
     async def turn(
         self, cell: int, *, queued: bool = False, save_first: bool = False, has_code: bool = True
     ) -> AsyncIterator[None]:
-        """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here.
-
-        Without code it waits for no autosave: a command that replaces the state saves that itself.
-        """
+        """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here."""
         self.in_turn, self._ran_code = True, False
         self._link_news.begin_cell()
         self._upkeep.give_way()
         try:
             self._on_link_change()
-            if has_code or save_first:
-                await self.autosaver.before_cell(queued=queued, save_first=save_first)
-            self.autosaver.give_way()
+            await self.autosaver.before_cell(queued=queued, save_first=save_first, has_code=has_code)
             self.cell = cell
             yield
         except SandboxGoneError as error:
