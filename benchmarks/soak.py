@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.testing.faults import CUT_THE_LINK, SEGFAULT
 from fabric_kernel.testing.kernels import OFF_THE_INDEX, assert_nothing_is_left
 from tests.support import engines

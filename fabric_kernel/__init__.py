@@ -10,18 +10,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from fabric_kernel.agent.state import register_reducer
+    from fabric_kernel.api import AsyncSandbox, Sandbox
+    from fabric_kernel.common.state import register_reducer
     from fabric_kernel.errors import FabricError
-    from fabric_kernel.sandbox.api import AsyncSandbox, Sandbox
 
 __version__ = "0.1.0"
 __all__ = ["AsyncSandbox", "FabricError", "Sandbox", "load_ipython_extension", "register_reducer"]
 
 _HOMES = {
-    "AsyncSandbox": "sandbox.api",
+    "AsyncSandbox": "api",
     "FabricError": "errors",
-    "Sandbox": "sandbox.api",
-    "register_reducer": "agent.state",
+    "Sandbox": "api",
+    "register_reducer": "common.state",
 }
 
 
@@ -31,7 +31,7 @@ def __getattr__(name: str) -> "Any":
     try:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name not in (f"{__name__}.errors", f"{__name__}.sandbox"):
+        if error.name not in (f"{__name__}.errors", f"{__name__}.api"):
             raise
         raise ImportError(
             f"{name} is for the host, and this code runs in a sandbox. Use the %fabric commands here, "

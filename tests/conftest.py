@@ -16,10 +16,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _SLOWEST = (
     "test_containers",
     "test_kubernetes",
-    "notebooks/",
+    "migration/",
     "browser/",
     "test_cases",
-    "lifecycle/",
+    "supervisor/",
     "providers/",
 )
 

@@ -1,46 +1,38 @@
-"""The `exec` service: runs a command in the environment that cells have.
-
-Messages begin with one byte that says what they are.
-"""
+"""The `commands` service: runs a command in the environment that cells have."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
-import struct
 import subprocess
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.processes import adopt_orphans, kill_tree
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.processes import adopt_orphans, kill_tree
+from fabric_kernel.common.requests import commands as commands_requests
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.commands import RESIZE, SIZE, STDERR, STDOUT
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
-
-STDIN, STDOUT, STDERR, RESIZE = b"0", b"1", b"2", b"r"
-SIZE = struct.Struct("HH")
 
 
 class Service:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
 
+    @commands_requests.run.handler
     async def run(
         self,
         channel: Channel,
         argv: list[str],
         cwd: str | None = None,
         env: dict[str, str] | None = None,
-        terminal: list[int] | None = None,
+        terminal: tuple[int, int] | None = None,
     ) -> int:
-        """Returns the exit code when the command ends, even if it left a server in the background.
-
-        `terminal` is rows and columns. Cancelling ends the command and all that it started.
-        """
         folder = os.path.join(self._agent.folder, cwd or "")
         if not os.path.isdir(folder):
             raise AgentError(f"There is no folder '{cwd}' in the sandbox.", "not-found")
@@ -71,7 +63,7 @@ def _open_pipes() -> tuple[int, dict[bytes, int], list[int]]:
     return stdin, {STDOUT: stdout, STDERR: stderr}, [their_in, their_out, their_err]
 
 
-def _open_terminal(size: list[int]) -> tuple[int, dict[bytes, int], list[int]]:
+def _open_terminal(size: tuple[int, int]) -> tuple[int, dict[bytes, int], list[int]]:
     ours, theirs = os.openpty()
     _resize(ours, SIZE.pack(*size))
     return os.dup(ours), {STDOUT: ours}, [theirs] * 3

@@ -8,18 +8,11 @@ from __future__ import annotations
 import json
 import os
 import socket
-from typing import Any, Literal
+from typing import Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.layout import Layout
-
-Start = Literal["never", "new", "for a kernel", "again"]
-"""Whether an agent that is not running is started, and why."""
-
-
-def greeting(request: dict[str, Any], **answer: Any) -> bytes:
-    """The line that ends the handshake. The host skips whatever comes before it, such as a banner."""
-    return f"\n{request['marker']} {json.dumps(answer)}\n".encode()
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.wire.greeting import Start, greeting
 
 
 def main(request: dict[str, Any]) -> None:

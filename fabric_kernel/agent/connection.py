@@ -10,8 +10,8 @@ import os
 import socket
 import time
 
-from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.common.wire.frames import ProtocolError
+from fabric_kernel.common.wire.session import Session
 
 _PIECE = 1 << 20
 # A whole number of base64 groups. Services that pass text often cut very long lines.

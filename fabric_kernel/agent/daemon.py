@@ -8,9 +8,9 @@ import os
 import signal
 import socket
 
-from fabric_kernel.agent.connect import Start
-from fabric_kernel.agent.layout import Layout
-from fabric_kernel.agent.processes import adopt_orphans, kill_descendants
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.processes import adopt_orphans, kill_descendants
+from fabric_kernel.common.wire.greeting import Start
 
 
 def start_daemon(layout: Layout, start: Start) -> None:
@@ -52,7 +52,7 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
 
 def _serve(layout: Layout, listener: socket.socket, parent: int, start: Start) -> None:
     try:
-        from fabric_kernel.agent.kernel.spawning import start_ahead
+        from fabric_kernel.agent.kernel.interpreter import start_ahead
 
         spare = start_ahead(layout) if start == "for a kernel" else None
 

@@ -9,8 +9,10 @@ import shutil
 import time
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.processes import kill_descendants
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.files.removal import remove_tree
+from fabric_kernel.common.processes import kill_descendants
+from fabric_kernel.common.requests import agent as agent_requests
+from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -28,6 +30,7 @@ class Service:
         self._serving = asyncio.current_task()
         self._check()
 
+    @agent_requests.configure.handler
     async def configure(self, channel: Channel, env: dict[str, str], secret: list[str], folder: str) -> None:
         agent = self._agent
         agent.env.update(env)
@@ -35,13 +38,13 @@ class Service:
         agent.folder = os.path.normpath(os.path.join(agent.layout.workspace, folder))
         os.makedirs(agent.folder, exist_ok=True)
 
+    @agent_requests.end_after.handler
     async def end_after(self, channel: Channel, seconds: float | None) -> None:
-        """End the sandbox's processes then, even if no host is left to do it. None takes that back."""
         self._deadline = None if seconds is None else time.time() + seconds
         self._check()
 
+    @agent_requests.stop.handler
     async def stop(self, channel: Channel) -> None:
-        """Once this sends its message nothing but the agent is left, and that follows at once."""
         try:
             self._clear(keep_files=True)
             if not self._agent.layout.local:
@@ -52,7 +55,7 @@ class Service:
 
     async def _remove_files(self) -> None:
         """In a thread, because the host takes a long silence for a dropped link."""
-        from fabric_kernel.agent.files.threads import in_thread
+        from fabric_kernel.common.files.threads import in_thread
 
         layout = self._agent.layout
         # No request, under way or to come, may tell a host of these deletions: it would repeat them.
@@ -88,15 +91,3 @@ class Service:
         shutil.rmtree(layout.sockets, ignore_errors=True)
         if not (layout.local or keep_files):
             remove_tree(layout.private)
-
-
-def remove_tree(folder: str) -> None:
-    """Remove a folder even where cells made parts of it read-only. Links are not followed."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if os.path.isdir(folder):
-        for parent, folders, _ in os.walk(folder):
-            for path in (os.path.join(parent, name) for name in folders):
-                if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                    with contextlib.suppress(OSError):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(folder, ignore_errors=True)

@@ -12,20 +12,20 @@ import sys
 import time
 from typing import Any
 
-from fabric_kernel.agent.connect import greeting
 from fabric_kernel.agent.connection import Connection
-from fabric_kernel.agent.errors import AgentError, describe_failure
-from fabric_kernel.agent.kernel.spawning import Interpreter
-from fabric_kernel.agent.layout import Layout
-from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.agent.kernel.interpreter import Interpreter
+from fabric_kernel.common.errors import AgentError, describe_failure
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.greeting import greeting
+from fabric_kernel.common.wire.session import Session
 
-# The method `files.scan` is `Service(agent).scan(channel, **params)` in the module named here.
+# The request `files.read` is `Service(agent).read(channel, **params)` in the module named here.
 # A service is made at its first request, and what the method returns goes to the host as JSON.
 SERVICES = {
     "agent": "fabric_kernel.agent.lifetime",
     "kernel": "fabric_kernel.agent.kernel.service",
-    "exec": "fabric_kernel.agent.commands",
+    "commands": "fabric_kernel.agent.commands",
     "files": "fabric_kernel.agent.files.service",
     "chunks": "fabric_kernel.agent.chunks.service",
     "packages": "fabric_kernel.agent.packages.service",

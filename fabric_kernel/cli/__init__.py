@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with contextlib.suppress(OSError):  # The current folder is gone, which a command will say.
         drop_from_import_path(find_root(Path.cwd()))
     try:
-        from fabric_kernel.cli.running import run
+        from fabric_kernel.cli.runner import run
 
         return run(words)
     except KeyboardInterrupt:

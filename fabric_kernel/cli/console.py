@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 from fabric_kernel.errors import UsageError
-from fabric_kernel.reporting import printable
+from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.daemons import DaemonThreads
 from fabric_kernel.supervisor.frontend import Frontend
 

@@ -17,10 +17,10 @@ from fabric_kernel.config.home import fabric_home, home_folder
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import provider_names
-from fabric_kernel.reporting import Reporter
-from fabric_kernel.sandbox import starting
-from fabric_kernel.sandbox.choosing import ENGINES, open_provider, why_unusable
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.targets import ENGINES, open_provider, why_unusable
 
 
 async def provider_problems(names: list[str], root: Path) -> dict[str, str | None]:
@@ -41,11 +41,11 @@ def _check_home() -> None:
     raise FabricError(f"Fabric can't write to {fabric_home()}. Set FABRIC_HOME to a folder of yours.")
 
 
-async def _start_problem(site: Site, problems: dict[str, str | None]) -> tuple[str, str | None]:
+async def _start_problem(session: HostSession, problems: dict[str, str | None]) -> tuple[str, str | None]:
     """Where a kernel would start here, and why it could not."""
     try:
-        target = await site.starting_target()
-        starting.check_target(site, target)
+        target = await session.starting_target()
+        startup.check_target(session, target)
     except FabricError as error:
         return "", str(error)
     problem = problems.get(target.provider) if target.provider in ENGINES else None
@@ -53,14 +53,14 @@ async def _start_problem(site: Site, problems: dict[str, str | None]) -> tuple[s
 
 
 async def _doctor(call: Call) -> Result:
-    site = call.site
-    site.reporter.progress("Checking the providers")
+    session = call.session
+    session.reporter.progress("Checking the providers")
     _check_home()
     checks: dict[str, tuple[str, str | None]] = {"home": (str(fabric_home()), None)}
-    problems = await provider_problems(provider_names(), site.root)
+    problems = await provider_problems(provider_names(), session.root)
     no_engine = all(problems.get(name, True) for name in ("bubblewrap", *ENGINES))
     problems["local"] = "No engine works. `fabric setup` helps to get one." if no_engine else None
-    checks["workspace"] = await _start_problem(site, problems)
+    checks["workspace"] = await _start_problem(session, problems)
     checks["kernelspec"] = "installed", kernelspecs.problem()
     ordered = sorted(problems, key=lambda name: (bool(problems[name]), name))
     data = {

@@ -13,33 +13,34 @@ from fabric_kernel.config.options import split_target
 from fabric_kernel.config.target import LOCAL_ISOLATED, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import NoPythonError, SandboxError, UsageError
-from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.bare import BareMachine
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.choosing import check_provider_name
-from fabric_kernel.sandbox.claim import Claim
-from fabric_kernel.sandbox.records import Record, all_records, find_record
-from fabric_kernel.sandbox.release import visit
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.claim import Claim
+from fabric_kernel.sandbox.lifetime.record import Record, all_records, find_record
+from fabric_kernel.sandbox.lifetime.release import visit
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.scratch import is_scratch
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.shell import in_shell
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.targets import check_provider_name
 
-Workplace = Box | BareMachine
+CommandRunner = LiveSandbox | BareMachine
 
 
 def in_this_workspace(call: Call) -> list[Record]:
     """Those of `--provider`, if it is given. Oldest first."""
-    site = call.site
+    session = call.session
     records = [
         record
         for record in all_records()
-        if find_root(Path(record.project)) == site.root and not is_scratch(record.workspace)
+        if find_root(Path(record.project)) == session.root and not is_scratch(record.workspace)
     ]
     if not call.has("provider"):
         return records
     wanted = split_target(call["provider"])[0]
     if wanted != "ssh":
-        target = site.project().resolve(wanted)
+        target = session.project().resolve(wanted)
         check_provider_name(target.provider)
         wanted = target.label
     names = LOCAL_ISOLATED if wanted == "local" else {wanted}
@@ -60,58 +61,58 @@ async def chosen_target(call: Call) -> Target:
         raise UsageError("The target is given twice. Leave out --provider.")
     if typed := call.get("target") or call.get("provider"):
         name, flags = split_target(typed)
-        return await call.site.resolve(name, [*flags, *call.options])
-    return await call.site.starting_target(call.options)
+        return await call.session.resolve(name, [*flags, *call.options])
+    return await call.session.starting_target(call.options)
 
 
 @contextlib.asynccontextmanager
-async def new_workplace(site: Site, target: Target) -> AsyncIterator[tuple[Claim, Workplace]]:
+async def new_runner(session: HostSession, target: Target) -> AsyncIterator[tuple[Claim, CommandRunner]]:
     """It ends with the block, unless that has kept it."""
-    async with starting.new_machine(site, target, needs_python=False) as claim:
+    async with startup.new_machine(session, target, needs_python=False) as claim:
         try:
-            place: Workplace = await starting.furnish(site, claim, kernel=False)
+            runner: CommandRunner = await startup.furnish(session, claim, kernel=False)
         except NoPythonError:
             if target.python or target.link:
                 raise
             claim.record.update(destination=None, synced=False)
-            place = await _set_up_bare(site, claim)
+            runner = await _set_up_bare(session, claim)
     try:
-        yield claim, place
+        yield claim, runner
     finally:
-        if isinstance(place, Box):
-            await (ending.leave(place) if claim.record.kept else ending.stop(place))
+        if isinstance(runner, LiveSandbox):
+            await (ending.leave(runner) if claim.record.kept else ending.stop(runner))
         else:
             await (claim.let_go() if claim.record.kept else ending.discard_machine(claim))
 
 
 @contextlib.asynccontextmanager
-async def recorded_workplace(site: Site, record: Record) -> AsyncIterator[Workplace]:
+async def recorded_runner(session: HostSession, record: Record) -> AsyncIterator[CommandRunner]:
     if not record.is_bare:
-        async with visit(site, record) as box:
+        async with visit(session, record) as sandbox:
             if record.kept and not record.owner_lives:
-                await box.claim.lease_until(record.until)  # One that was paused wakes with a short lease.
-            yield box
-            if not box.provider.local:
-                await box.while_reachable(box.level())
+                await sandbox.claim.lease_until(record.until)  # One that was paused wakes with a short lease.
+            yield sandbox
+            if not sandbox.provider.local:
+                await sandbox.while_reachable(sandbox.sync())
         return
-    async with starting.claim_on(site, record) as claim:
+    async with startup.claim_on(session, record) as claim:
         await claim.provider.attach(record.machine)
-        yield _bare(site, claim)
+        yield _bare(session, claim)
 
 
-def _bare(site: Site, claim: Claim) -> BareMachine:
+def _bare(session: HostSession, claim: Claim) -> BareMachine:
     record = claim.record
-    env, _ = starting.environment_for(Site(Path(record.project), site.reporter), record.target)
+    env, _ = startup.environment_for(HostSession(Path(record.project), session.reporter), record.target)
     folder = posixpath.join(WORKSPACE, Path(record.folder).relative_to(record.workspace).as_posix())
     return BareMachine(claim, env, folder if claim.provider.local else "")
 
 
-async def _set_up_bare(site: Site, claim: Claim) -> BareMachine:
-    machine, target = _bare(site, claim), claim.record.target
+async def _set_up_bare(session: HostSession, claim: Claim) -> BareMachine:
+    machine, target = _bare(session, claim), claim.record.target
     if not claim.provider.local:
-        site.reporter.notice(f"{target.label} has no Python, so the workspace's files are not sent there.")
+        session.reporter.notice(f"{target.label} has no Python, so the workspace's files are not sent there.")
     for command in () if claim.provider.runs_setup else target.setup:
-        site.reporter.progress(f"Running `{command}`")
+        session.reporter.progress(f"Running `{command}`")
         if code := await machine.run(in_shell(command), lambda stream, data: None):
             raise SandboxError(
                 f"The setup command `{command}` failed with code {code}. Try it in `fabric shell`."

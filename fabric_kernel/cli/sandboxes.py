@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from fabric_kernel.cli import machines
 from fabric_kernel.cli.console import Console, read_text
-from fabric_kernel.cli.executing import in_terminal, through_pipes
+from fabric_kernel.cli.pipes import in_terminal, through_pipes
 from fabric_kernel.commands import lifetimes
 from fabric_kernel.commands.cards import Card
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
@@ -20,16 +20,17 @@ from fabric_kernel.config.options import make_target, split_target
 from fabric_kernel.config.quantities import parse_duration, quoted
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, NotFoundError, UnavailableError, UsageError
-from fabric_kernel.reporting import format_duration
-from fabric_kernel.sandbox import ending, starting
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.choosing import settle
-from fabric_kernel.sandbox.inventory import describe_record
-from fabric_kernel.sandbox.keeping import keep_new
+from fabric_kernel.reporter import format_duration
+from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.languages import MAX_SOURCE_BYTES, language_named, script_for
-from fabric_kernel.sandbox.records import Record
-from fabric_kernel.sandbox.release import visit
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.expiry import keep_new
+from fabric_kernel.sandbox.lifetime.inventory import describe_record
+from fabric_kernel.sandbox.lifetime.record import Record
+from fabric_kernel.sandbox.lifetime.release import visit
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.shell import in_shell
+from fabric_kernel.sandbox.targets import settle
 
 _SHELL_IMAGE = "ubuntu"
 _BEST_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
@@ -55,32 +56,34 @@ def _required_record(call: Call) -> Record:
 
 
 async def _create(call: Call) -> Result:
-    async with machines.new_workplace(call.site, await machines.chosen_target(call)) as (claim, place):
-        seconds = await keep_new(claim, place if isinstance(place, Box) else None)
+    async with machines.new_runner(call.session, await machines.chosen_target(call)) as (claim, runner):
+        seconds = await keep_new(claim, runner if isinstance(runner, LiveSandbox) else None)
     record = claim.record
     limit = f"for {format_duration(seconds)} (--ttl sets that), or " if seconds else ""
-    call.site.reporter.notice(f"It runs on {record.target.label} {limit}until `fabric stop {record.id}`.")
+    call.session.reporter.notice(f"It runs on {record.target.label} {limit}until `fabric stop {record.id}`.")
     return Result(describe_record(record) | {"sandbox_id": record.id}, Card(record.id))
 
 
 @contextlib.asynccontextmanager
-async def _workplace(
+async def _runner(
     call: Call, new_target: Callable[[Call], Awaitable[Target]] | None
-) -> AsyncIterator[tuple[machines.Workplace, dict[str, str]]]:
+) -> AsyncIterator[tuple[machines.CommandRunner, dict[str, str]]]:
     """The sandbox, and the variables that `--env` adds to those it has."""
-    site, console = call.site, call.supervisor.frontend
+    session, console = call.session, call.supervisor.frontend
     assert isinstance(console, Console)
     async with contextlib.AsyncExitStack() as stack:
         env: dict[str, str] = {}
         if new_target is None:
-            env, _ = starting.environment_for(site, make_target("local", call.options, site.folder))
-            place = await stack.enter_async_context(machines.recorded_workplace(site, _required_record(call)))
+            env, _ = startup.environment_for(session, make_target("local", call.options, session.folder))
+            runner = await stack.enter_async_context(
+                machines.recorded_runner(session, _required_record(call))
+            )
         elif call.has("id"):
             raise UsageError("--id names a sandbox that exists, which takes no target option but --env.")
         else:
-            _, place = await stack.enter_async_context(machines.new_workplace(site, await new_target(call)))
+            _, runner = await stack.enter_async_context(machines.new_runner(session, await new_target(call)))
         console.give_up_screen()
-        yield place, env
+        yield runner, env
 
 
 def _wants_new(call: Call) -> bool:
@@ -89,9 +92,9 @@ def _wants_new(call: Call) -> bool:
 
 async def _execute(call: Call, argv: Sequence[str]) -> Result:
     timeout = parse_duration(call["timeout"]) if call.has("timeout") else None
-    async with _workplace(call, machines.chosen_target if _wants_new(call) else None) as (place, env):
+    async with _runner(call, machines.chosen_target if _wants_new(call) else None) as (runner, env):
         data = await through_pipes(
-            place,
+            runner,
             argv,
             cwd=call.get("cwd"),
             env=env,
@@ -119,29 +122,31 @@ async def _run(call: Call) -> Result:
 
 async def _shell_target(call: Call) -> Target:
     """Ubuntu, where there are images and nothing names another."""
-    site = call.site
+    session = call.session
     if call.has("provider"):
         name, flags = split_target(call["provider"])
-        target = site.project().resolve(name, [*flags, *call.options])
+        target = session.project().resolve(name, [*flags, *call.options])
     else:
-        project = site.project()
+        project = session.project()
         target = project.starting_target(call.options) or project.resolve("local", call.options)
     if target.image is None and takes_oci_images(target.provider) and not target.pod:
         try:
-            return await settle(dataclasses.replace(target, image=resolve_image(_SHELL_IMAGE)), site.root)
+            return await settle(dataclasses.replace(target, image=resolve_image(_SHELL_IMAGE)), session.root)
         except UnavailableError:
-            target = await settle(target, site.root)
-            site.reporter.notice(f"No container engine works, so this is {target.label}, not {_SHELL_IMAGE}.")
-    return await settle(target, site.root)
+            target = await settle(target, session.root)
+            session.reporter.notice(
+                f"No container engine works, so this is {target.label}, not {_SHELL_IMAGE}."
+            )
+    return await settle(target, session.root)
 
 
 async def _shell(call: Call) -> Result:
     is_new = _wants_new(call) or not call.has("id")
-    async with _workplace(call, _shell_target if is_new else None) as (place, env):
+    async with _runner(call, _shell_target if is_new else None) as (runner, env):
         if os.isatty(0) and sys.platform != "win32" and not call.has("json"):
-            return Result({"exit_code": await in_terminal(place, _BEST_SHELL, env)}, None)
+            return Result({"exit_code": await in_terminal(runner, _BEST_SHELL, env)}, None)
         data = await through_pipes(
-            place, _BEST_SHELL, cwd=None, env=env, timeout=None, collect=call.has("json"), with_stdin=True
+            runner, _BEST_SHELL, cwd=None, env=env, timeout=None, collect=call.has("json"), with_stdin=True
         )
     return Result(data, None)
 
@@ -154,11 +159,11 @@ async def _detach(call: Call) -> Result:
     record = _required_record(call)
     seconds = lifetimes.time_to_keep(record, call.get("duration") or call.get("for"))
     if record.is_bare:
-        async with starting.claim_on(call.site, record) as claim:
+        async with startup.claim_on(call.session, record) as claim:
             await claim.keep(seconds)
     else:
-        async with visit(call.site, record) as box:
-            await ending.detach(box, seconds)
+        async with visit(call.session, record) as sandbox:
+            await ending.detach(sandbox, seconds)
     return lifetimes.detached(record)
 
 

@@ -16,7 +16,7 @@ from fabric_kernel.commands.spec import Call, Command, Flag, Result
 from fabric_kernel.config.images import default_image
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, UnavailableError
-from fabric_kernel.sandbox.choosing import ENGINES, open_provider, why_unusable
+from fabric_kernel.sandbox.targets import ENGINES, open_provider, why_unusable
 
 _INSTALLERS = {
     "apt-get": ("install", "-y"),
@@ -43,7 +43,7 @@ def _install_command() -> list[str] | None:
 
 
 async def _agrees(call: Call, command: str) -> bool:
-    reporter = call.site.reporter
+    reporter = call.session.reporter
     if call.has("yes") or not reporter.can_ask:
         return call.has("yes")
     return (await reporter.ask(f"Install a local engine with `{command}`? [y/N] ")).lower() in ("y", "yes")
@@ -65,7 +65,7 @@ async def _offer_engine(call: Call) -> list[str]:
 async def _pull(call: Call, engine: str) -> str:
     from fabric_kernel.providers.containers.base import ContainerProvider
 
-    provider, image = open_provider(Target(engine), call.site.root, call.site.reporter), default_image()
+    provider, image = open_provider(Target(engine), call.session.root, call.session.reporter), default_image()
     assert isinstance(provider, ContainerProvider)
     if await provider.find_image(image) is None:
         await provider.pull(image)
@@ -73,14 +73,14 @@ async def _pull(call: Call, engine: str) -> str:
 
 
 async def _setup(call: Call) -> Result:
-    root = call.site.root
+    root = call.session.root
     prefix = sys.prefix if call.has("sys-prefix") else call.get("prefix")
     skipped = {name: why for name in kernelspecs.PROVIDERS if (why := why_unusable(name, root))}
     usable = [None, *(name for name in kernelspecs.PROVIDERS if name not in skipped)]
     installed = {kernelspecs.name_for(name): kernelspecs.install(name, prefix) for name in usable}
     notes = [f"{kernelspecs.name_for(name)} was left out: {why}" for name, why in skipped.items()]
     notes += await _offer_engine(call)
-    call.site.reporter.progress("Looking for an engine")
+    call.session.reporter.progress("Looking for an engine")
     problems = await provider_problems(["bubblewrap", *ENGINES], root)
     engines = [name for name, why in problems.items() if not why]
     image = None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fabric_kernel.cli import doctor, sandboxes, setup
 from fabric_kernel.commands import housekeeping, lifetimes, snapshots, status
 from fabric_kernel.commands.cards import Card, Table
-from fabric_kernel.commands.parsing import all_flags, parse
+from fabric_kernel.commands.parser import all_flags, parse
 from fabric_kernel.commands.spec import Call, Command
 from fabric_kernel.errors import UsageError, did_you_mean
 

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING
 
 from fabric_kernel.commands.reports import seconds_since
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
+from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxError, UsageError
-from fabric_kernel.reporting import some_of
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.carrying import ask_for_names, carry
+from fabric_kernel.migration.capture import Moved
+from fabric_kernel.migration.variables import ask_for_names, carry
+from fabric_kernel.reporter import some_of
 from fabric_kernel.sandbox.languages import language_named, script_for
-from fabric_kernel.sandbox.place import Place
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.shell import as_text, run_command
-from fabric_kernel.sandbox.starting import check_target
-from fabric_kernel.sandbox.transfer import Moved
+from fabric_kernel.sandbox.startup import check_target
 from fabric_kernel.supervisor.history import Step
 
 if TYPE_CHECKING:
@@ -37,24 +38,24 @@ async def _burst(call: Call) -> Result:
     if call["target"].lower() == "host":
         raise UsageError("%%fabric runs a cell in a sandbox. For this computer, name `subprocess`.")
     target = await call.target(call["target"])
-    check_target(call.site, target)
+    check_target(call.session, target)
     home = await _home(call, needed=bool(inputs or outputs)) if script is None else None
     if inputs:
         assert home
         await _require(home, inputs, "Define it, or leave its -i out.")
-    if supervisor.box:
-        await supervisor.box.while_reachable(supervisor.box.level())
+    if supervisor.sandbox:
+        await supervisor.sandbox.while_reachable(supervisor.sandbox.sync())
     async with supervisor.bursts.using(target, python=script is None, new=call.has("new")) as warm:
-        data = warm.box.status() | {"warm": warm.cells > 0, "inputs": [], "outputs": [], "bytes_sent": 0}
+        data = warm.sandbox.status() | {"warm": warm.cells > 0, "inputs": [], "outputs": [], "bytes_sent": 0}
         warm.cells += 1
         if script:
-            await _run_script(call, warm.box, script, language)
+            await _run_script(call, warm.sandbox, script, language)
         else:
             sent = await _send_inputs(call, home, warm, inputs)
             data |= {"inputs": sent.carried, "not_carried": sent.not_carried, "bytes_sent": sent.bytes_sent}
-            if await _run_python(call, warm.box) and outputs:
+            if await _run_python(call, warm.sandbox) and outputs:
                 assert home
-                data["outputs"] = (await _fetch_outputs(call, home, warm.box, outputs)).carried
+                data["outputs"] = (await _fetch_outputs(call, home, warm.sandbox, outputs)).carried
     return Result(data | {"seconds": seconds_since(started)}, None)
 
 
@@ -66,7 +67,7 @@ def _names(call: Call, flag: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-async def _home(call: Call, *, needed: bool) -> Place | None:
+async def _home(call: Call, *, needed: bool) -> Runtime | None:
     """Where the notebook's variables are. No sandbox is started only to find that it has none."""
     supervisor = call.supervisor
     if await supervisor.started() or supervisor.host or supervisor.absence or needed:
@@ -74,56 +75,62 @@ async def _home(call: Call, *, needed: bool) -> Place | None:
     return None
 
 
-async def _require(place: Place, names: list[str], fix: str) -> None:
-    found = await ask_for_names(place, "existing", names=names)
+async def _require(runtime: Runtime, names: list[str], fix: str) -> None:
+    found = await ask_for_names(runtime, shell_requests.existing, names=names)
     if missing := [name for name in names if name not in found]:
-        raise NotFoundError(f"There is no variable '{missing[0]}' on {place.label}. {fix}")
+        raise NotFoundError(f"There is no variable '{missing[0]}' on {runtime.label}. {fix}")
 
 
-async def _send_inputs(call: Call, home: Place | None, warm: Warm, named: list[str]) -> Moved:
+async def _send_inputs(call: Call, home: Runtime | None, warm: Warm, named: list[str]) -> Moved:
     """Every input is loaded anew, and earlier ones go, so that the cell never meets a stale copy."""
-    box, names = warm.box, []
+    sandbox, names = warm.sandbox, []
     if home and named:
-        names = await ask_for_names(home, "needed", code="", also=named)
+        names = await ask_for_names(home, shell_requests.needed, code="", also=named)
     elif home:
         # A function that an earlier cell left there may read the notebook's variables too.
-        also = await ask_for_names(box, "names_read", code=call.body, also=[]) if warm.cells > 1 else []
-        names = await ask_for_names(home, "needed", code=call.body, also=also)
+        also = (
+            await ask_for_names(sandbox, shell_requests.names_read, code=call.body, also=[])
+            if warm.cells > 1
+            else []
+        )
+        names = await ask_for_names(home, shell_requests.needed, code=call.body, also=also)
     if stale := sorted(warm.inputs - set(_names(call, "output")).difference(names)):
-        await box.operate("kernel.reads:forget", names=stale)
+        await sandbox.operate(shell_requests.forget, names=stale)
     warm.inputs = warm.inputs.difference(stale).union(names)
     if home is None:
         return Moved()
-    if not warm.has_catalog and not (home.untrusted and box.label == "subprocess" and not call.has("trust")):
-        await box.offer(await home.catalog())
+    if not warm.has_catalog and not (
+        home.untrusted and sandbox.label == "subprocess" and not call.has("trust")
+    ):
+        await sandbox.offer(await home.catalog())
         warm.has_catalog = True
-    moved = await carry(call.site, names, home, box, trust=call.has("trust"), hold=warm.hold)
-    _report(call, moved, f"sent to {box.label}", required=named)
+    moved = await carry(call.session, names, home, sandbox, trust=call.has("trust"), hold=warm.hold)
+    _report(call, moved, f"sent to {sandbox.label}", required=named)
     return moved
 
 
-async def _run_python(call: Call, box: Box) -> bool:
+async def _run_python(call: Call, sandbox: LiveSandbox) -> bool:
     if call.execute is None:
         raise UsageError("%%fabric needs a notebook or an IPython shell. `fabric run` runs code from here.")
     try:
-        return await call.execute(box, call.body)
+        return await call.execute(sandbox, call.body)
     except KernelDiedError as error:
         raise KernelDiedError(
-            f"{error} That was on {box.label}: the notebook's variables are safe."
+            f"{error} That was on {sandbox.label}: the notebook's variables are safe."
         ) from None
 
 
-async def _fetch_outputs(call: Call, home: Place, box: Box, names: list[str]) -> Moved:
+async def _fetch_outputs(call: Call, home: Runtime, sandbox: LiveSandbox, names: list[str]) -> Moved:
     supervisor = call.supervisor
-    await _require(box, names, "Assign it in the cell, or leave its -o out.")
-    await box.level()  # A variable may stand on a file or a module that the cell has just written.
-    if isinstance(home, Box):
+    await _require(sandbox, names, "Assign it in the cell, or leave its -o out.")
+    await sandbox.sync()  # A variable may stand on a file or a module that the cell has just written.
+    if isinstance(home, LiveSandbox):
         home = await supervisor.ready()  # It may have crashed while the cell ran.
         supervisor.code_begins()
     else:
         supervisor.history.push(Step(supervisor.cell))
-    moved = await carry(call.site, names, box, home, trust=call.has("trust"))
-    _report(call, moved, f"brought back from {box.label}", required=names)
+    moved = await carry(call.session, names, sandbox, home, trust=call.has("trust"))
+    _report(call, moved, f"brought back from {sandbox.label}", required=names)
     return moved
 
 
@@ -132,14 +139,14 @@ def _report(call: Call, moved: Moved, how: str, required: list[str]) -> None:
         entry["name"]: f"{entry['name']} ({entry['reason'].rstrip('.')})" for entry in moved.not_carried
     }
     for notice in moved.notices:
-        call.site.reporter.notice(notice)
+        call.session.reporter.notice(notice)
     if failed := [reasons[name] for name in required if name in reasons]:
         raise SandboxError(f"These could not be {how}: {some_of(failed)}. Name other variables.")
     if reasons:
-        call.site.reporter.notice(f"These could not be {how}: {some_of(list(reasons.values()))}.")
+        call.session.reporter.notice(f"These could not be {how}: {some_of(list(reasons.values()))}.")
 
 
-async def _run_script(call: Call, box: Box, script: list[str], language: str) -> None:
+async def _run_script(call: Call, sandbox: LiveSandbox, script: list[str], language: str) -> None:
     frontend, missing = call.supervisor.frontend, []
 
     def on_text(stream: str, text: str) -> None:
@@ -149,7 +156,7 @@ async def _run_script(call: Call, box: Box, script: list[str], language: str) ->
             frontend.write(stream, text)
 
     frontend.end_progress()
-    code = await run_command(box.link, script, as_text(on_text))
+    code = await run_command(sandbox.link, script, as_text(on_text))
     if code == _TOOLCHAIN_MISSING and missing:
         raise SandboxError(missing[0])
     for line in missing:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-from fabric_kernel.reporting import printable
+from fabric_kernel.reporter import printable
 
 # Colours are the page's own, thinned, so that a card suits any theme.
 _LINE = "1px solid rgba(128,128,128,.35)"

@@ -10,13 +10,13 @@ import shlex
 from typing import NamedTuple
 
 from fabric_kernel.commands.bursts import BURST
-from fabric_kernel.commands.parsing import all_flags
+from fabric_kernel.commands.parser import all_flags
 from fabric_kernel.commands.spec import Command, Kind
 from fabric_kernel.commands.table import COMMANDS
 from fabric_kernel.config.values import split_words
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import provider_names
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 _LINE = re.compile(r"""(%%?)fabric[ \t]+(.*?)("[^"]*|'[^']*|[^\s"']*)""")
@@ -69,18 +69,23 @@ def _after(supervisor: Supervisor, command: Command, words: list[str], typed: st
 
 
 def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
-    site = supervisor.site
+    session = supervisor.session
     match kind:
         case "command":
             return [*COMMANDS, BURST.name]
         case "target":
             providers = ["ssh://" if name == "ssh" else name for name in provider_names()]
-            return [*site.project().target_names, "local", *(["host"] if supervisor.host else []), *providers]
+            return [
+                *session.project().target_names,
+                "local",
+                *(["host"] if supervisor.host else []),
+                *providers,
+            ]
         case "snapshot":
-            return [summary.name for summary in reversed(site.store.list(site.root))]
+            return [summary.name for summary in reversed(session.store.list(session.root))]
         case "sandbox":
             return [name for record in all_records() for name in (record.id, record.target.name) if name]
         case "host-path" | "sandbox-path":
-            found = sorted(glob.glob(glob.escape(typed) + "*", root_dir=site.folder))[:200]
-            return [path + "/" * os.path.isdir(site.folder / path) for path in found]
+            found = sorted(glob.glob(glob.escape(typed) + "*", root_dir=session.folder))[:200]
+            return [path + "/" * os.path.isdir(session.folder / path) for path in found]
     return []

@@ -12,8 +12,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from fabric_kernel.agent.files.rules import SECRET, Rules
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag
+from fabric_kernel.common.files.rules import SECRET, Rules
 from fabric_kernel.errors import UsageError
 
 _NAME = r"[^\W\d]\w*"
@@ -87,7 +87,7 @@ def check_host_path(call: Call, path: str) -> None:
     assert call.supervisor.current
     workspace = call.supervisor.current.workspace
     rules = workspace.rules()
-    whole = os.path.join(call.site.folder, os.path.expanduser(path.replace("\0", "")))
+    whole = os.path.join(call.session.folder, os.path.expanduser(path.replace("\0", "")))
     for meaning in (whole, *glob.iglob(whole, recursive=True, include_hidden=True)):
         real = Path(os.path.realpath(meaning))
         if not real.is_relative_to(workspace.root):

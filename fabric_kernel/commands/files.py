@@ -13,19 +13,19 @@ from fabric_kernel.commands.expansion import check_host_path
 from fabric_kernel.commands.reports import seconds_since, skipped_files
 from fabric_kernel.commands.spec import Argument, Call, Command, Result
 from fabric_kernel.errors import SandboxError
-from fabric_kernel.reporting import format_bytes, some_of
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.reporter import format_bytes, some_of
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.shell import as_text, in_shell, run_command
 from fabric_kernel.workspace import TransferReport
 
 _MAX_JSON_OUTPUT = 16 << 20
 
 
-def _on_host(call: Call, box: Box, path: str) -> str:
+def _on_host(call: Call, sandbox: LiveSandbox, path: str) -> str:
     """Relative paths start at the notebook, even where the sandbox has a workspace of its own."""
-    if box.workspace.folder == call.site.folder:
+    if sandbox.workspace.folder == call.session.folder:
         return path
-    return os.path.join(call.site.folder, os.path.expanduser(path))
+    return os.path.join(call.session.folder, os.path.expanduser(path))
 
 
 def _transferred(verb: str, report: TransferReport, started: float) -> Result:
@@ -35,28 +35,28 @@ def _transferred(verb: str, report: TransferReport, started: float) -> Result:
 
 
 async def _upload(call: Call) -> Result:
-    started, box = time.monotonic(), await call.box()
-    folder = (await box.look_up([])).folder
-    report = await box.files.upload(_on_host(call, box, call["src"]), call.get("dest"), cwd=folder)
+    started, sandbox = time.monotonic(), await call.sandbox()
+    folder = (await sandbox.look_up([])).folder
+    report = await sandbox.files.upload(_on_host(call, sandbox, call["src"]), call.get("dest"), cwd=folder)
     return _transferred("Uploaded", report, started)
 
 
 async def _download(call: Call) -> Result:
-    started, box = time.monotonic(), await call.box()
-    destination = _on_host(call, box, call.get("dest") or ".")
+    started, sandbox = time.monotonic(), await call.sandbox()
+    destination = _on_host(call, sandbox, call.get("dest") or ".")
     if "src" in call.expanded and not call.has("dest"):
         check_host_path(call, posixpath.basename(call["src"].rstrip("/")))
-    report = await box.files.download(call["src"], destination, cwd=(await box.look_up([])).folder)
+    report = await sandbox.files.download(call["src"], destination, cwd=(await sandbox.look_up([])).folder)
     return _transferred("Downloaded", report, started)
 
 
 async def _sync(call: Call) -> Result:
-    started, box = time.monotonic(), await call.box()
-    report = await box.files.level()
+    started, sandbox = time.monotonic(), await call.sandbox()
+    report = await sandbox.files.sync()
     changes = {kind: some_of(getattr(report, kind)) for kind in ("sent", "received", "deleted", "conflicts")}
     title = (
         "The sandbox shares the workspace with this computer"
-        if box.provider.local
+        if sandbox.provider.local
         else "The workspace is level"
     )
     tables: list[Table] = [facts(**changes), skipped_files(report.skipped)]
@@ -64,7 +64,7 @@ async def _sync(call: Call) -> Result:
 
 
 async def _exec(call: Call) -> Result:
-    box, frontend = await call.box(), call.supervisor.frontend
+    sandbox, frontend = await call.sandbox(), call.supervisor.frontend
     data: dict[str, Any] = {"stdout": "", "stderr": ""}
 
     def collect(stream: str, text: str) -> None:
@@ -73,14 +73,14 @@ async def _exec(call: Call) -> Result:
         else:
             data["truncated"] = True
 
-    folder = (await box.look_up([])).folder
-    await box.files.before_cell()
+    folder = (await sandbox.look_up([])).folder
+    await sandbox.files.before_cell()
     frontend.end_progress()
     try:
         on_output = as_text(collect if call.has("json") else frontend.write)
-        code = await run_command(box.link, in_shell(call["command"]), on_output, cwd=folder)
+        code = await run_command(sandbox.link, in_shell(call["command"]), on_output, cwd=folder)
     finally:
-        box.files.after_cell()
+        sandbox.files.after_cell()
     if code and not call.has("json"):
         raise SandboxError(f"The command exited with code {code}. Add `|| true` to go on all the same.")
     return Result(data | {"exit_code": code}, None)

@@ -13,16 +13,16 @@ from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.config.folders import FILE_NAME
 from fabric_kernel.config.profiles import template
 from fabric_kernel.errors import ConflictError, FabricError
-from fabric_kernel.reporting import format_bytes, some_of
-from fabric_kernel.sandbox import sweeping
-from fabric_kernel.sandbox.choosing import why_unusable
-from fabric_kernel.sandbox.inventory import take_inventory
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.reporter import format_bytes, some_of
+from fabric_kernel.sandbox.lifetime import leftovers
+from fabric_kernel.sandbox.lifetime.inventory import take_inventory
+from fabric_kernel.sandbox.lifetime.record import all_records
+from fabric_kernel.sandbox.targets import why_unusable
 
 
 async def _init(call: Call) -> Result:
     profile = call["profile"].lower() if call.has("profile") else None
-    path, text = call.site.folder / FILE_NAME, template(profile)
+    path, text = call.session.folder / FILE_NAME, template(profile)
     if path.is_dir():
         raise ConflictError(f"{path} is a folder. Run `fabric init` in a project's own folder.")
     if call.has("force"):
@@ -36,7 +36,7 @@ async def _init(call: Call) -> Result:
 
 
 async def _config(call: Call) -> Result:
-    project = call.site.project()
+    project = call.session.project()
     data = project.describe()
     if data["provider"] is None:
         default = "subprocess" if why_unusable("bubblewrap", project.root) else "bubblewrap"
@@ -65,31 +65,32 @@ def _as_text(value: Any) -> str | None:
 
 
 async def _gc(call: Call) -> Result:
-    site, dry = call.site, call.has("dry-run")
-    site.reporter.progress("Looking for strays")
-    found = await take_inventory(site.root)
+    session, dry = call.session, call.has("dry-run")
+    session.reporter.progress("Looking for strays")
+    found = await take_inventory(session.root)
     jobs: dict[str, Callable[[], Awaitable[bool]]] = {
-        each.listing.machine.id: functools.partial(sweeping.end_unrecorded, each) for each in found.unrecorded
+        each.listing.machine.id: functools.partial(leftovers.end_unrecorded, each)
+        for each in found.unrecorded
     }
     for record in found.records:
         if record.is_stray or record.id in found.unlisted:
-            end = sweeping.end_stray if record.is_stray else sweeping.forget_if_gone
-            jobs[record.id] = functools.partial(end, site, record)
+            end = leftovers.end_stray if record.is_stray else leftovers.forget_if_gone
+            jobs[record.id] = functools.partial(end, session, record)
     removed, failed = [], {}
     for name, job in jobs.items():
-        site.reporter.progress(f"Removing {name}")
+        session.reporter.progress(f"Removing {name}")
         try:
             if dry or await job():
                 removed.append(name)
         except FabricError as error:
             failed[name] = str(error)
     staying = [record for record in all_records() if record.id not in removed]
-    paths = [*sweeping.leftover_folders(found.records), *sweeping.orphaned_caches(staying)]
+    paths = [*leftovers.leftover_folders(found.records), *leftovers.orphaned_caches(staying)]
     folders = [str(path) for path in paths if path.is_dir()]
     files = [str(path) for path in paths if not path.is_dir()]
     for path in () if dry else paths:
-        await asyncio.to_thread(sweeping.remove, path)
-    freed = 0 if dry else await asyncio.to_thread(site.store.collect)
+        await asyncio.to_thread(leftovers.remove, path)
+    freed = 0 if dry else await asyncio.to_thread(session.store.collect)
     summary = facts(
         sandboxes=some_of(removed),
         folders=counted(len(folders), "folder") if folders else None,

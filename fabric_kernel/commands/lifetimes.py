@@ -9,14 +9,14 @@ from typing import Any
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.reports import way_back
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
-from fabric_kernel.commands.status import describe, place_facts
+from fabric_kernel.commands.status import describe, runtime_facts
 from fabric_kernel.config.quantities import parse_duration
-from fabric_kernel.reporting import format_duration
-from fabric_kernel.sandbox.ending import stays_running
-from fabric_kernel.sandbox.inventory import Inventory, describe_record, take_inventory
-from fabric_kernel.sandbox.keeping import time_when_detached
-from fabric_kernel.sandbox.records import Record, find_record
-from fabric_kernel.sandbox.release import stop_recorded
+from fabric_kernel.reporter import format_duration
+from fabric_kernel.sandbox.lifetime.ending import stays_running
+from fabric_kernel.sandbox.lifetime.expiry import time_when_detached
+from fabric_kernel.sandbox.lifetime.inventory import Inventory, describe_record, take_inventory
+from fabric_kernel.sandbox.lifetime.record import Record, find_record
+from fabric_kernel.sandbox.lifetime.release import stop_recorded
 from fabric_kernel.supervisor import moves
 
 
@@ -52,10 +52,10 @@ def _list_card(sandboxes: list[dict[str, Any]], notes: list[str]) -> Card:
 
 
 async def _list(call: Call) -> Result:
-    box = await call.supervisor.started()
-    current = box and box.id
-    call.site.reporter.progress("Asking the providers")
-    found = await take_inventory(call.site.root)
+    sandbox = await call.supervisor.started()
+    current = sandbox and sandbox.id
+    call.session.reporter.progress("Asking the providers")
+    found = await take_inventory(call.session.root)
     sandboxes = [each | {"current": each["id"] == current} for each in found.describe()]
     return Result({"sandboxes": sandboxes, "problems": found.problems}, _list_card(sandboxes, unasked(found)))
 
@@ -72,22 +72,24 @@ def detached(record: Record) -> Result:
 
 
 async def _detach(call: Call) -> Result:
-    box = await call.box()
-    seconds = time_to_keep(box.record, call.get("duration") or call.get("for"))
+    sandbox = await call.sandbox()
+    seconds = time_to_keep(sandbox.record, call.get("duration") or call.get("for"))
     return detached(await moves.detach(call.supervisor, seconds))
 
 
 async def _attach(call: Call) -> Result:
     record, supervisor = find_record(call["id"]), call.supervisor
-    if (box := await supervisor.started()) and box.id == record.id:
+    if (sandbox := await supervisor.started()) and sandbox.id == record.id:
         return Result(await describe(supervisor), Card(f"Cells already run in sandbox {record.id}"))
     notes = way_back(await moves.attach(supervisor, record, force=call.has("force")))
-    if supervisor.box and supervisor.box.kernel.busy_on_arrival:
+    if supervisor.sandbox and supervisor.sandbox.kernel.busy_on_arrival:
         notes.insert(
             0, "A cell is still running there. Its output goes on here, and later cells wait for it."
         )
     data = await describe(supervisor)
-    return Result(data, Card(f"Cells now run on {record.target.label}", [facts(**place_facts(data))], notes))
+    return Result(
+        data, Card(f"Cells now run on {record.target.label}", [facts(**runtime_facts(data))], notes)
+    )
 
 
 def _stopped(call: Call, record: Record, notes: list[str]) -> Result:
@@ -99,19 +101,19 @@ def _stopped(call: Call, record: Record, notes: list[str]) -> Result:
 
 async def stop_other(call: Call, record: Record) -> Result:
     """End a sandbox that is not this process's current one."""
-    await stop_recorded(call.site, record, even_persistent=call.has("delete"))
+    await stop_recorded(call.session, record, even_persistent=call.has("delete"))
     return _stopped(call, record, [])
 
 
 async def _stop(call: Call) -> Result:
-    box, named = await call.supervisor.started(), call.get("id")
-    record = find_record(named) if named else box.record if box else None
+    sandbox, named = await call.supervisor.started(), call.get("id")
+    record = find_record(named) if named else sandbox.record if sandbox else None
     only = record.id if record and named else None
     warm = [] if only and call.has("delete") else await call.supervisor.bursts.stop(only)
     if record is None or record.id in warm:
         title = f"Stopped {', '.join(warm)}" if warm else "No sandbox is running for this notebook"
         return Result({"stopped": warm}, Card(title))
-    if not (box and box.id == record.id):
+    if not (sandbox and sandbox.id == record.id):
         return await stop_other(call, record)
     before = await moves.stop(call.supervisor, even_persistent=call.has("delete"))
     result = _stopped(call, record, way_back(before))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.reporting import printable
+from fabric_kernel.reporter import printable
 
 _FIRST_AFTER = 0.9
 _EVERY = 0.2

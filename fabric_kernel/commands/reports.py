@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import Call, Result
-from fabric_kernel.commands.status import describe, place_facts
-from fabric_kernel.reporting import format_bytes, format_duration, some_of
-from fabric_kernel.sandbox.transfer import Moved
+from fabric_kernel.commands.status import describe, runtime_facts
+from fabric_kernel.migration.capture import Moved
+from fabric_kernel.reporter import format_bytes, format_duration, some_of
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
@@ -70,7 +70,7 @@ async def report_move(
         status | dataclasses.asdict(moved) | {"seconds": seconds, "previous_snapshot": before and before.id}
     )
     summary = facts(
-        **(place_facts(status) if arrived else {}),
+        **(runtime_facts(status) if arrived else {}),
         variables=some_of(moved.carried) or ("unchanged" if only_files and not arrived else "none"),
         **{f"files_{kind}": some_of(paths) for kind, paths in moved.files.items()},
         sent=f"{format_bytes(moved.bytes_sent)} in {format_duration(seconds)}" if arrived else None,
@@ -82,5 +82,5 @@ async def report_move(
         )
     if call.has("json"):
         for notice in moved.notices:
-            call.site.reporter.notice(notice)
+            call.session.reporter.notice(notice)
     return Result(data, Card(title, [summary, losses(moved.not_carried)], notes))

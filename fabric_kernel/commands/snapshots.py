@@ -13,8 +13,8 @@ from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, skipped_files
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.errors import UsageError
-from fabric_kernel.reporting import format_bytes, format_duration, some_of
-from fabric_kernel.sandbox.transfer import FileChoice, take_snapshot
+from fabric_kernel.migration.capture import FileChoice, take_snapshot
+from fabric_kernel.reporter import format_bytes, format_duration, some_of
 from fabric_kernel.supervisor import moves
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ _MAX_ROWS = 50
 
 
 async def _find(call: Call, argument: str = "name") -> Manifest:
-    return await asyncio.to_thread(call.site.store.find, call.site.root, call[argument])
+    return await asyncio.to_thread(call.session.store.find, call.session.root, call[argument])
 
 
 def _host_file(call: Call) -> Path:
-    path = Path(os.path.normpath(call.site.folder / os.path.expanduser(call["file"])))
-    if path.is_relative_to(call.site.root) and not Path(os.path.realpath(path)).is_relative_to(
-        call.site.root
+    path = Path(os.path.normpath(call.session.folder / os.path.expanduser(call["file"])))
+    if path.is_relative_to(call.session.root) and not Path(os.path.realpath(path)).is_relative_to(
+        call.session.root
     ):
         raise UsageError(
             f"{call['file']} is behind a link that leads out of the workspace. Give its real path."
@@ -46,7 +46,7 @@ async def _snapshot(call: Call) -> Result:
 
     started, name = time.monotonic(), call.get("name") or ""
     check_name(name)
-    taken = await take_snapshot(call.site, await call.supervisor.ready(), name=name)
+    taken = await take_snapshot(call.session, await call.supervisor.ready(), name=name)
     manifest, saved = taken.manifest, taken.manifest.variables or {}
     call.supervisor.saved_as(manifest)
     data = {
@@ -69,7 +69,7 @@ async def _snapshot(call: Call) -> Result:
 
 
 async def _snapshots(call: Call) -> Result:
-    found = await asyncio.to_thread(call.site.store.list, call.site.root)
+    found = await asyncio.to_thread(call.session.store.list, call.session.root)
     keys = ("name", "id", "created", "kind", "bytes", "provider")
     rows = [
         (
@@ -93,12 +93,12 @@ def _file_choice(call: Call) -> FileChoice:
     chosen = call.values.get("files", ["cells"])
     if len(chosen) == 1 and chosen[0] in ("cells", "all", "none"):
         return chosen[0]
-    paths = [Path(os.path.normpath(call.site.folder / path)) for path in chosen]
-    if outside := [path for path in paths if not path.is_relative_to(call.site.root)]:
+    paths = [Path(os.path.normpath(call.session.folder / path)) for path in chosen]
+    if outside := [path for path in paths if not path.is_relative_to(call.session.root)]:
         raise UsageError(
             f"--files: {outside[0]} is outside the workspace. Give all, none or a path within it."
         )
-    return [path.relative_to(call.site.root).as_posix() for path in paths]
+    return [path.relative_to(call.session.root).as_posix() for path in paths]
 
 
 async def _restore(call: Call) -> Result:
@@ -106,11 +106,11 @@ async def _restore(call: Call) -> Result:
     if call.options and not call.has("on"):
         raise UsageError("A target's options need `--on TARGET`. Add it, or leave them out.")
     on = await call.target(call["on"]) if call.has("on") else None
-    earlier = call.supervisor.box
+    earlier = call.supervisor.sandbox
     moved, before = await moves.restore(
         call.supervisor, manifest, _file_choice(call), on=on, trust=call.has("trust")
     )
-    arrived = call.supervisor.box is not earlier
+    arrived = call.supervisor.sandbox is not earlier
     title, only_files = f"Restored snapshot {manifest.label}", manifest.variables is None
     result = await report_move(call, title, moved, started, before, arrived=arrived, only_files=only_files)
     result.data["snapshot"] = manifest.id
@@ -130,8 +130,8 @@ async def _undo(call: Call) -> Result:
 
 
 async def _forget(call: Call) -> Result:
-    store = call.site.store
-    await asyncio.to_thread(store.forget, call.site.root, call["name"])
+    store = call.session.store
+    await asyncio.to_thread(store.forget, call.session.root, call["name"])
     freed = await asyncio.to_thread(store.collect)
     card = Card(f"Forgot snapshot {call['name']}", [facts(freed=format_bytes(freed))])
     return Result({"name": call["name"], "bytes_freed": freed}, card)
@@ -144,8 +144,8 @@ async def _diff(call: Call) -> Result:
     if call.has("other"):
         second = await _find(call, "other")
     else:
-        second = (await take_snapshot(call.site, await call.supervisor.ready(), kind="safety")).manifest
-        await asyncio.to_thread(call.site.store.forget, call.site.root, second.id)
+        second = (await take_snapshot(call.session, await call.supervisor.ready(), kind="safety")).manifest
+        await asyncio.to_thread(call.session.store.forget, call.session.root, second.id)
     changes: dict[str, Any] = diff(first, second)
     groups = ("variables", "files", "packages")
     tables = [Table(None, _diff_rows(changes[group]), group.capitalize()) for group in groups]
@@ -179,8 +179,8 @@ async def _export(call: Call) -> Result:
     from fabric_kernel.snapshots import export_snapshot
 
     manifest, path, chosen = await _find(call), _host_file(call), call.get("format") or "fabric"
-    call.site.reporter.progress(f"Writing {path.name}")
-    notes = await asyncio.to_thread(export_snapshot, call.site.store, manifest, path, chosen)
+    call.session.reporter.progress(f"Writing {path.name}")
+    notes = await asyncio.to_thread(export_snapshot, call.session.store, manifest, path, chosen)
     size = path.stat().st_size
     card = Card(
         f"Exported snapshot {manifest.label}", [facts(file=call["file"], size=format_bytes(size))], notes
@@ -193,9 +193,9 @@ async def _export(call: Call) -> Result:
 async def _import(call: Call) -> Result:
     from fabric_kernel.snapshots import import_snapshot
 
-    site, path = call.site, _host_file(call)
-    site.reporter.progress(f"Reading {path.name}")
-    manifest = await asyncio.to_thread(import_snapshot, site.store, path, site.root, call.get("name"))
+    session, path = call.session, _host_file(call)
+    session.reporter.progress(f"Reading {path.name}")
+    manifest = await asyncio.to_thread(import_snapshot, session.store, path, session.root, call.get("name"))
     carried = (manifest.variables or {}).get("carried", [])
     summary = facts(variables=some_of(carried) or "none", files=counted(len(manifest.files or ()), "file"))
     data = {

@@ -10,14 +10,14 @@ from fabric_kernel.commands.cards import Card
 from fabric_kernel.config.options import Pair
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "command", "shell"]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 
-Execute = Callable[[Box, str], Awaitable[bool]]
+Execute = Callable[[LiveSandbox, str], Awaitable[bool]]
 """A door's way to run code in a sandbox as part of the present cell. Returns whether it succeeded."""
 
 
@@ -65,8 +65,8 @@ class Call:
     execute: Execute | None = None
 
     @property
-    def site(self) -> Site:
-        return self.supervisor.site
+    def session(self) -> HostSession:
+        return self.supervisor.session
 
     def __getitem__(self, name: str) -> str:
         return self.values[name][-1]
@@ -79,7 +79,7 @@ class Call:
 
     async def target(self, name: str) -> Target:
         if name.lower() != "host":
-            return await self.site.resolve(name, self.options)
+            return await self.session.resolve(name, self.options)
         if self.supervisor.host is None:
             raise UsageError(
                 "`host` is the shell that loaded the extension. On this kernel use `subprocess`."
@@ -88,14 +88,14 @@ class Call:
             raise UsageError("`host` takes no options. Leave them out.")
         return Target("host")
 
-    async def box(self) -> Box:
+    async def sandbox(self) -> LiveSandbox:
         """The current sandbox, for a command that makes no sense without one."""
-        place = await self.supervisor.ready()
-        if not isinstance(place, Box):
+        runtime = await self.supervisor.ready()
+        if not isinstance(runtime, LiveSandbox):
             raise UsageError(
                 "Cells run on the host now, not in a sandbox. `%fabric handoff TARGET` starts one."
             )
-        return place
+        return runtime
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import Call, Command, Result
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import load_provider, provider_names
-from fabric_kernel.reporting import format_duration
-from fabric_kernel.sandbox.choosing import open_provider, why_unusable
+from fabric_kernel.reporter import format_duration
+from fabric_kernel.sandbox.targets import open_provider, why_unusable
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 
@@ -26,11 +26,11 @@ async def describe(supervisor: Supervisor) -> dict[str, Any]:
         "status": "no sandbox",
         "isolated": False,
         "billed": False,
-        "workspace": str(supervisor.site.root),
+        "workspace": str(supervisor.session.root),
     }
     try:
-        target = getattr(absence, "target", None) or await supervisor.site.starting_target()
-        provider = open_provider(target, supervisor.site.root, supervisor.site.reporter)
+        target = getattr(absence, "target", None) or await supervisor.session.starting_target()
+        provider = open_provider(target, supervisor.session.root, supervisor.session.reporter)
         data |= {"provider": target.provider, "target": target.label}
         data |= {"isolated": provider.isolated, "billed": provider.billed}
     except FabricError as error:
@@ -39,7 +39,7 @@ async def describe(supervisor: Supervisor) -> dict[str, Any]:
     return data | {"problem": problem and str(problem)}
 
 
-def place_facts(data: dict[str, Any]) -> dict[str, str | None]:
+def runtime_facts(data: dict[str, Any]) -> dict[str, str | None]:
     def duration(key: str) -> str | None:
         return None if data.get(key) is None else format_duration(max(data[key], 0))
 
@@ -70,13 +70,13 @@ async def _status(call: Call) -> Result:
     data["previous_state"] = previous = await asyncio.to_thread(_previous_state, supervisor)
     if previous:
         notes.append(f"`{previous['command']}` brings back the previous kernel's variables.")
-    return Result(data, Card(title, [facts(**place_facts(data), workspace=data["workspace"])], notes))
+    return Result(data, Card(title, [facts(**runtime_facts(data), workspace=data["workspace"])], notes))
 
 
 def _previous_state(supervisor: Supervisor) -> dict[str, str] | None:
-    site = supervisor.site
+    session = supervisor.session
     with contextlib.suppress(FabricError):
-        for summary in site.store.autosaves(site.notebook):
+        for summary in session.store.autosaves(session.notebook):
             if summary.note.get("kernel_id") != supervisor.autosaver.kernel_id:
                 return {
                     "id": summary.id,
@@ -89,7 +89,7 @@ def _previous_state(supervisor: Supervisor) -> dict[str, str] | None:
 async def _providers(call: Call) -> Result:
     providers = []
     for name in sorted({"local", *provider_names()}):
-        reason, summary = why_unusable(name, call.site.root), "the first isolated engine that works here"
+        reason, summary = why_unusable(name, call.session.root), "the first isolated engine that works here"
         if name != "local":
             try:
                 summary = load_provider(name).summary
@@ -104,7 +104,7 @@ async def _providers(call: Call) -> Result:
 
 
 async def _allow(call: Call) -> Result:
-    project = call.site.project()
+    project = call.session.project()
     accepted = project.allow()
     call.supervisor.start_problem = None
     notes = [f"It {'; '.join(accepted)}."] if accepted else []

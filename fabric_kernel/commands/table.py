@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fabric_kernel.commands import files, lifetimes, places, ports, snapshots, status
+from fabric_kernel.commands import files, lifetimes, ports, snapshots, status, targets
 from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cards import Card, Table
-from fabric_kernel.commands.parsing import all_flags
+from fabric_kernel.commands.parser import all_flags
 from fabric_kernel.commands.spec import Argument, Call, Command, Result
 from fabric_kernel.errors import UsageError, did_you_mean
 from fabric_kernel.providers.registry import provider_names
@@ -47,7 +47,7 @@ _HELP = Command("help", "these commands, or one's options", _help, (Argument("co
 
 COMMANDS = {
     command.name: command
-    for group in (status, places, files, snapshots, lifetimes, ports)
+    for group in (status, targets, files, snapshots, lifetimes, ports)
     for command in group.COMMANDS
 } | {"help": _HELP}
 FOR_TERMINALS = ("setup", "doctor", "init", "config", "create", "run", "shell", "gc")

@@ -6,15 +6,15 @@ from typing import Any
 
 
 def load(shell: Any) -> None:
-    from fabric_kernel.extension.door import Door
+    from fabric_kernel.extension.extension import Extension
 
-    if Door.of(shell) is None:
-        Door(shell).open()
+    if Extension.of(shell) is None:
+        Extension(shell).open()
 
 
 def unload(shell: Any) -> None:
     """Snapshot the current sandbox, end all that the extension started, and leave the shell as it was."""
-    from fabric_kernel.extension.door import Door
+    from fabric_kernel.extension.extension import Extension
 
-    if door := Door.of(shell):
-        door.unload()
+    if extension := Extension.of(shell):
+        extension.unload()

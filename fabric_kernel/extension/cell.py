@@ -12,16 +12,16 @@ from fabric_kernel.commands.cells import Code, Line, Piece, split_around, split_
 from fabric_kernel.extension.failures import from_error
 
 if TYPE_CHECKING:
-    from fabric_kernel.extension.door import Door
+    from fabric_kernel.extension.extension import Extension
 
 # What is about the host's shell itself, and so runs there even after a handoff.
 _FOR_THE_HOST = re.compile(r"(%(un|re)?load_ext\s+fabric_kernel|(exit|quit)(\(\))?)\s*(#.*)?\s*")
 
 
 class Cell:
-    def __init__(self, shell: Any, result: Any, find_door: Callable[[], Door | None]) -> None:
+    def __init__(self, shell: Any, result: Any, find_extension: Callable[[], Extension | None]) -> None:
         """`result` is IPython's record of the cell. A piece may reload the extension, and so its door."""
-        self._shell, self._result, self._find_door = shell, result, find_door
+        self._shell, self._result, self._find_extension = shell, result, find_extension
         self._number = result.execution_count or shell.execution_count
 
     async def run(self, *, from_first_command: bool = False) -> bool:
@@ -31,9 +31,9 @@ class Cell:
             pieces = self._pieces(from_first_command)
             with contextlib.ExitStack() as turns:
                 for index, piece in enumerate(pieces):
-                    if door := self._find_door():
-                        turns.enter_context(door.turn(self._number))
-                    if await self._run_piece(door, piece, pieces[index + 1 :]):
+                    if extension := self._find_extension():
+                        turns.enter_context(extension.turn(self._number))
+                    if await self._run_piece(extension, piece, pieces[index + 1 :]):
                         return True
         except (Exception, KeyboardInterrupt) as error:
             failure = self._result.error_in_exec = from_error(error).with_traceback(None)
@@ -51,20 +51,20 @@ class Cell:
             for part in (split_around(piece, _FOR_THE_HOST) if isinstance(piece, Code) else [piece])
         ]
 
-    async def _run_piece(self, door: Door | None, piece: Piece, later: list[Piece]) -> bool:
+    async def _run_piece(self, extension: Extension | None, piece: Piece, later: list[Piece]) -> bool:
         info = self._result.info
         if not isinstance(piece, Code):
-            if door is None:
+            if extension is None:
                 return await self._run_on_host("%fabric", shows_value=False)  # IPython says that it is gone.
-            door.run_command(piece, self._number, info)
+            extension.run_command(piece, self._number, info)
             return False
-        if door is None or _FOR_THE_HOST.fullmatch(piece.source):
+        if extension is None or _FOR_THE_HOST.fullmatch(piece.source):
             return await self._run_on_host(piece.source, shows_value=not later)
-        if door.is_away():
+        if extension.is_away():
             is_last = not any(isinstance(each, Code) for each in later)
-            door.run_code(piece.source, self._number, info, partial=bool(later), is_last=is_last)
+            extension.run_code(piece.source, self._number, info, partial=bool(later), is_last=is_last)
             return False
-        with door.host_code(self._number):
+        with extension.host_code(self._number):
             return await self._run_on_host(piece.source, shows_value=not later)
 
     async def _run_on_host(self, source: str, *, shows_value: bool) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fabric_kernel.errors import FabricError
-from fabric_kernel.reporting import printable
+from fabric_kernel.reporter import printable
 
 
 class CellFailure(FabricError):
@@ -29,7 +29,7 @@ def from_error(error: BaseException) -> CellFailure:
     if isinstance(error, KeyboardInterrupt):
         return _failure("KeyboardInterrupt", "Interrupted.", [])
     if not isinstance(error, FabricError):
-        from fabric_kernel.commands.running import unexpected
+        from fabric_kernel.commands.runner import unexpected
 
         assert isinstance(error, Exception)
         error = unexpected(error)

@@ -19,13 +19,13 @@ from fabric_kernel.extension.cell import Cell
 from fabric_kernel.extension.failures import from_error
 
 if TYPE_CHECKING:
-    from fabric_kernel.extension.door import Door
+    from fabric_kernel.extension.extension import Extension
 
 
 class Hooks:
-    def __init__(self, shell: Any, door: Door) -> None:
-        self._shell, self._door = shell, door
-        self._find_door = functools.partial(door.of, shell)
+    def __init__(self, shell: Any, extension: Extension) -> None:
+        self._shell, self._extension = shell, extension
+        self._find_extension = functools.partial(extension.of, shell)
         self._undo = contextlib.ExitStack()
         self._is_ours = False
         self._taken_over: Any = None
@@ -53,9 +53,9 @@ class Hooks:
             magics.pop("fabric", None)
 
     async def _run_cell(self, usual: Any, raw_cell: str, *arguments: Any, **options: Any) -> Any:
-        door = self._door
-        if not (_has_command(raw_cell) or door.is_away()):
-            with door.host_code(self._shell.execution_count):
+        extension = self._extension
+        if not (_has_command(raw_cell) or extension.is_away()):
+            with extension.host_code(self._shell.execution_count):
                 return await usual(raw_cell, *arguments, **options)
         if options.get("preprocessing_exc_tuple") or not _has_statements(options.get("transformed_cell")):
             options |= {"transformed_cell": "pass\n", "preprocessing_exc_tuple": None}
@@ -69,7 +69,7 @@ class Hooks:
         if not self._is_ours:
             return await usual(*arguments, **options)
         self._is_ours = False
-        return await Cell(self._shell, options["result"], self._find_door).run()
+        return await Cell(self._shell, options["result"], self._find_extension).run()
 
     async def _run_rest_of_loading_cell(
         self, usual: Any, code: types.CodeType, result: Any = None, **options: Any
@@ -81,7 +81,7 @@ class Hooks:
         is_new = result and not hasattr(result, "is_fabrics")
         if not (is_command and is_new and _has_command(result.info.raw_cell)):
             return await usual(code, result, **options)
-        failed = await Cell(self._shell, result, self._find_door).run(from_first_command=True)
+        failed = await Cell(self._shell, result, self._find_extension).run(from_first_command=True)
         self._taken_over = result
         return failed
 
@@ -89,25 +89,25 @@ class Hooks:
         """A program called the magic, as in `run_line_magic("fabric", "status")`."""
         number = self._shell.execution_count
         try:
-            with self._door.turn(number):
-                self._door.run_command(piece, number, None)
+            with self._extension.turn(number):
+                self._extension.run_command(piece, number, None)
         except (Exception, KeyboardInterrupt) as error:
             raise from_error(error) from None
 
     def _evaluate(self, usual: Any, expressions: dict[str, str]) -> Any:
-        if expressions and self._door.is_away():
-            return questions.evaluate(self._door, expressions)
+        if expressions and self._extension.is_away():
+            return questions.evaluate(self._extension, expressions)
         return usual(expressions)
 
     def _complete(self, usual: Any, text: str, offset: int) -> Iterator[Any]:
-        if (found := questions.complete(self._door, text, offset)) is None:
+        if (found := questions.complete(self._extension, text, offset)) is None:
             yield from usual(text, offset)
         else:
             yield from (Completion(found.start, offset, match, type="") for match in found.matches)
 
     def _inspect(self, usual: Any, code: str, cursor_pos: int, detail_level: int = 0, *more: Any) -> Any:
-        if self._door.is_away():
-            return questions.inspect(self._door, code, cursor_pos, detail_level)
+        if self._extension.is_away():
+            return questions.inspect(self._extension, code, cursor_pos, detail_level)
         return usual(code, cursor_pos, detail_level, *more)
 
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from fabric_kernel.agent import state
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.kernel.operations import Context
+from fabric_kernel.common import state
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.requests import shell as shell_requests
+from fabric_kernel.common.requests.declarations import Answer, Operation, P, find_handler
+from fabric_kernel.common.shell.context import Context
 from fabric_kernel.config.folders import is_home_or_above
 from fabric_kernel.errors import UsageError
 from fabric_kernel.extension.bridge import Bridge
 from fabric_kernel.extension.imports import ImportGuard
 from fabric_kernel.link.failures import translate
 from fabric_kernel.packages import host_catalog, host_packages
-from fabric_kernel.sandbox.place import Place, Saved, Surroundings
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.runtime import Runtime, Saved, Surroundings
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.workspace.shared import SharedCopy
 
 if TYPE_CHECKING:
@@ -29,16 +30,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class HostPlace(Place):
+class HostRuntime(Runtime):
     """It saves straight into the store and loads straight from it, so nothing is fetched or stocked."""
 
-    def __init__(self, shell: Any, site: Site, bridge: Bridge, guard: ImportGuard) -> None:
+    def __init__(self, shell: Any, session: HostSession, bridge: Bridge, guard: ImportGuard) -> None:
         self.label, self.python = "host", platform.python_version()
-        self.workspace = site.workspace(on_host=True)
-        self._shell, self._site, self._bridge, self._guard = shell, site, bridge, guard
+        self.workspace = session.workspace(on_host=True)
+        self._shell, self._session, self._bridge, self._guard = shell, session, bridge, guard
         self._bytes_new = 0
         # It tells which files the cells wrote, for `restore`. Only a transfer would need a link.
-        self._files = SharedCopy(self.workspace, cast(Any, None), site.reporter)
+        self._files = SharedCopy(self.workspace, cast(Any, None), session.reporter)
         state.track(shell, str(self.workspace.root), [])
 
     async def start(self) -> None:
@@ -71,21 +72,20 @@ class HostPlace(Place):
             "workspace": str(self.workspace.root),
         }
 
-    async def operate(self, function: str, /, **params: Any) -> Any:
-        module, _, name = function.partition(":")
-        operation = getattr(importlib.import_module(f"fabric_kernel.agent.{module}"), name)
+    async def operate(self, operation: Operation[P, Answer], /, *_: P.args, **params: P.kwargs) -> Answer:
+        handler = find_handler(operation.name)
         context = Context(self._shell, cast(Any, None), lambda text: None)
-        return await self._in_shell(lambda: operation(context, **params))
+        return await self._in_shell(lambda: handler(context, **params))
 
     async def look_up(self, names: Sequence[str]) -> Surroundings:
-        return Surroundings(**await self.operate("kernel.questions:look_up", names=list(names)))
+        return Surroundings(**await self.operate(shell_requests.look_up, names=list(names)))
 
-    async def level(self) -> int:
-        return (await self._files.level()).bytes
+    async def sync(self) -> int:
+        return (await self._files.sync()).bytes
 
     async def save(self, names: Sequence[str] | None = None) -> Saved:
         def save() -> Saved:
-            with self._site.store.writer() as writer:
+            with self._session.store.writer() as writer:
                 saved = state.save(self._shell, writer, None if names is None else list(names))
             self._bytes_new += writer.bytes_new
             return {**saved, "pin": os.urandom(8).hex()}
@@ -100,7 +100,7 @@ class HostPlace(Place):
         pass
 
     async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:
-        return await asyncio.to_thread(host_packages, list(modules), self._site.store)
+        return await asyncio.to_thread(host_packages, list(modules), self._session.store)
 
     async def catalog(self) -> dict[str, Any]:
         return await asyncio.to_thread(host_catalog)
@@ -116,7 +116,7 @@ class HostPlace(Place):
         def load() -> dict[str, Any]:
             # Trusted state may need the user's own modules.
             with self._guard.switched(on=False), self._keeping_history():
-                return state.load(self._shell, saved, self._site.store.source(), replace=replace)
+                return state.load(self._shell, saved, self._session.store.source(), replace=replace)
 
         return await self._in_shell(load)
 

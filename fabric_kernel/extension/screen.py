@@ -15,8 +15,8 @@ from typing import Any
 from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.errors import FabricError
 from fabric_kernel.extension.bridge import Bridge
-from fabric_kernel.reporting import printable
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.reporter import printable
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor.frontend import Frontend
 
@@ -29,7 +29,7 @@ class Screen(Frontend):
     """Its public methods belong to the loop. What they show, the shell's thread draws while it waits."""
 
     def __init__(self, shell: Any, bridge: Bridge) -> None:
-        self.running_in: Box | None = None
+        self.running_in: LiveSandbox | None = None
         """Where the user's code runs now."""
         self._shell, self._bridge = shell, bridge
         self._kernel = getattr(shell, "kernel", None)
@@ -97,7 +97,7 @@ class Screen(Frontend):
         elif message.socket == "iopub":
             self._post(message.kind, message.read(), len(message.content))
 
-    async def _answer(self, box: Box, request: Message) -> None:
+    async def _answer(self, sandbox: LiveSandbox, request: Message) -> None:
         content = request.read()
         try:
             value = await self._read(str(content.get("prompt", "")), secret=bool(content.get("password")))
@@ -106,7 +106,7 @@ class Screen(Frontend):
         except (EOFError, OSError, NotImplementedError, FabricError):
             value = _END_OF_INPUT
         with contextlib.suppress(FabricError):
-            box.kernel.send(Message.new("stdin", "input_reply", {"value": value}, request.header))
+            sandbox.kernel.send(Message.new("stdin", "input_reply", {"value": value}, request.header))
 
     async def _read(self, prompt: str, *, secret: bool) -> str:
         self.end_progress()

@@ -14,8 +14,8 @@ from pathlib import Path
 from fabric_kernel.config.folders import drop_from_import_path, find_root
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Sockets
-from fabric_kernel.sandbox import starting
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.session import HostSession
 
 # Jupyter sends SIGTERM 2.5 s after it has asked a kernel to stop. The watchdog finishes what takes longer.
 _CLOSE_SECONDS = 2.0
@@ -31,19 +31,21 @@ def main() -> None:
     drop_from_import_path(find_root(Path.cwd()))
     sockets = Sockets(connection)
     console = Console(sockets)
-    site = Site.of_this_kernel(console)
-    launched = starting.launch_ahead(site)
+    session = HostSession.of_this_kernel(console)
+    launched = startup.launch_ahead(session)
     if sys.platform == "win32":
         asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
-    asyncio.run(_serve(sockets, console, site, launched))
+    asyncio.run(_serve(sockets, console, session, launched))
 
 
-async def _serve(sockets: Sockets, console: Console, site: Site, launched: starting.Launch | None) -> None:
+async def _serve(
+    sockets: Sockets, console: Console, session: HostSession, launched: startup.Launch | None
+) -> None:
     # Imported here, where they no longer hold up the sandbox's launch.
     from fabric_kernel.kernel.dispatch import Dispatcher
     from fabric_kernel.supervisor.supervisor import Supervisor
 
-    supervisor = Supervisor(site, console)
+    supervisor = Supervisor(session, console)
     dispatcher = Dispatcher(console, supervisor)
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)

@@ -11,8 +11,8 @@ from fabric_kernel.commands.cells import Code, Line, Piece, split_cell
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
-from fabric_kernel.reporting import printable
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.reporter import printable
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode, now
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -37,7 +37,7 @@ class Cell:
         self.reply: dict[str, Any] = {"status": "ok", "user_expressions": {}, "payload": []}
         self._started = now()
         self._metadata: bytes | None = None
-        self._running_in: Box | None = None
+        self._running_in: LiveSandbox | None = None
         self._task: asyncio.Task[Any] | None = None
         self._interrupted = False
 
@@ -91,7 +91,7 @@ class Cell:
                 raise
             self._fail("KeyboardInterrupt", self._what_the_interrupt_did())
         except Exception as error:
-            from fabric_kernel.commands.running import unexpected
+            from fabric_kernel.commands.runner import unexpected
 
             self._fail("FabricError", str(unexpected(error)))
         finally:
@@ -119,14 +119,14 @@ class Cell:
                     source, wishes["cell"] = "\n" * (piece.line - 1) + source, self.code
                 await self._run_code(source, wishes, is_last=index == last_code)
             else:
-                from fabric_kernel.commands.running import run_line
+                from fabric_kernel.commands.runner import run_line
 
                 await run_line(self._supervisor, piece, functools.partial(self._run_burst, number))
             if self.reply["status"] != "ok":
                 return
 
-    async def _run_burst(self, number: int, box: Box, source: str) -> bool:
-        await self._execute(box, source, {"count": number}, is_last=True)
+    async def _run_burst(self, number: int, sandbox: LiveSandbox, source: str) -> bool:
+        await self._execute(sandbox, source, {"count": number}, is_last=True)
         return self.reply["status"] == "ok"
 
     async def _run_code(self, source: str, wishes: dict[str, Any], *, is_last: bool) -> None:
@@ -134,12 +134,14 @@ class Cell:
         can_wait = self.is_from_editor or not (source.strip() or self._content.get("user_expressions"))
         if can_wait and not await supervisor.started():
             return  # An editor's own code must not start a bill. It runs when a sandbox does.
-        box = await supervisor.ready()
-        assert isinstance(box, Box)
-        await box.files.before_cell()
-        await self._execute(box, source, wishes, is_last=is_last)
+        sandbox = await supervisor.ready()
+        assert isinstance(sandbox, LiveSandbox)
+        await sandbox.files.before_cell()
+        await self._execute(sandbox, source, wishes, is_last=is_last)
 
-    async def _execute(self, box: Box, source: str, wishes: dict[str, Any], *, is_last: bool) -> None:
+    async def _execute(
+        self, sandbox: LiveSandbox, source: str, wishes: dict[str, Any], *, is_last: bool
+    ) -> None:
         supervisor, console = self._supervisor, self._console
         console.end_progress()
         content = self._content | {"code": source, "stop_on_error": False}
@@ -148,13 +150,13 @@ class Cell:
         message = self.request.message
         metadata = Message("shell", {}, {}, content=message.metadata).read() | {"fabric": wishes}
         message = message._replace(metadata=encode(metadata), content=encode(content))
-        self._running_in, console.code_is_running = box, True
+        self._running_in, console.code_is_running = sandbox, True
         try:
-            is_aside = self.is_hidden or box is not supervisor.box
-            reply = await (box.kernel.request(message) if is_aside else supervisor.run(box, message))
+            is_aside = self.is_hidden or sandbox is not supervisor.sandbox
+            reply = await (sandbox.kernel.request(message) if is_aside else supervisor.run(sandbox, message))
         finally:
             console.code_is_running = False
-            box.files.after_cell()
+            sandbox.files.after_cell()
         self._running_in = None
         self._take(reply)
 
@@ -162,8 +164,8 @@ class Cell:
         payload, self.reply, self._metadata = self.reply["payload"], reply.read(), reply.metadata
         more = self.reply.get("payload")
         self.reply["payload"] = payload + (more if isinstance(more, list) else [])
-        if self.reply.setdefault("status", "error") == "error" and self._supervisor.box:
-            self._supervisor.box.hint_at_host_file(str(self.reply.get("evalue")))
+        if self.reply.setdefault("status", "error") == "error" and self._supervisor.sandbox:
+            self._supervisor.sandbox.hint_at_host_file(str(self.reply.get("evalue")))
 
     def _what_the_interrupt_did(self) -> str:
         if self._running_in:

@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.agent.wire.jupyter import FLOODING
 from fabric_kernel.commands.progress import ProgressLine
+from fabric_kernel.common.wire.jupyter import FLOODING
 from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
-from fabric_kernel.reporting import printable
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.reporter import printable
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor.frontend import Frontend
 
@@ -152,8 +152,8 @@ class Console(Frontend):
             self.reply(request, empty_reply(request.message))
             self.status("idle", request)
 
-    async def close_lost_comms(self, box: Box) -> None:
-        for comm_id in await self.comms.drop_lost(box.kernel):
+    async def close_lost_comms(self, sandbox: LiveSandbox) -> None:
+        for comm_id in await self.comms.drop_lost(sandbox.kernel):
             self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
 
     def _publish_in_cell(self, kind: str, content: Any) -> None:

@@ -10,7 +10,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.debug_session import CELL_FOLDER, DebugSession, Json, part
 from fabric_kernel.kernel.sockets import Request
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -54,35 +54,35 @@ class Debugger:
 
     async def _ask_sandbox(self, message: Message) -> Json | None:
         """None if there is no kernel to ask, or it ends first. One that is starting catches up later."""
-        box = self._supervisor.box
-        if box and box.kernel.running:
+        sandbox = self._supervisor.sandbox
+        if sandbox and sandbox.kernel.running:
             with contextlib.suppress(FabricError):
-                await self._hand_over(box)
-                reply = await self._exchange(box, message)
-                return reply if box is self._supervisor.box else None
+                await self._hand_over(sandbox)
+                reply = await self._exchange(sandbox, message)
+                return reply if sandbox is self._supervisor.sandbox else None
         return None
 
-    async def _greet(self, box: Box) -> None:
+    async def _greet(self, sandbox: LiveSandbox) -> None:
         if self.is_on or self._turn.locked():
             # An interrupt ends only the wait: half a handshake would leave the debugger stuck.
-            work = self._supervisor.in_background(self._resume(box))
+            work = self._supervisor.in_background(self._resume(sandbox))
             if not (await asyncio.wait([work], timeout=_START_SECONDS))[0]:
                 self._console.notice("The debugger has not started there yet, so breakpoints may be missed.")
 
-    async def _resume(self, box: Box) -> None:
+    async def _resume(self, sandbox: LiveSandbox) -> None:
         async with self._turn:
             with contextlib.suppress(FabricError):  # The kernel has ended, which the cell reports.
-                await self._hand_over(box)
+                await self._hand_over(sandbox)
 
-    async def _hand_over(self, box: Box) -> None:
-        if self._folders or box is not self._supervisor.box:
+    async def _hand_over(self, sandbox: LiveSandbox) -> None:
+        if self._folders or sandbox is not self._supervisor.sandbox:
             return
-        info = part(await self._command(box, "debugInfo", {}), "body")
-        if box is not self._supervisor.box:
+        info = part(await self._command(sandbox, "debugInfo", {}), "body")
+        if sandbox is not self._supervisor.sandbox:
             return
         self._folders = {
             CELL_FOLDER: str(info.get("tmpFilePrefix") or CELL_FOLDER),
-            f"{box.workspace.root.as_posix()}/": f"{box.link.workspace}/",
+            f"{sandbox.workspace.root.as_posix()}/": f"{sandbox.link.workspace}/",
         }
         if not self.is_on:
             return
@@ -90,23 +90,23 @@ class Debugger:
         self._is_replaying = True
         try:
             for command, arguments in () if info.get("isStarted") else self._session.opening():
-                if not (await self._command(box, command, arguments)).get("success"):
+                if not (await self._command(sandbox, command, arguments)).get("success"):
                     self._session.is_started = False
-                    self._console.notice(f"The debugger is off: debugpy does not start on {box.label}.")
+                    self._console.notice(f"The debugger is off: debugpy does not start on {sandbox.label}.")
                     return
             for command, arguments in self._session.breakpoints():
-                await self._command(box, command, arguments)
+                await self._command(sandbox, command, arguments)
         finally:
             self._is_replaying = False
 
-    async def _command(self, box: Box, command: str, arguments: Json) -> Json:
+    async def _command(self, sandbox: LiveSandbox, command: str, arguments: Json) -> Json:
         content = {"type": "request", "seq": 1, "command": command, "arguments": arguments}
-        return await self._exchange(box, Message.new("control", "debug_request", content))
+        return await self._exchange(sandbox, Message.new("control", "debug_request", content))
 
-    async def _exchange(self, box: Box, message: Message) -> Json:
+    async def _exchange(self, sandbox: LiveSandbox, message: Message) -> Json:
         folders = self._folders
         content = encode(_moved(message.read(), folders))
-        reply = await box.kernel.request(message._replace(content=content))
+        reply = await sandbox.kernel.request(message._replace(content=content))
         return _moved(reply.read(), _reversed(folders))
 
     def _relay_event(self, message: Message) -> Message | None:

@@ -15,7 +15,7 @@ from fabric_kernel.kernel.debugger import Debugger
 from fabric_kernel.kernel.editors import EditorSetup
 from fabric_kernel.kernel.replies import empty_reply, kernel_info
 from fabric_kernel.kernel.sockets import Request
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import encode, now
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -54,17 +54,17 @@ class Dispatcher:
         elif message.kind in _COMM_MESSAGES and self._cell and self._cell.is_in_sandbox:
             # The cell may be awaiting this very answer. Earlier ones go first.
             for each in (*self._take_queued(_COMM_MESSAGES), request):
-                self._forward(each, self._supervisor.box)
+                self._forward(each, self._supervisor.sandbox)
         else:
             self._queue.append(request)
             self._arrived.set()
 
     def interrupt(self) -> None:
-        box, cell = self._supervisor.box, self._cell
+        sandbox, cell = self._supervisor.sandbox, self._cell
         if cell is None:
-            if box and box.kernel.busy_on_arrival:
-                box.kernel.interrupt()
-        elif box and box.target.keep_running:
+            if sandbox and sandbox.kernel.busy_on_arrival:
+                sandbox.kernel.interrupt()
+        elif sandbox and sandbox.target.keep_running:
             asyncio.get_running_loop().call_later(
                 _SHUTDOWN_FOLLOWS_WITHIN, self._interrupt_unless_stopping, cell
             )
@@ -97,13 +97,13 @@ class Dispatcher:
 
     async def _execute(self, request: Request, queued: bool) -> None:
         cell = self._cell = Cell(request, self._console, self._supervisor, debugging=self._debugger.is_on)
-        before = self._supervisor.box
+        before = self._supervisor.sandbox
         try:
             self._count = await cell.run(self._count, queued=queued, save_first=self._undo_awaits(request))
         finally:
             self._cell = None
-        if (box := self._supervisor.box) and box is not before:
-            self._count = max(self._count, box.kernel.count)
+        if (sandbox := self._supervisor.sandbox) and sandbox is not before:
+            self._count = max(self._count, sandbox.kernel.count)
         self._editor.note(cell)
         aborting = cell.ends_the_run
         if aborting:
@@ -149,9 +149,9 @@ class Dispatcher:
         self._forward(request, await self._supervisor.started())
 
     def _answer_here(self, request: Request) -> bool:
-        message, box = request.message, self._supervisor.box
+        message, sandbox = request.message, self._supervisor.sandbox
         if message.kind == "kernel_info_request":
-            self._console.answer(request, kernel_info(box.python if box else None))
+            self._console.answer(request, kernel_info(sandbox.python if sandbox else None))
         elif message.kind == "shutdown_request":
             content = {"status": "ok", "restart": bool(message.read().get("restart"))}
             self._console.publish("shutdown_reply", content, message.header)
@@ -176,14 +176,14 @@ class Dispatcher:
             self._console.answer(request, {"status": "ok", "matches": found.matches, "metadata": {}, **span})
         return found is not None
 
-    def _forward(self, request: Request, box: Box | None) -> None:
+    def _forward(self, request: Request, sandbox: LiveSandbox | None) -> None:
         message, console = request.message, self._console
         takes_reply = message.kind in _QUESTIONS
-        if box and box.kernel.running and not (takes_reply and box.link.trouble):
+        if sandbox and sandbox.kernel.running and not (takes_reply and sandbox.link.trouble):
             with contextlib.suppress(FabricError):
                 if message.socket == "shell":
                     self._supervisor.touched(may_change=not takes_reply)
-                box.kernel.send(message)
+                sandbox.kernel.send(message)
                 if takes_reply:
                     console.await_reply(request)
                 else:

@@ -7,7 +7,7 @@ import contextlib
 import re
 
 from fabric_kernel.kernel.cell import Cell
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 _NOTEBOOK_PATH = re.compile(r"""__vsc_ipynb_file__\s*=\s*(r?"[^"\n]*"|r?'[^'\n]*')""")
@@ -16,7 +16,7 @@ _MAX_SNIPPETS = 20
 
 class EditorSetup:
     def __init__(self, supervisor: Supervisor) -> None:
-        self._site = supervisor.site
+        self._session = supervisor.session
         self._snippets: list[str] = []
         self._complete = False
         supervisor.on_new_kernel.append(self._replay)
@@ -29,8 +29,8 @@ class EditorSetup:
             self._snippets.append(cell.code)
         if path := _NOTEBOOK_PATH.search(cell.code):
             with contextlib.suppress(SyntaxError, ValueError):
-                self._site.notebook = ast.literal_eval(path[1])
+                self._session.notebook = ast.literal_eval(path[1])
 
-    async def _replay(self, box: Box) -> None:
+    async def _replay(self, sandbox: LiveSandbox) -> None:
         for code in self._snippets:
-            await box.kernel.execute(code, lambda message: None, silent=True)
+            await sandbox.kernel.execute(code, lambda message: None, silent=True)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from fabric_kernel import __version__
-from fabric_kernel.agent.wire.jupyter import PROTOCOL
+from fabric_kernel.common.wire.jupyter import PROTOCOL
 from fabric_kernel.sandbox.messages import Message
 
 

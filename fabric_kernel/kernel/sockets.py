@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.agent.wire.jupyter import DELIMITER
+from fabric_kernel.common.wire.frames import ProtocolError
+from fabric_kernel.common.wire.jupyter import DELIMITER
 from fabric_kernel.sandbox.messages import Message
 
 if TYPE_CHECKING:

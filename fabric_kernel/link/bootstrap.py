@@ -10,9 +10,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.wire.channel import decode_json
-from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.wire.channel import decode_json
+from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.errors import FabricError, NoPythonError, SandboxGoneError, TransientError
 from fabric_kernel.link import bundle
 from fabric_kernel.link.failures import translate

@@ -73,7 +73,8 @@ def bundle() -> tuple[str, str]:
     import json
     import zlib
 
-    paths = [PACKAGE / "__init__.py", *sorted((PACKAGE / "agent").rglob("*.py"))]
+    modules = (path for folder in ("agent", "common") for path in (PACKAGE / folder).rglob("*.py"))
+    paths = [PACKAGE / "__init__.py", *sorted(modules)]
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in paths}
     packed = zlib.compress(json.dumps(sources).encode(), 3)
     return hashlib.sha256(packed).hexdigest()[:16], base64.b64encode(packed).decode()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fabric_kernel import errors
-from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.common.errors import AgentError
 
 _KINDS: dict[str, type[errors.FabricError]] = {
     "not-found": errors.NotFoundError,

@@ -9,11 +9,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.agent.connect import Start
-from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.common.requests import agent as agent_requests
+from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.common.requests.declarations import Answer, Operation, P, Request
+from fabric_kernel.common.wire.frames import ProtocolError
+from fabric_kernel.common.wire.greeting import Start
+from fabric_kernel.common.wire.session import Session
+from fabric_kernel.config.log import log
 from fabric_kernel.errors import AuthError, FabricError, SandboxError, SandboxGoneError, TransientError
+from fabric_kernel.link.answers import Exchange
 from fabric_kernel.link.bootstrap import Connection, Destination, connect
 from fabric_kernel.link.failures import translate
 from fabric_kernel.providers import Machine, Provider
@@ -64,29 +68,25 @@ class Link:
         self.workspace, self.revived = str(hello.get("workspace")), bool(hello.get("revived"))
         self._task = asyncio.create_task(self._run(connection))
 
-    def channel(self, method: str, /, **params: Any) -> Channel:
+    def channel(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Exchange[Answer]:
         """Start a request that exchanges messages. Use it in a `with` block."""
-        channel = self._session.open(method)
+        channel: Exchange[Answer] = self._session.open(request.name, Exchange)
+        channel.name, channel.answer_type, channel.began = request.name, request.answer_type, time.monotonic()
         channel.send_nowait(json.dumps(params).encode())
         return channel
 
-    async def call(self, method: str, /, **params: Any) -> Any:
-        """Run a request to its result. Cancelling the call cancels it in the sandbox."""
-        with self.channel(method, **params) as channel:
+    async def call(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Answer:
+        """Run a request to its answer. Cancelling the call cancels it in the sandbox."""
+        with self.channel(request, *_, **params) as channel:
             return await channel.result()
 
-    async def operate(
-        self, function: str, /, on_progress: Callable[[str], None] | None = None, **params: Any
-    ) -> Any:
-        """Call `function(context, **params)` in the sandbox's kernel, on its main thread, between cells.
+    async def operate(self, operation: Operation[P, Answer], /, *_: P.args, **params: P.kwargs) -> Answer:
+        """Run an operation in the sandbox's kernel. Cancelling the call interrupts it.
 
-        `function` is `module:name` within the agent's package. Cancelling the call interrupts it.
         Raises `KernelDiedError` if the kernel dies meanwhile.
         """
-        with self.channel("kernel.operate", function=function, params=params) as channel:
-            async for message in channel:
-                if on_progress:
-                    on_progress(message.decode(errors="replace"))
+        with self.channel(kernel_requests.operate, function=operation.name, params=params) as channel:
+            channel.name, channel.answer_type = operation.name, operation.answer_type
             return await channel.result()
 
     def retry_now(self) -> None:
@@ -103,7 +103,7 @@ class Link:
 
     async def stop_agent(self) -> None:
         """End every process of the sandbox, remove its folders on a remote machine, and hang up."""
-        with self.channel("agent.stop") as channel:
+        with self.channel(agent_requests.stop) as channel:
             await channel.receive()
         await self.close()
 
@@ -140,6 +140,7 @@ class Link:
             where = f"Sandbox {self._machine.id} on {self._provider.target.label}"
             self._fail(SandboxGoneError(f"{where} is gone. {error}"))
         except Exception as error:
+            log.exception("The link to sandbox %s failed", self._machine.id)
             self._fail(SandboxError(f"The link to the sandbox failed: {type(error).__name__}: {error}"))
 
     async def _carry(self, connection: Connection) -> FabricError | None:

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fabric_kernel.agent.packages import placing
-from fabric_kernel.agent.packages.distribution import Distribution
-from fabric_kernel.agent.packages.installer import InstallError
-from fabric_kernel.agent.packages.interpreter import OLDEST_IPYKERNEL
+from fabric_kernel.common.packages import placement
+from fabric_kernel.common.packages.distribution import Distribution
+from fabric_kernel.common.packages.installer import InstallError
+from fabric_kernel.common.packages.interpreter import OLDEST_IPYKERNEL
 from fabric_kernel.errors import SandboxError
 from fabric_kernel.packages.entries import Entry
 from fabric_kernel.packages.installation import Installation
@@ -30,11 +30,11 @@ async def build_there(installation: Installation, platform: Platform, needs: lis
 
 async def build_here(bases: Path, platform: Platform, needs: list[str]) -> None:
     """For local sandboxes, which share their bases and so must have no part in making one."""
-    scratch = placing.new_scratch(str(bases))
+    scratch = placement.new_scratch(str(bases))
     draft = str(Path(scratch, "base"))
 
     async def deliver(distributions: Sequence[Distribution]) -> dict[str, Entry]:
-        await asyncio.to_thread(placing.place_in_base, distributions, draft, copy=True)
+        await asyncio.to_thread(placement.place_in_base, distributions, draft, copy=True)
         return {}
 
     try:
@@ -42,7 +42,7 @@ async def build_here(bases: Path, platform: Platform, needs: list[str]) -> None:
         await _gather(platform, needs, deliver, [])
         if platform.minor == "{}.{}".format(*sys.version_info):
             await _compile(draft)
-        placing.publish_base(draft, str(bases / platform.base_name(needs)))
+        placement.publish_base(draft, str(bases / platform.base_name(needs)))
     except OSError as error:
         raise SandboxError(f"Can't write Fabric's packages to {bases}: {error.strerror}.") from error
     finally:

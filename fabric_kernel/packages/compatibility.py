@@ -10,7 +10,7 @@ from packaging import tags
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from fabric_kernel.agent.packages.distribution import Distribution
+from fabric_kernel.common.packages.distribution import Distribution
 from fabric_kernel.packages.platforms import Platform
 
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

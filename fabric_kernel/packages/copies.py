@@ -6,7 +6,8 @@ import asyncio
 import dataclasses
 from pathlib import Path
 
-from fabric_kernel.agent.packages.archive import MAX_COPY
+from fabric_kernel.common.packages.archive import MAX_COPY
+from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.errors import SandboxError
 from fabric_kernel.link import Link
 from fabric_kernel.packages.entries import Entry
@@ -42,7 +43,9 @@ class Copies:
 
     async def _receive(self, name: str, room: int) -> bytearray:
         data = bytearray()
-        with self._link.channel("packages.pack", name=name, workspaces=[str(self._workspace)]) as channel:
+        with self._link.channel(
+            packages_requests.pack, name=name, workspaces=[str(self._workspace)]
+        ) as channel:
             async for piece in channel:
                 data += piece
                 if len(data) > min(room, 2 * MAX_COPY):

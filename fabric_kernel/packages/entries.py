@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fabric_kernel.agent.packages.distribution import canonical
+from fabric_kernel.common.packages.distribution import canonical
 from fabric_kernel.packages.platforms import nonsense
 
 MAX_ENTRIES = 10_000

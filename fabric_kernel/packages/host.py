@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.config.folders import find_root
 
 if TYPE_CHECKING:
-    from fabric_kernel.agent.packages.inventory import Inventory
+    from fabric_kernel.common.packages.inventory import Inventory
     from fabric_kernel.snapshots import Store
 
 CATALOG_FORMAT = 1
@@ -21,8 +21,8 @@ _copies: dict[str, tuple[str, ...]] = {}
 
 @functools.cache
 def host_inventory() -> Inventory:
-    from fabric_kernel.agent.packages.interpreter import site_folders
-    from fabric_kernel.agent.packages.inventory import Inventory
+    from fabric_kernel.common.packages.interpreter import site_folders
+    from fabric_kernel.common.packages.inventory import Inventory
 
     return Inventory(site_folders())
 
@@ -39,8 +39,8 @@ def host_catalog() -> dict[str, Any]:
 
 def host_packages(modules: list[str], store: Store) -> list[dict[str, Any]]:
     """As `Packages.in_use`, of this process. It blocks."""
-    from fabric_kernel.agent.errors import AgentError
-    from fabric_kernel.agent.packages.archive import copy_of
+    from fabric_kernel.common.errors import AgentError
+    from fabric_kernel.common.packages.archive import copy_of
     from fabric_kernel.packages.entries import parse_entries
 
     entries = parse_entries(host_inventory().in_use(modules))

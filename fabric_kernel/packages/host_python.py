@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.packages import interpreter
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.packages import interpreter
 from fabric_kernel.config.folders import is_home_or_above
 from fabric_kernel.config.home import fabric_home
 from fabric_kernel.errors import NotFoundError
@@ -46,7 +46,7 @@ async def choose_interpreter(wanted: str | None, workspace: Path, isolated: bool
 
 
 def _other(wanted: str, workspace: Path, isolated: bool) -> tuple[str, list[Path]]:
-    from fabric_kernel.agent.packages.finding import find_python
+    from fabric_kernel.common.packages.pythons import find_python
 
     def sandbox_could_write(path: str) -> bool:
         return isolated and _is_in(Path(path), workspace) and not Path(path).is_relative_to(sys.prefix)
@@ -105,7 +105,7 @@ def _prefixes_behind(python: Path) -> list[Path]:
 
 def _wheel_folders() -> list[str]:
     named = f"{os.environ.get('PIP_FIND_LINKS', '')} {os.environ.get('UV_FIND_LINKS', '')}"
-    return [place for place in named.replace(",", " ").split() if os.path.isabs(place)]
+    return [environment for environment in named.replace(",", " ").split() if os.path.isabs(environment)]
 
 
 def _is_in(path: Path, folder: Path) -> bool:

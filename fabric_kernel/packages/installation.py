@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fabric_kernel.agent.packages import archive
-from fabric_kernel.agent.packages.distribution import Distribution
-from fabric_kernel.agent.packages.installer import InstallError
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.packages import archive
+from fabric_kernel.common.packages.distribution import Distribution
+from fabric_kernel.common.packages.installer import InstallError
+from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.packages.platforms import nonsense
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 _PIECE = 1 << 20
 

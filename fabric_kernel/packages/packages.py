@@ -12,20 +12,21 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.packages.pip_settings import mirrors
+from fabric_kernel.common.packages.pip_settings import mirrors
+from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import KernelDiedError
 from fabric_kernel.link import Link
+from fabric_kernel.packages.environment import Environment
 from fabric_kernel.packages.host import make_catalog
 from fabric_kernel.packages.host_python import uv_program
 from fabric_kernel.packages.layers import Layers
-from fabric_kernel.packages.place import Place
 from fabric_kernel.packages.platforms import Platform, nonsense
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 if TYPE_CHECKING:
+    from fabric_kernel.packages.catalog import Offer
     from fabric_kernel.packages.copies import Copies
-    from fabric_kernel.packages.offering import Offer
     from fabric_kernel.snapshots import Store
 
 
@@ -37,7 +38,7 @@ class Packages:
         """What the last `follow` replaced that the kernel has loaded: only a new kernel would use it."""
         self._link, self._layers, self._target = link, layers, target
         self._local, self._reporter = local, reporter
-        self._place: Place | None = None
+        self._environment: Environment | None = None
         self._copies: Copies | None = None
         self._offer: Offer | None = None
         self._turn = asyncio.Lock()
@@ -54,7 +55,7 @@ class Packages:
         await self._prepared()
         self._copies = self._copies or Copies(self._link, self._layers.workspace)
         tops = sorted({module.partition(".")[0] for module in modules})
-        entries = parse_entries(await self._link.call("packages.in_use", modules=tops))
+        entries = parse_entries(await self._link.call(packages_requests.in_use, modules=tops))
         return [entry.to_json() for entry in await self._copies.attach(list(entries.values()), store)]
 
     async def follow(self, wanted: list[dict[str, Any]], store: Store) -> list[str]:
@@ -65,21 +66,20 @@ class Packages:
         known = parse_entries(wanted)
         if not (roots := {name: entry for name, entry in known.items() if not entry.dependency}):
             return []
-        place = await self._prepared()
+        environment = await self._prepared()
         async with self._turn:
-            present = parse_entries(await self._link.call("packages.present", names=list(roots)))
+            present = parse_entries(await self._link.call(packages_requests.present, names=list(roots)))
             if not (
                 lacking := [entry for name, entry in roots.items() if not entry.is_met_by(present.get(name))]
             ):
                 return []
-            from fabric_kernel.packages.following import Follower
+            from fabric_kernel.packages.dependencies import Follower
 
-            outcome = await Follower(place, known, store).install(lacking, present, set(roots))
+            outcome = await Follower(environment, known, store).install(lacking, present, set(roots))
         if outcome.change:
             with contextlib.suppress(KernelDiedError):  # No kernel runs, and the next will see it all.
-                stale = await self._link.operate("packages.importing:refresh", change=outcome.change)
-                if isinstance(stale, list):
-                    self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
+                stale = await self._link.operate(packages_requests.refresh, change=outcome.change)
+                self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
         return outcome.notices
 
     async def catalog(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Packages:
         from fabric_kernel.packages.entries import parse_entries
 
         await self._prepared()
-        entries = parse_entries(await self._link.call("packages.catalog"))
+        entries = parse_entries(await self._link.call(packages_requests.catalog))
         of_host = self._layers.on_host_python and (await self._layers.host_interpreter())[0] == sys.executable
         return make_catalog([entry.to_json() for entry in entries.values()], of_host=of_host)
 
@@ -99,7 +99,7 @@ class Packages:
 
     async def offer(self, catalog: dict[str, Any]) -> None:
         """From now until the kernel ends, install any of these when a cell first needs it."""
-        from fabric_kernel.packages.offering import Offer
+        from fabric_kernel.packages.catalog import Offer
 
         if self._offer is None or self._offer.catalog is not catalog:
             await self.close()
@@ -111,48 +111,49 @@ class Packages:
             self._offer = None
             await offer.close()
 
-    async def _prepared(self, *, again: bool = False) -> Place:
-        if self._place and not again:
-            return self._place
+    async def _prepared(self, *, again: bool = False) -> Environment:
+        if self._environment and not again:
+            return self._environment
         python, uv = self._target.python, None
         if self._layers.on_host_python:
             python, uv = (await self._layers.host_interpreter())[0], uv_program()
         elif python:
             self._reporter.progress(f"Looking for Python {python}")
-        match await self._link.call("packages.inspect", python=python, uv=uv):
-            case {"interpreters": {"cells": _} as interpreters, "bases": list() as bases, "uv": has_uv}:
-                pass
-            case _:
-                raise nonsense()
-        names = {}
+        found = await self._link.call(packages_requests.inspect, python=python, uv=uv)
+        interpreters, bases, has_uv = found["interpreters"], found["bases"], found["uv"]
+        if "cells" not in interpreters:
+            raise nonsense()
+        names: dict[str, str] = {}
         has_wheels = any(variable.name.endswith("_FIND_LINKS") for variable in self._target.env)
         online = self._target.network is not False or has_wheels
         for role in ("agent", "cells"):
             if role in interpreters:
                 platform = Platform.of(interpreters[role])
-                place = Place(
+                environment = Environment(
                     self._link, platform, self._layers.workspace, self._local, online, self._reporter
                 )
-                if needs := _needs(role, interpreters[role], bool(has_uv)):
-                    names[role] = await self._ensure_base(place, role, needs, bases)
+                if needs := _needs(role, interpreters[role], has_uv):
+                    names[role] = await self._ensure_base(environment, role, needs, bases)
         # bubblewrap hides pip's settings, which may hold logins.
         defaults = mirrors(os.environ) if self._target.provider == "bubblewrap" else {}
-        await self._link.call("packages.activate", bases=names, defaults=defaults)
-        self._place = place
-        return place
+        await self._link.call(packages_requests.activate, bases=names, defaults=defaults)
+        self._environment = environment
+        return environment
 
-    async def _ensure_base(self, place: Place, role: str, needs: list[str], there: list[Any]) -> str:
-        name = place.platform.base_name(needs)
+    async def _ensure_base(
+        self, environment: Environment, role: str, needs: list[str], there: list[Any]
+    ) -> str:
+        name = environment.platform.base_name(needs)
         if (self._layers.base / name).is_dir() if self._local else name in there:
             return name
         from fabric_kernel.packages import base
 
-        self._reporter.progress(f"Installing {', '.join(needs)} for Python {place.platform.minor}")
+        self._reporter.progress(f"Installing {', '.join(needs)} for Python {environment.platform.minor}")
         if self._local:
-            await base.build_here(self._layers.base, place.platform, needs)
+            await base.build_here(self._layers.base, environment.platform, needs)
         else:
-            with place.installation(base_for=role) as installation:
-                await base.build_there(installation, place.platform, needs, place.online)
+            with environment.installation(base_for=role) as installation:
+                await base.build_there(installation, environment.platform, needs, environment.online)
         return name
 
 

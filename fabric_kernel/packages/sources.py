@@ -14,10 +14,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from fabric_kernel.agent.packages.distribution import Distribution, canonical
-from fabric_kernel.agent.packages.installer import Installer, InstallError
-from fabric_kernel.agent.packages.interpreter import bundled_pip
-from fabric_kernel.agent.packages.inventory import distributions_in
+from fabric_kernel.common.packages.distribution import Distribution, canonical
+from fabric_kernel.common.packages.installer import Installer, InstallError
+from fabric_kernel.common.packages.interpreter import bundled_pip
+from fabric_kernel.common.packages.inventory import distributions_in
 from fabric_kernel.packages.compatibility import fits, requirements_on, uv_flags
 from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.packages.host import host_inventory

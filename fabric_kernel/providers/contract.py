@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.errors import UsageError
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 ID_TAG = "fabric-id"
 OWNER_TAG = "fabric-owner"

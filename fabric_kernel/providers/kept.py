@@ -14,8 +14,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from fabric_kernel.agent.layout import socket_folder
-from fabric_kernel.agent.processes import descendants, kill_descendants, send_signal
+from fabric_kernel.common.layout import socket_folder
+from fabric_kernel.common.processes import descendants, kill_descendants, send_signal
 from fabric_kernel.errors import ProviderError, SandboxGoneError, UnavailableError, UsageError
 from fabric_kernel.providers.contract import Listing, Machine, Process, Provider, Request
 from fabric_kernel.providers.processes import READ_SIZE, StreamProcess

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from fabric_kernel.errors import FabricError, SandboxError, UsageError
 from fabric_kernel.providers import Process, run_to_end
 from fabric_kernel.providers.processes import LocalProcess
-from fabric_kernel.sandbox.claim import Claim
+from fabric_kernel.sandbox.lifetime.claim import Claim
 from fabric_kernel.sandbox.shell import OnOutput
 from fabric_kernel.sandbox.tasks import cancel, together
 

@@ -7,10 +7,10 @@ import os
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.agent.wire.channel import decode_json
-from fabric_kernel.agent.wire.frames import ProtocolError
-from fabric_kernel.agent.wire.jupyter import PROTOCOL
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.channel import decode_json
+from fabric_kernel.common.wire.frames import ProtocolError
+from fabric_kernel.common.wire.jupyter import PROTOCOL
 
 _SOCKETS = {name.encode(): name for name in ("shell", "iopub", "stdin", "control")}
 

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.agent.wire.channel import Channel, decode_json
-from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.channel import Channel, decode_json
+from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.messages import Message, encode, new_header
 
 Listener = Callable[[Message], None]
@@ -57,13 +58,12 @@ class RemoteKernel:
 
     async def start(self, *, fresh: bool = False) -> None:
         """Start the kernel unless it runs, and receive its messages. With `fresh`, replace one that runs."""
-        found = await self._link.call("kernel.start", fresh=fresh)
-        if isinstance(found, dict) and isinstance(found.get("count"), int):
-            self.count, self.busy_on_arrival = found["count"], bool(found.get("cell"))
-            self._inherited = [str(found.get("cell"))] if self.busy_on_arrival else []
+        found = await self._link.call(kernel_requests.start, fresh=fresh)
+        self.count, self.busy_on_arrival = found["count"], bool(found["cell"])
+        self._inherited = [found["cell"]] if found["cell"] else []
         self.running, self.death, self._failure = True, None, None
         if self._channel is None:
-            self._channel = self._link.channel("kernel.attach")
+            self._channel = self._link.channel(kernel_requests.attach)
             self._channel.listen(self._receive)
             self._watching = asyncio.create_task(self._watch(self._channel))
 
@@ -96,12 +96,12 @@ class RemoteKernel:
     def interrupt(self) -> None:
         """Takes effect as soon as the link is up, and then spares the cells that were sent after it."""
         self._link.retry_now()
-        self._link.channel("kernel.interrupt", cells=[*self._inherited, *self._pending])
+        self._link.channel(kernel_requests.interrupt, cells=[*self._inherited, *self._pending])
 
     async def catch_up(self) -> None:
         """Wait for the output that the sandbox has held so far."""
         self._marked.clear()
-        await self._link.call("kernel.mark")
+        await self._link.call(kernel_requests.mark)
         await self._marked.wait()
 
     async def close(self) -> None:

@@ -8,9 +8,11 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fabric_kernel.agent.commands import RESIZE, SIZE, STDERR, STDIN
-from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.errors import FabricError, SandboxError
+from fabric_kernel.common.requests import commands as commands_requests
+from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.commands import RESIZE, SIZE, STDERR, STDIN
+from fabric_kernel.errors import FabricError
 from fabric_kernel.link import Link
 
 OnOutput = Callable[[str, bytes], Awaitable[None] | None]
@@ -76,7 +78,7 @@ async def run_command(
 ) -> int:
     """Returns the exit code. Cancelling ends the command and all that it started."""
     with link.channel(
-        "exec.run", argv=list(argv), cwd=cwd, env=dict(env or {}), terminal=terminal
+        commands_requests.run, argv=list(argv), cwd=cwd, env=dict(env or {}), terminal=terminal
     ) as channel:
         feeding = asyncio.create_task(_feed(channel, stdin))
         try:
@@ -86,16 +88,13 @@ async def run_command(
         finally:
             feeding.cancel()
             await asyncio.gather(feeding, return_exceptions=True)
-        code = await channel.result()
-    if not isinstance(code, int):
-        raise SandboxError("The sandbox gave no exit code for the command.")
-    return code
+        return await channel.result()
 
 
 async def after_kill(link: Link) -> None:
     """Wait until the agent has acted on a `run_command` that was cancelled."""
     with contextlib.suppress(FabricError, TimeoutError):
-        await asyncio.wait_for(link.call("kernel.activity"), _KILL_SECONDS)
+        await asyncio.wait_for(link.call(kernel_requests.activity), _KILL_SECONDS)
 
 
 async def _feed(channel: Channel, stdin: AsyncIterator[bytes | Size] | None) -> None:

@@ -13,21 +13,22 @@ import time
 from collections import deque
 from pathlib import Path
 
-from fabric_kernel.agent.lifetime import remove_tree
+from fabric_kernel.common.files.removal import remove_tree
+from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.config.folders import drop_from_import_path
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.errors import AuthError, FabricError, SandboxGoneError
+from fabric_kernel.migration.capture import take_snapshot
 from fabric_kernel.providers.registry import load_provider
-from fabric_kernel.reporting import Reporter
-from fabric_kernel.sandbox import starting
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.claim import LAST_WORDS
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime.claim import LAST_WORDS
+from fabric_kernel.sandbox.lifetime.record import Record, read_record, record_folder
+from fabric_kernel.sandbox.lifetime.release import stop_recorded, visit
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.sandbox.records import Record, read_record, record_folder
-from fabric_kernel.sandbox.release import stop_recorded, visit
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import cancel
-from fabric_kernel.sandbox.transfer import take_snapshot
 
 _POLL_SECONDS = 1.0
 _GIVE_UP_AFTER = 3600.0
@@ -52,8 +53,8 @@ class Watchdog:
 
     def __init__(self, record: Record, name: str) -> None:
         self._record, self._name = record, name
-        self._site = Site(Path(record.project), Log(record.id))
-        self._site.notebook = record.notebook
+        self._session = HostSession(Path(record.project), Log(record.id))
+        self._session.notebook = record.notebook
 
     async def run(self) -> None:
         record = self._record
@@ -67,7 +68,7 @@ class Watchdog:
             try:
                 await self._save_for_the_user()
             except Exception as error:
-                self._site.reporter.notice(f"No last snapshot was taken. {_cause(error)}")
+                self._session.reporter.notice(f"No last snapshot was taken. {_cause(error)}")
         await self._end()
 
     def _in_charge(self) -> bool:
@@ -79,15 +80,15 @@ class Watchdog:
         until = min(until, record.ttl_ends or until)
         while self._in_charge() and time.time() < until:
             try:
-                async with visit(self._site, record) as box:
-                    await self._follow_cell(box, until)
+                async with visit(self._session, record) as sandbox:
+                    await self._follow_cell(sandbox, until)
                 return
             except SandboxGoneError:
                 if self._in_charge():
                     record.update(kept=False)
                 return
             except Exception as error:
-                self._site.reporter.notice(_cause(error))
+                self._session.reporter.notice(_cause(error))
                 if self._in_charge():
                     with contextlib.suppress(OSError):
                         record.update(kept=True, until=until, owner=None)
@@ -96,15 +97,15 @@ class Watchdog:
             await asyncio.sleep(max(0, min(pause, until - time.time())))
             pause = min(pause * 2, 60)
 
-    async def _follow_cell(self, box: Box, until: float) -> None:
+    async def _follow_cell(self, sandbox: LiveSandbox, until: float) -> None:
         record = self._record
-        busy = (await box.while_reachable(box.link.call("kernel.activity")))["busy"]
+        busy = (await sandbox.while_reachable(sandbox.link.call(kernel_requests.activity)))["busy"]
         if not (self._in_charge() and (busy or record.kept)):
             return
         record.update(kept=True, until=until, owner=None)
-        await box.end_at(until)
-        await box.provider.renew(record.machine, until + LAST_WORDS - time.time())
-        finishing = asyncio.create_task(self._save_when_idle(box))
+        await sandbox.end_at(until)
+        await sandbox.provider.renew(record.machine, until + LAST_WORDS - time.time())
+        finishing = asyncio.create_task(self._save_when_idle(sandbox))
         try:
             while not (await asyncio.wait([finishing], timeout=_POLL_SECONDS))[0]:
                 if not self._in_charge() or time.time() > until:
@@ -115,28 +116,28 @@ class Watchdog:
         # The process and its output wait for `attach`, as far as that costs nothing.
         if at_work or not self._in_charge():
             return
-        if box.provider.pausable:
-            await box.hang_up()
-            await box.claim.pause()
-        elif all_saved and box.provider.billed and (idle_stop := self._site.settings.idle_stop):
+        if sandbox.provider.pausable:
+            await sandbox.hang_up()
+            await sandbox.claim.pause()
+        elif all_saved and sandbox.provider.billed and (idle_stop := self._session.settings.idle_stop):
             record.update(until=min(until, time.time() + idle_stop))
 
-    async def _save_when_idle(self, box: Box) -> tuple[bool, bool]:
-        await box.link.call("kernel.until_idle")
-        all_saved = await self._snapshot(box)
-        return await box.is_at_work(), all_saved
+    async def _save_when_idle(self, sandbox: LiveSandbox) -> tuple[bool, bool]:
+        await sandbox.link.call(kernel_requests.until_idle)
+        all_saved = await self._snapshot(sandbox)
+        return await sandbox.is_at_work(), all_saved
 
     async def _save_for_the_user(self) -> None:
         if not os.path.isdir(self._record.workspace):
             return
-        async with asyncio.timeout(_SNAPSHOT_SECONDS), visit(self._site, self._record) as box:
-            await box.end_at(time.time())  # One that was paused wakes up overdue.
-            if (await box.link.call("kernel.activity"))["running"]:
-                await self._keep_unseen_output(box)
-                box.kernel.interrupt()
-                await self._snapshot(box)
+        async with asyncio.timeout(_SNAPSHOT_SECONDS), visit(self._session, self._record) as sandbox:
+            await sandbox.end_at(time.time())  # One that was paused wakes up overdue.
+            if (await sandbox.link.call(kernel_requests.activity))["running"]:
+                await self._keep_unseen_output(sandbox)
+                sandbox.kernel.interrupt()
+                await self._snapshot(sandbox)
 
-    async def _keep_unseen_output(self, box: Box) -> None:
+    async def _keep_unseen_output(self, sandbox: LiveSandbox) -> None:
         pieces: deque[str] = deque(maxlen=_MAX_UNSEEN_PIECES)
 
         def note(message: Message) -> None:
@@ -145,24 +146,26 @@ class Watchdog:
                 text = content.get("text") or f"{content.get('ename')}: {content.get('evalue')}\n"
                 pieces.append(str(text)[-_MAX_UNSEEN_PIECE:])
 
-        box.kernel.listen(note)
-        await box.start_kernel()
+        sandbox.kernel.listen(note)
+        await sandbox.start_kernel()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SNAPSHOT_SECONDS / 6):
-                await box.kernel.catch_up()
+                await sandbox.kernel.catch_up()
         if pieces:
-            path = home_folder("logs") / f"{box.id}.txt"
+            path = home_folder("logs") / f"{sandbox.id}.txt"
             path.write_text("".join(pieces), encoding="utf-8", errors="replace")
-            self._site.reporter.notice(f"What it printed while nobody was attached is in {path}.")
+            self._session.reporter.notice(f"What it printed while nobody was attached is in {path}.")
 
-    async def _snapshot(self, box: Box) -> bool:
+    async def _snapshot(self, sandbox: LiveSandbox) -> bool:
         """Returns whether it holds every variable."""
-        if not (await box.link.call("kernel.activity"))["running"]:
+        if not (await sandbox.link.call(kernel_requests.activity))["running"]:
             return True
-        box.python = await box.packages.prepare()
-        await box.level()
-        taken = await take_snapshot(self._site, box, files=False, name=f"end-of-{box.id}", kind="safety")
-        self._site.reporter.notice(f"Its variables are in the snapshot {taken.manifest.name}.")
+        sandbox.python = await sandbox.packages.prepare()
+        await sandbox.sync()
+        taken = await take_snapshot(
+            self._session, sandbox, files=False, name=f"end-of-{sandbox.id}", kind="safety"
+        )
+        self._session.reporter.notice(f"Its variables are in the snapshot {taken.manifest.name}.")
         return not (taken.manifest.variables or {}).get("not_carried")
 
     async def _end(self) -> None:
@@ -173,20 +176,20 @@ class Watchdog:
             try:
                 if record.status == "starting":
                     await self._await_late_machine()
-                await stop_recorded(self._site, record)
+                await stop_recorded(self._session, record)
             except AuthError as error:
                 # A refused login is never tried again unattended.
-                self._site.reporter.notice(f"{error} `fabric stop {record.id}` can ask you.")
+                self._session.reporter.notice(f"{error} `fabric stop {record.id}` can ask you.")
                 return
             except Exception as error:
-                self._site.reporter.notice(f"Could not stop it yet. {_cause(error)}")
+                self._session.reporter.notice(f"Could not stop it yet. {_cause(error)}")
             if self._in_charge():
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 60)
 
     async def _await_late_machine(self) -> None:
         """The owner died while asking for the machine, and its request may still be under way."""
-        async with starting.claim_on(self._site, self._record) as claim:
+        async with startup.claim_on(self._session, self._record) as claim:
             await claim.provider.destroy(claim.machine)
         await asyncio.sleep(_LATE_CREATE_SECONDS)
 

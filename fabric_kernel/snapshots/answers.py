@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, NO_FINGERPRINT
-from fabric_kernel.agent.chunks.packs import Place
-from fabric_kernel.agent.chunks.progress import BYTES
-from fabric_kernel.agent.chunks.transfer import Located, decode
-from fabric_kernel.agent.wire.frames import ProtocolError
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, NO_FINGERPRINT
+from fabric_kernel.common.chunks.packs import Location
+from fabric_kernel.common.chunks.progress import BYTES
+from fabric_kernel.common.chunks.transfer import Located, decode
+from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import shapes
 from fabric_kernel.snapshots.writer import ChunkWriter
@@ -34,11 +34,11 @@ def chunk_set(answer: Any) -> set[str]:
     return set(answer)
 
 
-def places_of(chunks: list[str], answer: Any) -> list[Located]:
+def locations_of(chunks: list[str], answer: Any) -> list[Located]:
     """Where the sandbox says that each of these is. The packs' names may be any text."""
     expect(isinstance(answer, list) and len(answer) == len(chunks) and all(map(_is_place, answer)), _BAD_LIST)
     return [
-        (chunk, Place(pack, offset, size, NO_FINGERPRINT))
+        (chunk, Location(pack, offset, size, NO_FINGERPRINT))
         for chunk, (pack, offset, size) in zip(chunks, answer, strict=True)
     ]
 

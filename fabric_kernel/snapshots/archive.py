@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import IO
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
 from fabric_kernel.snapshots.manifest import MAX_MANIFEST_BYTES, Manifest, NewerFormatError
 from fabric_kernel.snapshots.shapes import ShapeError, require
 from fabric_kernel.snapshots.store import Store

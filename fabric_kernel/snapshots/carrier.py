@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.chunks.hashing import address
-from fabric_kernel.agent.chunks.progress import VARIABLE
-from fabric_kernel.agent.chunks.transfer import off_loop, send_chunks, size_of
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.chunks.addresses import address
+from fabric_kernel.common.chunks.progress import VARIABLE
+from fabric_kernel.common.chunks.transfer import off_loop, send_chunks, size_of
+from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
-from fabric_kernel.reporting import Reporter, format_bytes, format_duration
+from fabric_kernel.reporter import Reporter, format_bytes, format_duration
 from fabric_kernel.snapshots import answers, shapes
 from fabric_kernel.snapshots.failures import storing
 from fabric_kernel.snapshots.manifest import Manifest
@@ -76,7 +77,7 @@ class StateCarrier:
         """Save variables inside the sandbox only."""
         pin = os.urandom(8).hex()
         try:
-            with self._link.channel("chunks.save", pin=pin, names=names) as channel:
+            with self._link.channel(chunks_requests.save, pin=pin, names=names) as channel:
                 async for line in channel:
                     if count := answers.byte_count(line):
                         self.reporter.progress(f"Saving variables: {format_bytes(count)}")
@@ -85,7 +86,7 @@ class StateCarrier:
         except BaseException:
             # The save may have ended just as it was cancelled. Nobody waits for this answer.
             if not self._link.failure:
-                self._link.channel("chunks.release", pin=pin)
+                self._link.channel(chunks_requests.release, pin=pin)
             raise
         return {**saved, "pin": pin}
 
@@ -111,7 +112,7 @@ class StateCarrier:
     async def send(self, saved: Saved) -> int:
         """Give the sandbox what it lacks, and return those bytes. It needs no kernel."""
         chunks, source = _chunks(saved), self._store.source()
-        with self._link.channel("chunks.take", pin=_pin(saved), chunks=chunks) as channel:
+        with self._link.channel(chunks_requests.take, pin=_pin(saved), chunks=chunks) as channel:
             lacking = answers.chunk_set(await channel.receive_json())
             located = await off_loop(source.locate, [chunk for chunk in chunks if chunk in lacking])
             advance = self._meter("Sending variables", size_of(located))
@@ -130,7 +131,7 @@ class StateCarrier:
         """Load a pinned state. `timeout` is how long it may go on without progress while the link is up."""
         what, done = "the variables", 0
         try:
-            with self._link.channel("chunks.load", saved=saved, replace=replace) as channel:
+            with self._link.channel(chunks_requests.load, saved=saved, replace=replace) as channel:
                 while (line := await self._next_line(channel, timeout)) is not None:
                     if line.startswith(VARIABLE.encode()):
                         what = repr(line[1:200].decode(errors="replace"))
@@ -147,18 +148,17 @@ class StateCarrier:
 
     async def release(self, saved: Saved) -> None:
         """Let the sandbox drop this state. Releasing twice is harmless."""
-        await self._link.call("chunks.release", pin=_pin(saved))
+        await self._link.call(chunks_requests.release, pin=_pin(saved))
 
     async def room(self) -> int | None:
         """The bytes of memory that the sandbox can still use, if it can tell."""
-        room = await self._link.call("chunks.room")
-        return room if shapes.is_count(room) else None
+        return await self._link.call(chunks_requests.room)
 
     async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: Staging | None) -> None:
-        with self._link.channel("chunks.give", pin=pin, chunks=wanted) as channel:
+        with self._link.channel(chunks_requests.give, pin=pin, chunks=wanted) as channel:
             if staging is None:
                 channel.send_nowait(b"send")
-            located = answers.places_of(wanted, await channel.receive_json())
+            located = answers.locations_of(wanted, await channel.receive_json())
             advance = self._meter("Fetching variables", size_of(located))
             if staging is None:
                 awaited = set(wanted)

@@ -7,8 +7,8 @@ import os
 import time
 from collections.abc import Iterable
 
-from fabric_kernel.agent.chunks.hashing import fingerprint
-from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, SMALL_PACK, PackWriter, Table
+from fabric_kernel.common.chunks.addresses import fingerprint
+from fabric_kernel.common.chunks.packs import MAX_SMALL_PACKS, SMALL_PACK, PackWriter, Table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.claims import STALE_AFTER
 from fabric_kernel.snapshots.failures import DamagedChunkError, is_disk_full, storing
@@ -110,11 +110,11 @@ def _repack(index: Index, packs: set[str]) -> int:
         ):
             with index.transaction():
                 chunks = _chunks_in(index, packs)
-                places = index.locate(chunks)
-                index.unplace(set(chunks) - set(places))
-            for chunk, place in places.items():
+                locations = index.locate(chunks)
+                index.unplace(set(chunks) - set(locations))
+            for chunk, location in locations.items():
                 with contextlib.suppress(DamagedChunkError):
-                    data = source.read(chunk, place)
+                    data = source.read(chunk, location)
                     writer.add(chunk, fingerprint(data), data)
     except SnapshotError as error:
         if not is_disk_full(error):

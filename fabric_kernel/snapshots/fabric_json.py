@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE
 from fabric_kernel.snapshots.json_stream import JsonStream
 from fabric_kernel.snapshots.manifest import FileEntry, Manifest
 from fabric_kernel.snapshots.shapes import ShapeError, is_name, require

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT, address
-from fabric_kernel.agent.chunks.packs import SUFFIX, Place, Table, read_table
+from fabric_kernel.common.chunks.addresses import NO_FINGERPRINT, address
+from fabric_kernel.common.chunks.packs import SUFFIX, Location, Table, read_table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.claims import claims_of
 from fabric_kernel.snapshots.database import Database, for_all
@@ -70,10 +70,16 @@ class Index:
         chunks = list(chunks)
         query = "SELECT id, pack, offset, size, fingerprint FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
-            places = {row[0]: Place._make(row[1:]) for row in for_all(db, query, chunks)}
-            lengths = {pack: self.pack_length(pack) for pack in {place.pack for place in places.values()}}
-        found = ((chunk, places[chunk]) for chunk in chunks if chunk in places)
-        return {chunk: place for chunk, place in found if place.offset + place.size <= lengths[place.pack]}
+            locations = {row[0]: Location._make(row[1:]) for row in for_all(db, query, chunks)}
+            lengths = {
+                pack: self.pack_length(pack) for pack in {location.pack for location in locations.values()}
+            }
+        found = ((chunk, locations[chunk]) for chunk in chunks if chunk in locations)
+        return {
+            chunk: location
+            for chunk, location in found
+            if location.offset + location.size <= lengths[location.pack]
+        }
 
     def pack_length(self, pack: str) -> int:
         try:
@@ -86,9 +92,12 @@ class Index:
 
         `unlisted` is how many more bytes the file has.
         """
-        pack, size = next(iter(table.values())).pack, unlisted + sum(place.size for place in table.values())
+        pack, size = (
+            next(iter(table.values())).pack,
+            unlisted + sum(location.size for location in table.values()),
+        )
         with self.transaction() as db:
-            rivals = self.locate(c for c, place in table.items() if place.fingerprint == UNVERIFIED)
+            rivals = self.locate(c for c, location in table.items() if location.fingerprint == UNVERIFIED)
             dead = unlisted + sum(table[chunk].size for chunk in rivals)
             db.execute(
                 "REPLACE INTO packs VALUES (?, ?, ?, ?, ?)", (pack, size, dead, time.time(), boot_time())
@@ -97,7 +106,7 @@ class Index:
             db.executemany(
                 "INSERT INTO chunks VALUES (?1, ?2, ?3, ?4, ?5, 0) ON CONFLICT (id)"
                 " DO UPDATE SET pack = ?2, offset = ?3, size = ?4, fingerprint = ?5",
-                [(chunk, *place) for chunk, place in table.items() if chunk not in rivals],
+                [(chunk, *location) for chunk, location in table.items() if chunk not in rivals],
             )
 
     def mark_verified(self, verified: Table) -> None:
@@ -105,7 +114,7 @@ class Index:
         with self.transaction() as db:
             db.executemany(
                 "UPDATE chunks SET fingerprint = ? WHERE id = ? AND pack = ?",
-                [(place.fingerprint, chunk, place.pack) for chunk, place in verified.items()],
+                [(location.fingerprint, chunk, location.pack) for chunk, location in verified.items()],
             )
 
     def unplace(self, chunks: Iterable[str]) -> None:

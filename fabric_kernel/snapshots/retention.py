@@ -45,7 +45,7 @@ def _how_many_fit(index: Index, snapshots: list[str], disk_limit: int) -> int:
     for count, snapshot in enumerate(snapshots):
         new = set(index.chunks_of(snapshot)) - counted
         counted |= new
-        used += sum(place.size for place in index.locate(new).values())
+        used += sum(location.size for location in index.locate(new).values())
         if used > disk_limit:
             return count
     return len(snapshots)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE
 from fabric_kernel.errors import UsageError
 
 MAX_NAME = 200

@@ -15,10 +15,9 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.hashing import fingerprint, in_parallel
-from fabric_kernel.agent.chunks.packs import SUFFIX, PackReader, PackWriter, Table
-from fabric_kernel.agent.chunks.shelf import FOLDER
-from fabric_kernel.agent.chunks.transfer import Located, batches, off_loop, size_of
+from fabric_kernel.common.chunks.addresses import fingerprint, in_parallel
+from fabric_kernel.common.chunks.packs import FOLDER, SUFFIX, PackReader, PackWriter, Table
+from fabric_kernel.common.chunks.transfer import Located, batches, off_loop, size_of
 from fabric_kernel.snapshots.answers import expect
 from fabric_kernel.snapshots.source import ChunkSource
 from fabric_kernel.snapshots.writer import ChunkWriter
@@ -68,17 +67,17 @@ class Staging:
             return [item for item in located if item[0] not in taken]
 
         def copy(item: Located) -> None:
-            chunk, place = item
+            chunk, location = item
             try:
-                data = packs.read(place)
+                data = packs.read(location)
             except OSError:
                 data = b""
-            is_lent = place.pack in loans
+            is_lent = location.pack in loans
             accept = writer.accept_unverified if is_large and not is_lent else writer.accept
-            sound = len(data) == place.size and accept(chunk, data)
+            sound = len(data) == location.size and accept(chunk, data)
             if is_lent and not sound:  # The next save then writes these chunks from memory.
                 with contextlib.suppress(OSError):
-                    os.unlink(place.pack, dir_fd=self._folder)
+                    os.unlink(location.pack, dir_fd=self._folder)
             expect(sound, "data that does not match its hash")
 
         left, loans = await off_loop(take_over), self._loans()
@@ -151,6 +150,6 @@ class Staging:
 
 def _by_pack(located: list[Located]) -> dict[str, Table]:
     tables: dict[str, Table] = {}
-    for chunk, place in located:
-        tables.setdefault(place.pack, {})[chunk] = place
+    for chunk, location in located:
+        tables.setdefault(location.pack, {})[chunk] = location
     return tables

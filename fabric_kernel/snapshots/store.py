@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.common.chunks.addresses import address
 from fabric_kernel.config.home import fabric_home, write_atomically
 from fabric_kernel.errors import ConflictError, NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import collection, retention
@@ -38,17 +38,17 @@ class Store:
     def read(self, chunks: Iterable[str]) -> Iterator[bytes]:
         """Each chunk's bytes, verified."""
         with self.source() as source:
-            for chunk, place in source.locate(chunks):
-                yield source.read(chunk, place)
+            for chunk, location in source.locate(chunks):
+                yield source.read(chunk, location)
 
     def has(self, chunks: Iterable[str]) -> bool:
         """If so, they stay until a manifest refers to them."""
         wanted, index = set(chunks), self._index
         with index.transaction():
-            places = index.locate(wanted)
-            if found := len(places) == len(wanted):
+            locations = index.locate(wanted)
+            if found := len(locations) == len(wanted):
                 index.claims.claim(wanted)
-        doubtful = [chunk for chunk, place in places.items() if place.fingerprint == UNVERIFIED]
+        doubtful = [chunk for chunk, location in locations.items() if location.fingerprint == UNVERIFIED]
         return found and (not doubtful or len(self.source().reliable(doubtful)) == len(doubtful))
 
     def hold(self, chunks: Iterable[str]) -> None:
@@ -58,7 +58,7 @@ class Store:
 
     def sizes(self, chunks: Iterable[str]) -> dict[str, int]:
         """The size of each of these that the store has."""
-        return {chunk: place.size for chunk, place in self._index.locate(chunks).items()}
+        return {chunk: location.size for chunk, location in self._index.locate(chunks).items()}
 
     def add(self, manifest: Manifest) -> None:
         """Publish a snapshot whose chunks are in the store: wholly, or not at all."""
@@ -98,10 +98,10 @@ class Store:
 
     def check(self, manifest: Manifest) -> None:
         """Read all of a snapshot, and refuse it by name unless every chunk is there and sound."""
-        places = self._index.locate(manifest.chunks())
+        locations = self._index.locate(manifest.chunks())
         try:
-            require(not self.source().damaged(places), "some of its data does not match its hash")
-            manifest.check_sizes({chunk: place.size for chunk, place in places.items()})
+            require(not self.source().damaged(locations), "some of its data does not match its hash")
+            manifest.check_sizes({chunk: location.size for chunk, location in locations.items()})
         except ShapeError as error:
             raise refusal(f"Snapshot '{manifest.label}'", error) from error
 

@@ -10,8 +10,8 @@ import os
 import stat
 from pathlib import Path
 
-from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT, address
-from fabric_kernel.agent.chunks.packs import DRAFT_SUFFIX, SUFFIX, PackReader, Table, read_table
+from fabric_kernel.common.chunks.addresses import NO_FINGERPRINT, address
+from fabric_kernel.common.chunks.packs import DRAFT_SUFFIX, SUFFIX, PackReader, Table, read_table
 
 _TAKEN_OVER = f".shared{SUFFIX}"
 _MAX_ROWS = 1 << 16
@@ -43,7 +43,7 @@ def true_rows(packs: str, pack: str) -> Table:
     """The part of its table that holds now. A false row could hide another sandbox's chunk."""
     with PackReader.of(packs) as reader:
         return {
-            chunk: place._replace(fingerprint=NO_FINGERPRINT)
-            for chunk, place in read_table(packs, pack, _MAX_ROWS).items()
-            if address(reader.read(place)) == chunk
+            chunk: location._replace(fingerprint=NO_FINGERPRINT)
+            for chunk, location in read_table(packs, pack, _MAX_ROWS).items()
+            if address(reader.read(location)) == chunk
         }

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import IO
 
-from fabric_kernel.agent.chunks.hashing import (
+from fabric_kernel.common.chunks.addresses import (
     CHUNK_SIZE,
     NO_FINGERPRINT,
     Data,
@@ -18,7 +18,7 @@ from fabric_kernel.agent.chunks.hashing import (
     in_parallel,
     is_intact,
 )
-from fabric_kernel.agent.chunks.packs import PackWriter, Place, Table
+from fabric_kernel.common.chunks.packs import Location, PackWriter, Table
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.collection import remove_unused
 from fabric_kernel.snapshots.failures import is_disk_full, storing
@@ -103,7 +103,7 @@ class ChunkWriter:
             linked = [pack for table in tables if (pack := self._link(staging, table))]
             if linked:
                 self._register(*linked)
-        taken = {chunk: place.size for table, _ in linked for chunk, place in table.items()}
+        taken = {chunk: location.size for table, _ in linked for chunk, location in table.items()}
         self._written.update(taken)
         self.bytes_new += sum(taken.values())
         return set(taken)
@@ -133,13 +133,15 @@ class ChunkWriter:
 
     def _link(self, staging: int, table: Table) -> tuple[Table, int] | None:
         """The new chunks' places in the store, and the pack's other bytes. None if those are most of it."""
-        new = {c: place for c, place in table.items() if c not in self._found and c not in self._written}
-        size, staged = sum(place.size for place in new.values()), next(iter(table.values())).pack
+        new = {
+            c: location for c, location in table.items() if c not in self._found and c not in self._written
+        }
+        size, staged = sum(location.size for location in new.values()), next(iter(table.values())).pack
         if not (size and (pack := link_in(staging, staged, self._index.packs))):
             return None
         length = self._index.pack_length(pack)
         if size <= length <= 2 * size and all(0 < p.size <= length - p.offset for p in new.values()):
-            return {c: Place(pack, p.offset, p.size, UNVERIFIED) for c, p in new.items()}, length - size
+            return {c: Location(pack, p.offset, p.size, UNVERIFIED) for c, p in new.items()}, length - size
         os.unlink(os.path.join(self._index.packs, pack))
         return None
 
@@ -147,15 +149,15 @@ class ChunkWriter:
         names = [next(iter(table.values())).pack for table, _ in packs]
         self.own_packs.update(names)
         unverified = [
-            c for table, _ in packs for c, place in table.items() if place.fingerprint == UNVERIFIED
+            c for table, _ in packs for c, location in table.items() if location.fingerprint == UNVERIFIED
         ]
         try:
             # Another sandbox may have delivered the same addresses meanwhile, with other bytes.
             ChunkSource(self._index).reliable(unverified, self.own_packs)
             with self._index.transaction():
                 # One by one, since no helper thread could enter the index now.
-                for chunk, place in self._index.locate(unverified).items():
-                    if place.fingerprint == UNVERIFIED:
+                for chunk, location in self._index.locate(unverified).items():
+                    if location.fingerprint == UNVERIFIED:
                         ChunkSource(self._index).reliable([chunk], self.own_packs)
                 for table, unlisted in packs:
                     self._index.add_pack(table, unlisted)

@@ -9,13 +9,13 @@ import time
 from collections import deque
 
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxGoneError
-from fabric_kernel.reporting import format_bytes
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.place import Place
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.reporter import format_bytes
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.allowance import Allowance
 from fabric_kernel.supervisor.history import History, Step
-from fabric_kernel.supervisor.homing import Homing, is_remote
+from fabric_kernel.supervisor.home_copies import Homing, is_remote
 
 # A program that sends cell after cell does so sooner than this; a person never does.
 _IDLE_AFTER = 0.04
@@ -29,15 +29,15 @@ _LONGEST_WARM_UP, _FIRST_PATIENCE = 0.5, 0.06
 
 
 class Autosaver:
-    def __init__(self, site: Site, history: History) -> None:
+    def __init__(self, session: HostSession, history: History) -> None:
         self.kernel_id = os.urandom(6).hex()
-        self.place: Place | None = None
+        self.runtime: Runtime | None = None
         """Where the present state is, while it can be saved."""
         self.is_warm = False
         """The kernel has imported what saving needs."""
         self.allowance = Allowance()
-        self.homing = Homing(site, history, self.kernel_id, self._say_once)
-        self._site, self._history = site, history
+        self.homing = Homing(session, history, self.kernel_id, self._say_once)
+        self._session, self._history = session, history
         self._dirty = False
         self._unsaved_seconds = self._last_seconds = 0.0
         self._costs = deque([0.0], maxlen=2)
@@ -88,8 +88,8 @@ class Autosaver:
 
     def forget(self, step: Step) -> None:
         """Nothing will go back to what was saved of `step`, so its place may let go of it."""
-        if self.place:
-            self.homing.replace(self.place, step, None)
+        if self.runtime:
+            self.homing.replace(self.runtime, step, None)
 
     async def finish(self, seconds: float) -> None:
         """Use the last moments to bring the present state home."""
@@ -100,21 +100,21 @@ class Autosaver:
                     await self._save()
                 await self.homing.finish()
 
-    def move_to(self, place: Place | None) -> None:
+    def move_to(self, runtime: Runtime | None) -> None:
         self.give_way()
         self.homing.cancel()
-        self._history.leave_place()
-        self.place, self._rest_until = place, 0.0
-        self._costs = deque([_REMOTE_COST if is_remote(place) else 0.0], maxlen=2)
+        self._history.leave_runtime()
+        self.runtime, self._rest_until = runtime, 0.0
+        self._costs = deque([_REMOTE_COST if is_remote(runtime) else 0.0], maxlen=2)
 
     @property
     def _is_wanted(self) -> bool:
         if (
-            not (self._dirty and self.place and self._site.settings.autosave)
+            not (self._dirty and self.runtime and self._session.settings.autosave)
             or time.monotonic() < self._rest_until
         ):
             return False
-        return not isinstance(self.place, Box) or self.place.kernel.running
+        return not isinstance(self.runtime, LiveSandbox) or self.runtime.kernel.running
 
     def _on_idle(self) -> None:
         self._timer = None
@@ -145,20 +145,20 @@ class Autosaver:
 
     async def _warm_up(self) -> None:
         """An empty save does the imports, whose time says nothing of the next save's."""
-        if not self.is_warm and (place := self.place):
+        if not self.is_warm and (runtime := self.runtime):
             with contextlib.suppress(FabricError, OSError):
                 async with asyncio.timeout(_LONGEST_WARM_UP):
-                    await place.release(await place.save([]))
+                    await runtime.release(await runtime.save([]))
             self.is_warm = True
 
     async def _save(self) -> None:
-        place, step = self.place, self._history.present
-        assert place
+        runtime, step = self.runtime, self._history.present
+        assert runtime
         try:
             await self._warm_up()
             started = self._saving_since = time.monotonic()
-            with self._site.reporter.quietly():
-                saved = await place.save()
+            with self._session.reporter.quietly():
+                saved = await runtime.save()
         except (KernelDiedError, SandboxGoneError):
             return  # The next cell tells of it.
         except (FabricError, OSError) as error:
@@ -169,18 +169,18 @@ class Autosaver:
                 self._saving = None
         self._costs.append(time.monotonic() - started)
         self.unchanged()
-        if saved["bytes"] > (limit := self._site.settings.autosave_disk):
+        if saved["bytes"] > (limit := self._session.settings.autosave_disk):
             # Only another save can show that they have shrunk, so one is tried now and then.
             self._rest_until = time.monotonic() + _WORK_PER_SAVE * self._costs[-1]
             self._say_once(
                 f"Autosave is skipped while the variables take {format_bytes(saved['bytes'])}, more than "
                 f"`autosave_disk` ({format_bytes(limit)}). Raise it in .fabric, or use `%fabric snapshot`."
             )
-            await place.release(saved)
+            await runtime.release(saved)
             return
-        self.homing.replace(place, step, saved)
+        self.homing.replace(runtime, step, saved)
 
     def _say_once(self, text: str) -> None:
         if (topic := text[:16]) not in self._said:
             self._said.add(topic)
-            self._site.reporter.notice(text)
+            self._session.reporter.notice(text)

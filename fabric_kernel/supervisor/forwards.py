@@ -10,8 +10,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.ports import PIECE, network_name, open_loopback, splice
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.loopback import PIECE, network_name, open_loopback, splice
+from fabric_kernel.common.requests import ports as ports_requests
 from fabric_kernel.errors import ConflictError, FabricError, NotFoundError
 from fabric_kernel.sandbox.tasks import cancel, together
 
@@ -91,7 +92,7 @@ class Forwards:
                     await self._take_back(forward)
                 except OSError:
                     await self._listen(forward, 0)
-                    self._supervisor.site.reporter.notice(
+                    self._supervisor.session.reporter.notice(
                         f"Port {forward.port} of this computer is taken, so the sandbox's port "
                         f"{forward.port} is now at {forward.url}."
                     )
@@ -106,11 +107,11 @@ class Forwards:
         await self._listen(forward, forward.port)
 
     async def _shares_network(self) -> bool:
-        box = self._supervisor.box
-        if box and box.id not in self._shared:
-            name = await box.while_reachable(box.link.call("ports.network"))
-            self._shared[box.id] = name == network_name()
-        return box is None or self._shared[box.id]
+        sandbox = self._supervisor.sandbox
+        if sandbox and sandbox.id not in self._shared:
+            name = await sandbox.while_reachable(sandbox.link.call(ports_requests.network))
+            self._shared[sandbox.id] = name == network_name()
+        return sandbox is None or self._shared[sandbox.id]
 
     async def _listen(self, forward: Forward, local_port: int) -> None:
         accept = functools.partial(self._accept, forward)
@@ -131,8 +132,8 @@ class Forwards:
         try:
             if await self._leads_back_here(forward):
                 return
-            if box := supervisor.box:
-                with box.link.channel("ports.connect", port=forward.port) as channel:
+            if sandbox := supervisor.sandbox:
+                with sandbox.link.channel(ports_requests.connect, port=forward.port) as channel:
                     await splice(channel, reader, writer)
                     await channel.result()  # Leaving sooner would drop what is still to be sent.
             elif supervisor.host and not supervisor.absence:
@@ -142,7 +143,7 @@ class Forwards:
         except (FabricError, AgentError, OSError) as error:
             if type(error) in (NotFoundError, AgentError) and not forward.told_of_refusal:
                 forward.told_of_refusal = True
-                supervisor.site.reporter.notice(
+                supervisor.session.reporter.notice(
                     f"A connection to {forward.url} was dropped, because nothing listened on port "
                     f"{forward.port} where cells run. Start the server there."
                 )

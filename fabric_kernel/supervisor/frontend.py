@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.messages import Message
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fabric_kernel.sandbox.place import Saved
+from fabric_kernel.sandbox.runtime import Saved
 
 _MAX_STEPS = 200
 
@@ -56,7 +56,7 @@ class History:
         dropped, self.steps[after:] = self.steps[after:], []
         return dropped
 
-    def leave_place(self) -> None:
+    def leave_runtime(self) -> None:
         """What only the place held is lost with it."""
         for step in self.steps:
             step.held = None

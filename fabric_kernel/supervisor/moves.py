@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, SandboxError, UsageError
-from fabric_kernel.sandbox import ending, restoring, starting
-from fabric_kernel.sandbox.handoff import hand_off, refuse_losses
-from fabric_kernel.sandbox.records import Record
-from fabric_kernel.sandbox.transfer import FileChoice, Moved, check_trust, deliver, take_snapshot
+from fabric_kernel.migration.capture import FileChoice, Moved, check_trust, deliver, take_snapshot
+from fabric_kernel.migration.handoff import hand_off, refuse_losses
+from fabric_kernel.migration.restore import BEFORE_RESTORE, check_restorable, restore_in_new, restore_into
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.record import Record
 from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.history import Step
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -25,16 +27,18 @@ HOST = Target("host")
 
 
 async def is_current(supervisor: Supervisor, target: Target) -> bool:
-    box = await supervisor.started()
-    return box.target == target if box else target == HOST and supervisor.absence is None
+    sandbox = await supervisor.started()
+    return sandbox.target == target if sandbox else target == HOST and supervisor.absence is None
 
 
 async def save_first(supervisor: Supervisor, name: str) -> Manifest | None:
     """Snapshot the sandbox that is about to be left, unless it holds nothing."""
-    box = await supervisor.started()
-    if box is None or supervisor.history.present.blank or not box.kernel.running:
+    sandbox = await supervisor.started()
+    if sandbox is None or supervisor.history.present.blank or not sandbox.kernel.running:
         return None
-    taken = await box.while_reachable(take_snapshot(supervisor.site, box, name=name, kind="safety"))
+    taken = await sandbox.while_reachable(
+        take_snapshot(supervisor.session, sandbox, name=name, kind="safety")
+    )
     supervisor.saved_as(taken.manifest)
     return taken.manifest
 
@@ -42,26 +46,26 @@ async def save_first(supervisor: Supervisor, name: str) -> Manifest | None:
 async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
     """Returns the snapshot of the state that was left."""
     if target != HOST:
-        starting.check_target(supervisor.site, target)
+        startup.check_target(supervisor.session, target)
     try:
         before = await save_first(supervisor, "before-use")
     except SandboxError as error:
-        if supervisor.box and supervisor.box.link.trouble:
+        if supervisor.sandbox and supervisor.sandbox.link.trouble:
             raise SandboxError(
                 f"{error} To go on without its variables, run `%fabric stop` first."
             ) from error
         raise
-    if supervisor.box:
-        await supervisor.box.while_reachable(supervisor.box.level())
-    box = None if target == HOST else await starting.create(supervisor.site, target)
-    await supervisor.switch(box, Step(supervisor.cell, blank=box is not None))
+    if supervisor.sandbox:
+        await supervisor.sandbox.while_reachable(supervisor.sandbox.sync())
+    sandbox = None if target == HOST else await startup.create(supervisor.session, target)
+    await supervisor.switch(sandbox, Step(supervisor.cell, blank=sandbox is not None))
     return before
 
 
 async def handoff(
     supervisor: Supervisor, target: Target, *, strict: bool, trust: bool, keep_old: float | None
 ) -> Moved:
-    site = supervisor.site
+    session = supervisor.session
     if await supervisor.started() is None and not (supervisor.host or supervisor.absence):
         await use(supervisor, target)
         return Moved()
@@ -72,27 +76,27 @@ async def handoff(
     if target == HOST:
         assert supervisor.host
         check_trust(source.untrusted, "host", trust)
-        await source.level()
-        box, taken = None, await take_snapshot(site, source, files=False, **details)
+        await source.sync()
+        sandbox, taken = None, await take_snapshot(session, source, files=False, **details)
         if strict:
             refuse_losses(taken.manifest.variables or {})
-        moved, _ = await restoring.restore(site, taken.manifest, supervisor.host, trust=trust)
+        moved, _ = await restore_into(session, taken.manifest, supervisor.host, trust=trust)
     else:
-        box, taken, moved = await hand_off(site, source, target, strict=strict, trust=trust, **details)
+        sandbox, taken, moved = await hand_off(session, source, target, strict=strict, trust=trust, **details)
     step = supervisor.history.present
     step.snapshot_id, step.blank, step.trusted = taken.manifest.id, False, trust
-    await supervisor.switch(box, None, keep_old=keep_old)
+    await supervisor.switch(sandbox, None, keep_old=keep_old)
     supervisor.in_background(homing.prune())
     return moved
 
 
 async def preview(supervisor: Supervisor) -> dict[str, Any]:
     """What a handoff would move. Nothing is started or stored."""
-    place = await supervisor.ready()
-    saved = await place.save()
-    await place.release(saved)
-    files, file_bytes = await place.workspace.measure()
-    packages = await place.packages_in_use(saved["modules"])
+    runtime = await supervisor.ready()
+    saved = await runtime.save()
+    await runtime.release(saved)
+    files, file_bytes = await runtime.workspace.measure()
+    packages = await runtime.packages_in_use(saved["modules"])
     return {
         **{key: saved[key] for key in ("carried", "not_carried", "notices")},
         "bytes_variables": saved["bytes"],
@@ -111,41 +115,39 @@ async def restore(
     supervisor: Supervisor, manifest: Manifest, files: FileChoice, *, on: Target | None, trust: bool
 ) -> tuple[Moved, Manifest | None]:
     """Returns what was restored, and the snapshot of what it replaced."""
-    site, step = supervisor.site, Step(supervisor.cell, snapshot_id=manifest.id, trusted=trust)
+    session, step = supervisor.session, Step(supervisor.cell, snapshot_id=manifest.id, trusted=trust)
     if on is None and isinstance(supervisor.absence, recovery.Gone | recovery.Parked):
         on = supervisor.absence.target
     if on is None or await is_current(supervisor, on):
-        moved, replaced = await restoring.restore(
-            site, manifest, await supervisor.ready(), files, trust=trust
-        )
+        moved, replaced = await restore_into(session, manifest, await supervisor.ready(), files, trust=trust)
         supervisor.saved_as(replaced)
         supervisor.replaced(step if manifest.variables else Step(supervisor.cell))
         return moved, replaced
-    await restoring.check_restorable(site, manifest, on.provider, trust=trust)
-    before = await save_first(supervisor, restoring.BEFORE_RESTORE)
+    await check_restorable(session, manifest, on.provider, trust=trust)
+    before = await save_first(supervisor, BEFORE_RESTORE)
     if on == HOST:
         assert supervisor.host
-        moved, _ = await restoring.restore(site, manifest, supervisor.host, files, trust=trust)
+        moved, _ = await restore_into(session, manifest, supervisor.host, files, trust=trust)
         await supervisor.switch(None, step)
         return moved, before and dataclasses.replace(before, name="")  # The host's snapshot took its name.
-    box, moved = await restoring.restore_in_new(site, manifest, on, files)
-    await supervisor.switch(box, step)
+    sandbox, moved = await restore_in_new(session, manifest, on, files)
+    await supervisor.switch(sandbox, step)
     return moved, before
 
 
 async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> tuple[Step, Moved, Manifest]:
     """Returns the step that is now the present, what was loaded, and the snapshot of what was undone."""
-    place = await supervisor.ready()
+    runtime = await supervisor.ready()
     supervisor.autosaver.allowance.refill()  # One `undo` makes another likely.
     _step_to_go_to(supervisor, to_cell)
     before = (
-        await take_snapshot(supervisor.site, place, files=False, name="before-undo", kind="safety")
+        await take_snapshot(supervisor.session, runtime, files=False, name="before-undo", kind="safety")
     ).manifest
     step = _step_to_go_to(supervisor, to_cell)  # Again, since an old save may have been dropped meanwhile.
     try:
-        moved = await recovery.load_step(supervisor, step, place, trust=trust)
+        moved = await recovery.load_step(supervisor, step, runtime, trust=trust)
     except asyncio.CancelledError:
-        await deliver(supervisor.site, before, place)
+        await deliver(supervisor.session, before, runtime)
         raise
     except FabricError:
         supervisor.saved_as(before)  # If the kernel died, recovery goes back to this.
@@ -153,9 +155,9 @@ async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> t
     for dropped in supervisor.history.rewind(step):
         supervisor.autosaver.forget(dropped)
     supervisor.replaced(None)
-    if step.blank and supervisor.box:
+    if step.blank and supervisor.sandbox:
         supervisor.frontend.kernel_changed()
-        await supervisor.welcome(supervisor.box)
+        await supervisor.welcome(supervisor.sandbox)
     return step, moved, before
 
 
@@ -166,7 +168,9 @@ def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
     wanted = earlier[-1:] if to_cell is None else [step for step in earlier if step.cell == to_cell][-1:]
     if wanted and wanted[0].is_saved:
         return wanted[0]
-    why = "the next cell came before it could be" if supervisor.site.settings.autosave else "autosave is off"
+    why = (
+        "the next cell came before it could be" if supervisor.session.settings.autosave else "autosave is off"
+    )
     if supervisor.current is supervisor.host:
         why = "cells on the host are not autosaved, so take a `%fabric snapshot` before a risky one"
     what = f"The state after cell {wanted[0].cell} was not saved: {why}." if wanted else ""
@@ -176,17 +180,17 @@ def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
 
 
 async def detach(supervisor: Supervisor, seconds: float) -> Record:
-    box = await supervisor.started()
-    if box is None:
+    sandbox = await supervisor.started()
+    if sandbox is None:
         raise UsageError("There is no sandbox to detach. `%fabric list` shows the live ones.")
     await supervisor.autosaver.finish(seconds=5)
     try:
-        await ending.detach(box, seconds)
+        await ending.detach(sandbox, seconds)
     finally:
-        if box.record.kept:
+        if sandbox.record.kept:
             await supervisor.switch(None, None)
-            supervisor.absence = None if supervisor.host else recovery.Detached(box.id)
-    return box.record
+            supervisor.absence = None if supervisor.host else recovery.Detached(sandbox.id)
+    return sandbox.record
 
 
 async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Manifest | None:
@@ -194,11 +198,11 @@ async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Mani
     if record.owner_lives and not force:
         raise record.in_use("add --force")
     before = await save_first(supervisor, "before-attach")
-    box = await starting.attach(supervisor.site, record)
-    await supervisor.switch(box, Step(supervisor.cell))
+    sandbox = await startup.attach(supervisor.session, record)
+    await supervisor.switch(sandbox, Step(supervisor.cell))
     supervisor.autosaver.changed()
     with contextlib.suppress(asyncio.CancelledError):  # The move is made; the rest of the output follows.
-        await box.kernel.catch_up()
+        await sandbox.kernel.catch_up()
     return before
 
 
@@ -207,15 +211,15 @@ async def stop(supervisor: Supervisor, *, even_persistent: bool) -> Manifest | N
     try:
         before = await save_first(supervisor, "before-stop")
     except FabricError as error:
-        if not (supervisor.box and supervisor.box.link.trouble):
+        if not (supervisor.sandbox and supervisor.sandbox.link.trouble):
             raise
         before = None
-        supervisor.site.reporter.notice(f"No snapshot was taken. {error}")
-    box = supervisor.drop()
+        supervisor.session.reporter.notice(f"No snapshot was taken. {error}")
+    sandbox = supervisor.drop()
     await supervisor.switch(None, None)
-    if box and box.link.trouble:
-        await ending.leave(box)
-        supervisor.site.reporter.notice("Fabric brings its files home and ends it once it can be reached.")
-    elif box:
-        await ending.stop(box, even_persistent=even_persistent)
+    if sandbox and sandbox.link.trouble:
+        await ending.leave(sandbox)
+        supervisor.session.reporter.notice("Fabric brings its files home and ends it once it can be reached.")
+    elif sandbox:
+        await ending.stop(sandbox, even_persistent=even_persistent)
     return before

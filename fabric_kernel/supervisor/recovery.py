@@ -9,26 +9,27 @@ from typing import TYPE_CHECKING
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import DetachedError, FabricError, SandboxGoneError
-from fabric_kernel.sandbox import ending, starting
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.place import Place
-from fabric_kernel.sandbox.transfer import Moved, check_trust, deliver, describe_load
+from fabric_kernel.migration.capture import Moved, check_trust, deliver, describe_load
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.supervisor.history import Step
 
 if TYPE_CHECKING:
     from fabric_kernel.supervisor.supervisor import Supervisor
 
 
-async def load_step(supervisor: Supervisor, step: Step, place: Place, *, trust: bool = False) -> Moved:
-    site = supervisor.site
+async def load_step(supervisor: Supervisor, step: Step, runtime: Runtime, *, trust: bool = False) -> Moved:
+    session = supervisor.session
     if step.held:
-        return describe_load(await place.load(step.held))
+        return describe_load(await runtime.load(step.held))
     if step.snapshot_id is None:
-        await place.clear()
+        await runtime.clear()
         return Moved()
-    manifest = await asyncio.to_thread(site.store.find, site.root, step.snapshot_id)
-    check_trust(manifest.untrusted and not step.trusted, place.label, trust)
-    return await deliver(site, manifest, place)
+    manifest = await asyncio.to_thread(session.store.find, session.root, step.snapshot_id)
+    check_trust(manifest.untrusted and not step.trusted, runtime.label, trust)
+    return await deliver(session, manifest, runtime)
 
 
 def outlook(supervisor: Supervisor) -> str:
@@ -43,21 +44,21 @@ def _losses(moved: Moved) -> str:
     return f" These could not be brought back: {names}." if names else ""
 
 
-async def after_crash(supervisor: Supervisor, box: Box) -> None:
+async def after_crash(supervisor: Supervisor, sandbox: LiveSandbox) -> None:
     """Start a new kernel with the last autosave. If this is interrupted, the next cell begins it again."""
-    reporter, step = supervisor.site.reporter, supervisor.history.newest_saved()
-    cause = f"The kernel {box.kernel.death or 'had ended'}."
+    reporter, step = supervisor.session.reporter, supervisor.history.newest_saved()
+    cause = f"The kernel {sandbox.kernel.death or 'had ended'}."
     reporter.progress("Starting a new kernel")
     try:
-        await box.start_kernel(fresh=True)
-        moved = await load_step(supervisor, step, box) if step and not step.blank else None
+        await sandbox.start_kernel(fresh=True)
+        moved = await load_step(supervisor, step, sandbox) if step and not step.blank else None
     except asyncio.CancelledError:
-        box.kernel.running = False
+        sandbox.kernel.running = False
         raise
     except FabricError as error:
-        if box.link.failure or step is None or step.blank:
+        if sandbox.link.failure or step is None or step.blank:
             raise
-        await box.start_kernel(fresh=True)
+        await sandbox.start_kernel(fresh=True)
         supervisor.history.push(Step(supervisor.cell, blank=True))
         reporter.notice(f"{cause} This is a new one with no variables, since {step} did not load: {error}")
     else:
@@ -66,7 +67,7 @@ async def after_crash(supervisor: Supervisor, box: Box) -> None:
         state = f"{step} from the autosave.{_losses(moved)}" if moved else "no variables."
         reporter.notice(f"{cause} This is a new one, with {state}")
     supervisor.autosaver.unchanged()
-    await supervisor.welcome(box)
+    await supervisor.welcome(sandbox)
 
 
 class Absence(ABC):
@@ -134,14 +135,14 @@ class Parked(Absence):
 
     async def resolve(self, supervisor: Supervisor) -> None:
         await supervisor.settled()  # The last files of the one before must be home.
-        box = await starting.create(supervisor.site, self.target)
+        sandbox = await startup.create(supervisor.session, self.target)
         try:
-            await box.offer(self.catalog)
-            moved = await load_step(supervisor, self.step, box)
+            await sandbox.offer(self.catalog)
+            moved = await load_step(supervisor, self.step, sandbox)
         except BaseException:
-            await ending.discard(box)
+            await ending.discard(sandbox)
             raise
-        await supervisor.switch(box, None)
-        supervisor.site.reporter.notice(
+        await supervisor.switch(sandbox, None)
+        supervisor.session.reporter.notice(
             f"The sandbox had been stopped {self.reason}. It is back, with its variables.{_losses(moved)}"
         )

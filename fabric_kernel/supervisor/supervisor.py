@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError, SandboxGoneError
-from fabric_kernel.sandbox import ending, starting
-from fabric_kernel.sandbox.box import Box
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.sandbox.place import Place
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.autosave import Autosaver
@@ -34,10 +35,10 @@ _LAST_SAVE_SECONDS = 0.8
 class Supervisor:
     """A door runs each cell, with its `%fabric` lines, inside one `turn`. Turns never overlap."""
 
-    def __init__(self, site: Site, frontend: Frontend, host: Place | None = None) -> None:
+    def __init__(self, session: HostSession, frontend: Frontend, host: Runtime | None = None) -> None:
         """`host` is the extension's own shell, where cells run while there is no sandbox."""
-        self.site, self.frontend, self.host = site, frontend, host
-        self.box: Box | None = None
+        self.session, self.frontend, self.host = session, frontend, host
+        self.sandbox: LiveSandbox | None = None
         self.absence: recovery.Absence | None = None
         """Why there is no sandbox, where the next cell should not simply start one."""
         self.start_problem: FabricError | None = None
@@ -47,20 +48,20 @@ class Supervisor:
         self.in_turn = False
         self.last_active = time.time()
         self.history = History()
-        self.autosaver = Autosaver(site, self.history)
-        self.autosaver.place = host
-        self.on_new_kernel: list[Callable[[Box], Awaitable[None]]] = []
+        self.autosaver = Autosaver(session, self.history)
+        self.autosaver.runtime = host
+        self.on_new_kernel: list[Callable[[LiveSandbox], Awaitable[None]]] = []
         """Awaited before a cell runs in a kernel process that is new to this notebook."""
         self.on_close: list[Callable[[], Awaitable[object]]] = []
         self._upkeep = Upkeep(self)
         self._starting: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._ran_code = False
-        self._link_news = LinkNews(site.reporter)
+        self._link_news = LinkNews(session.reporter)
 
     @property
-    def current(self) -> Place | None:
-        return self.box or self.host
+    def current(self) -> Runtime | None:
+        return self.sandbox or self.host
 
     @functools.cached_property
     def bursts(self) -> Bursts:
@@ -74,31 +75,31 @@ class Supervisor:
 
         return Forwards(self)
 
-    def start_early(self, launched: starting.Launch | None) -> None:
+    def start_early(self, launched: startup.Launch | None) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
         creating = launched and asyncio.create_task(launched)
         self._starting = asyncio.create_task(self._start_if_local(creating))
 
-    async def started(self) -> Box | None:
+    async def started(self) -> LiveSandbox | None:
         """The current sandbox, once a start that is under way has ended. It starts none."""
         if self._starting:
             await asyncio.wait([self._starting])
             self._starting = None
-        return self.box
+        return self.sandbox
 
-    async def ready(self) -> Place:
+    async def ready(self) -> Runtime:
         """Where cells run, started or recovered if need be."""
         await self.started()
-        if self.box is None and self.absence:
+        if self.sandbox is None and self.absence:
             await self.absence.resolve(self)
-        if self.box is None and self.host:
+        if self.sandbox is None and self.host:
             return self.host
-        box = self.box or await self._start(await self.site.starting_target())
-        if box.link.trouble:
-            await box.link.until_up()  # A cell that is interrupted meanwhile must never run.
-        if not box.kernel.running:
-            await recovery.after_crash(self, box)
-        return box
+        sandbox = self.sandbox or await self._start(await self.session.starting_target())
+        if sandbox.link.trouble:
+            await sandbox.link.until_up()  # A cell that is interrupted meanwhile must never run.
+        if not sandbox.kernel.running:
+            await recovery.after_crash(self, sandbox)
+        return sandbox
 
     @contextlib.asynccontextmanager
     async def turn(
@@ -132,12 +133,12 @@ class Supervisor:
         self._ran_code = True
         self.autosaver.changed()
 
-    async def run(self, box: Box, request: Message) -> Message:
-        """Run an `execute_request` of the user's in `box`, which is `ready` and has its files."""
+    async def run(self, sandbox: LiveSandbox, request: Message) -> Message:
+        """Run an `execute_request` of the user's in `sandbox`, which is `ready` and has its files."""
         self.code_begins()
         started = time.monotonic()
         try:
-            return await box.kernel.request(request)
+            return await sandbox.kernel.request(request)
         except KernelDiedError as error:
             raise KernelDiedError(f"{error} {recovery.outlook(self)}") from None
         finally:
@@ -153,24 +154,26 @@ class Supervisor:
             self.autosaver.give_way()
             self.autosaver.when_idle()
 
-    async def switch(self, box: Box | None, step: Step | None, *, keep_old: float | None = None) -> None:
-        """Make `box` current, with the state of `step`, then end the sandbox that was.
+    async def switch(
+        self, sandbox: LiveSandbox | None, step: Step | None, *, keep_old: float | None = None
+    ) -> None:
+        """Make `sandbox` current, with the state of `step`, then end the sandbox that was.
 
         Without `step`, the history stays as it is. With `keep_old`, the old one runs on for that long.
         """
         old = self.drop()
-        self.box, self.absence, self.start_problem, self.has_started = box, None, None, True
+        self.sandbox, self.absence, self.start_problem, self.has_started = sandbox, None, None, True
         self.replaced(step)
         self.autosaver.move_to(self.current)
         retiring = old and self.in_background(ending.retire(old, keep_old))
-        if box:
-            box.kernel.on_end = lambda error: self._on_kernel_end(box, error)
-            box.link.on_change = self._on_link_change
-            box.kernel.listen(self.frontend.relay)
-            self._upkeep.watch(box)
+        if sandbox:
+            sandbox.kernel.on_end = lambda error: self._on_kernel_end(sandbox, error)
+            sandbox.link.on_change = self._on_link_change
+            sandbox.kernel.listen(self.frontend.relay)
+            self._upkeep.watch(sandbox)
         try:
-            if box:
-                await self.welcome(box)
+            if sandbox:
+                await self.welcome(sandbox)
             if retiring:
                 await asyncio.wait([retiring])
         except asyncio.CancelledError:
@@ -194,9 +197,9 @@ class Supervisor:
         """The present state is in this snapshot too, so `undo` and recovery can go back to it."""
         self.history.present.snapshot_id = manifest.id
 
-    def drop(self) -> Box | None:
+    def drop(self) -> LiveSandbox | None:
         """Stop treating the current sandbox as current, and return it."""
-        old, self.box = self.box, None
+        old, self.sandbox = self.sandbox, None
         if old:
             old.kernel.on_end = lambda error: None
             old.kernel.listen(lambda message: None)
@@ -206,10 +209,10 @@ class Supervisor:
             self.frontend.kernel_changed()
         return old
 
-    async def welcome(self, box: Box) -> None:
+    async def welcome(self, sandbox: LiveSandbox) -> None:
         self.autosaver.is_warm = False
         for greet in self.on_new_kernel:
-            await greet(box)
+            await greet(sandbox)
 
     def explain(self, error: SandboxGoneError) -> FabricError:
         """`error`, with the way on if it is the current sandbox that has gone."""
@@ -226,48 +229,50 @@ class Supervisor:
     async def close(self) -> None:
         """End the sandbox. If this is cut short, or the process dies, its watchdog does the rest."""
         await cancel(self._starting)
-        box = self.box
-        busy = bool(box and box.kernel.is_busy)
+        sandbox = self.sandbox
+        busy = bool(sandbox and sandbox.kernel.is_busy)
         if not busy:
             await self.autosaver.finish(_LAST_SAVE_SECONDS)
         self.drop()
         jobs = [close() for close in self.on_close]
-        if box:
-            jobs.append(ending.leave(box) if busy and box.target.keep_running else ending.retire(box))
+        if sandbox:
+            jobs.append(
+                ending.leave(sandbox) if busy and sandbox.target.keep_running else ending.retire(sandbox)
+            )
         await asyncio.gather(*jobs, *self._background, return_exceptions=True)
-        self.site.close()
+        self.session.close()
 
-    async def _start_if_local(self, creating: Awaitable[Box] | None) -> None:
+    async def _start_if_local(self, creating: Awaitable[LiveSandbox] | None) -> None:
         with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
             if creating:
                 await self._take_up(creating)
-            elif starting.check_target(self.site, target := await self.site.starting_target()).local:
+            elif startup.check_target(self.session, target := await self.session.starting_target()).local:
                 await self._start(target)
 
-    async def _start(self, target: Target) -> Box:
+    async def _start(self, target: Target) -> LiveSandbox:
         if self.has_started:
-            self.site.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
-        return await self._take_up(starting.create(self.site, target))
+            self.session.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
+        return await self._take_up(startup.create(self.session, target))
 
-    async def _take_up(self, creating: Awaitable[Box]) -> Box:
+    async def _take_up(self, creating: Awaitable[LiveSandbox]) -> LiveSandbox:
         try:
-            box = await creating
+            sandbox = await creating
         except FabricError as error:
             self.start_problem = error
             raise
-        await self.switch(box, Step(self.cell, blank=True) if self.has_started else None)
-        return box
+        await self.switch(sandbox, Step(self.cell, blank=True) if self.has_started else None)
+        return sandbox
 
-    def _on_kernel_end(self, box: Box, error: FabricError) -> None:
+    def _on_kernel_end(self, sandbox: LiveSandbox, error: FabricError) -> None:
         if isinstance(error, KernelDiedError):
             self.frontend.kernel_changed()
             return
         self.drop()
         if isinstance(error, DetachedError):
-            self.absence = recovery.Detached(box.id)
+            self.absence = recovery.Detached(sandbox.id)
         else:
-            self.absence = recovery.Gone(box.target, error)
-        self.in_background(ending.leave(box))
+            self.absence = recovery.Gone(sandbox.target, error)
+        self.in_background(ending.leave(sandbox))
 
     def _on_link_change(self) -> None:
-        self._link_news.tell(self.box.link if self.box else None, in_cell=self.in_turn)
+        self._link_news.tell(self.sandbox.link if self.sandbox else None, in_cell=self.in_turn)

@@ -16,13 +16,13 @@ import pytest_asyncio
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import SandboxGoneError
 from fabric_kernel.providers import Machine, Process, Provider, Request, run_to_end
-from fabric_kernel.reporting import Reporter
-from fabric_kernel.sandbox import choosing
-from fabric_kernel.sandbox.records import new_id
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox import targets
+from fabric_kernel.sandbox.lifetime.record import new_id
 
 
 def open_provider(target: Target, workspace: Path, reporter: Reporter | None = None) -> Provider:
-    return choosing.open_provider(target, workspace, reporter or Reporter())
+    return targets.open_provider(target, workspace, reporter or Reporter())
 
 
 def new_request() -> Request:

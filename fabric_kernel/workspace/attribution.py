@@ -10,10 +10,10 @@ import posixpath
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.stamps import Stamp, parents
-from fabric_kernel.agent.files.tracker import Changes
-from fabric_kernel.agent.files.tree import Tree
-from fabric_kernel.agent.files.witness import FOLDERS_FILE, TESTIMONY_FILE
+from fabric_kernel.common.files.stamps import Stamp, parents
+from fabric_kernel.common.files.tracker import Changes
+from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.common.layout import FOLDERS_FILE, TESTIMONY_FILE
 from fabric_kernel.workspace.authorship import Authorship
 
 # A cell that follows a change of folders waits some 20 µs for each.

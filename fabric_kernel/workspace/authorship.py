@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.stamps import Stamp, stamp_of
+from fabric_kernel.common.files.stamps import Stamp, stamp_of
 from fabric_kernel.workspace import memory
 
 

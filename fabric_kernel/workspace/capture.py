@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TypeVar, cast
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address
-from fabric_kernel.agent.files.sending import OUTWARD, PRIVATE_KEY, reason_of
-from fabric_kernel.agent.files.stamps import Stamp
-from fabric_kernel.agent.files.threads import in_thread
-from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
+from fabric_kernel.common.files.sender import OUTWARD, PRIVATE_KEY, reason_of
+from fabric_kernel.common.files.stamps import Stamp
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.snapshots import ChunkWriter, FileEntry, Manifest, Store
 from fabric_kernel.workspace import limits, memory
 from fabric_kernel.workspace.reports import CapturedFiles, skipped

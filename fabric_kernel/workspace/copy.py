@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.files.stamps import malformed
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.workspace import Workspace
 
@@ -63,7 +63,7 @@ class Copy(ABC):
         """Never blocks. What the cell wrote comes home in the background."""
 
     @abstractmethod
-    async def level(self) -> SyncReport:
+    async def sync(self) -> SyncReport:
         """Move everything that differs, both ways. Files come home even if sending then fails."""
 
     @abstractmethod
@@ -92,14 +92,14 @@ class Copy(ABC):
 
     async def read_file(self, path: PathLike) -> bytes:
         await self._catch_up()
-        with self.link.channel("files.read", path=_text(path)) as channel:
+        with self.link.channel(files_requests.read, path=_text(path)) as channel:
             return b"".join([piece async for piece in channel])
 
     async def write_file(self, path: PathLike, data: bytes | str) -> None:
         """Atomically, making its folders. In the workspace it counts as a cell's write."""
         content = data.encode() if isinstance(data, str) else data
         async with self._by_hand(writes=True):
-            with self.link.channel("files.write", path=_text(path)) as channel:
+            with self.link.channel(files_requests.write, path=_text(path)) as channel:
                 for at in range(0, len(content), _PIECE):
                     await channel.send(bytes(content[at : at + _PIECE]))
                 channel.finish()
@@ -108,11 +108,7 @@ class Copy(ABC):
     async def list_files(self, path: PathLike = ".") -> list[str]:
         """The names in one folder, sorted."""
         await self._catch_up()
-        names = await self.link.call("files.names", path=_text(path))
-        with explained():
-            if type(names) is not list or any(type(name) is not str for name in names):
-                raise malformed("a list of names")
-        return names
+        return await self.link.call(files_requests.names, path=_text(path))
 
     @abstractmethod
     async def _catch_up(self) -> None:

@@ -7,11 +7,12 @@ import fnmatch
 import os
 import posixpath
 
-from fabric_kernel.agent.files import selection
-from fabric_kernel.agent.files.receiving import Item, Outcome, Receiver
-from fabric_kernel.agent.files.rules import CONTROL, SECRET, is_control
-from fabric_kernel.agent.files.stamps import Stamp, malformed
-from fabric_kernel.agent.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.receiver import Item, Outcome, Receiver
+from fabric_kernel.common.files.rules import CONTROL, SECRET, is_control
+from fabric_kernel.common.files.stamps import Stamp, malformed
+from fabric_kernel.common.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.reports import Copied, Transferred, TransferReport
 from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
@@ -22,7 +23,7 @@ async def download(
     copy: Copy, source: str, destination: str, cwd: str | None, copied: Copied
 ) -> TransferReport:
     workspace = copy.workspace
-    with copy.link.channel("files.download", source=source, cwd=cwd) as channel:
+    with copy.link.channel(files_requests.download, source=source, cwd=cwd) as channel:
         found = await channel.receive_json()
         origins = parse_names(found.get("inside") if type(found) is dict else None)
         _check_matches(source, list(origins))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from fabric_kernel.agent.errors import AgentError
+from fabric_kernel.common.errors import AgentError
 from fabric_kernel.errors import FabricError, TransferError
 from fabric_kernel.link.failures import translate
 
@@ -19,8 +19,8 @@ def explained() -> Iterator[None]:
     except AgentError as error:
         raise translate(error) from error
     except OSError as error:
-        from fabric_kernel.agent.files.receiving import DISK_FULL
-        from fabric_kernel.agent.files.sending import reason_of
+        from fabric_kernel.common.files.receiver import DISK_FULL
+        from fabric_kernel.common.files.sender import reason_of
 
         if error.errno in DISK_FULL:
             raise TransferError("This computer's disk is full. Free some space, then try again.") from error

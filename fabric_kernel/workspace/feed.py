@@ -7,14 +7,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.agent.files.rules import Rules
-from fabric_kernel.agent.files.stamps import Stamp, malformed, parse_stamp
-from fabric_kernel.agent.files.tree import check_path
+from fabric_kernel.common.files.rules import Rules
+from fabric_kernel.common.files.stamps import Stamp, malformed, parse_stamp
+from fabric_kernel.common.files.tree import check_path
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.errors import FabricError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.workspace.failures import explained
 
-NO_LONGER_LEVEL = "The workspace is no longer kept level with this sandbox."
+SYNC_HAS_ENDED = "The workspace is no longer kept level with this sandbox."
 _MAX_PENDING = 1_000_000
 
 
@@ -25,7 +26,7 @@ class Feed:
         """What the agent last said of each path that has not been dealt with."""
         self.failure: FabricError | None = None
         self._on_news = on_news
-        self._channel = link.channel("files.watch", name=self.name, rules=rules.arguments)
+        self._channel = link.channel(files_requests.watch, name=self.name, rules=rules.arguments)
         self._asked = self._answered = 0
         self._heard = asyncio.Event()
         self._busy = self._owes_word = False
@@ -56,7 +57,7 @@ class Feed:
             await self._heard.wait()
 
     def close(self) -> None:
-        self.failure = self.failure or TransferError(NO_LONGER_LEVEL)
+        self.failure = self.failure or TransferError(SYNC_HAS_ENDED)
         self._heard.set()
         self._task.cancel()
         self._channel.close()

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, SECRET, Rules
+from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, SECRET, Rules
 from fabric_kernel.errors import ConfigError
 
 if TYPE_CHECKING:

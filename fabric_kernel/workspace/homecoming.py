@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fabric_kernel.agent.files.receiving import Item, Outcome, Receiver
-from fabric_kernel.agent.files.rules import IGNORED, Rules
-from fabric_kernel.agent.files.sending import UNSTEADY
-from fabric_kernel.agent.files.stamps import Stamp, malformed
-from fabric_kernel.agent.files.tree import Draft, Tree
+from fabric_kernel.common.files.receiver import Item, Outcome, Receiver
+from fabric_kernel.common.files.rules import IGNORED, Rules
+from fabric_kernel.common.files.sender import UNSTEADY
+from fabric_kernel.common.files.stamps import Stamp, malformed
+from fabric_kernel.common.files.tree import Draft, Tree
 from fabric_kernel.workspace.ledger import Ledger
 
 
@@ -18,7 +18,7 @@ def why_it_stays(rules: Rules, path: str, is_folder: bool) -> str | None:
 
 def is_replaceable(rules: Rules, ledger: Ledger, path: str, present: Stamp) -> bool:
     """Whether the host's version is as it was when the sandbox last had it, or was made without it."""
-    if path in ledger.levels:
+    if path in ledger.synced:
         return present == ledger.host(path)
     return present.is_file and present.changed < ledger.began and rules.why_not_sent(path) == IGNORED
 
@@ -46,8 +46,8 @@ class Homecoming(Receiver):
             raise malformed("a file that was not asked for")
         if item.stamp and self._max_size is not None and item.stamp.size > self._max_size:
             return UNSTEADY
-        level = item.stamp or self._ledger.sandbox(item.path)
-        return why_it_stays(self._rules, item.path, bool(level and level.is_folder))
+        last_synced = item.stamp or self._ledger.sandbox(item.path)
+        return why_it_stays(self._rules, item.path, bool(last_synced and last_synced.is_folder))
 
     def place(self, item: Item, draft: Draft | None) -> Outcome:
         path, present = item.path, self.tree.stamp(item.path)
@@ -56,7 +56,7 @@ class Homecoming(Receiver):
             return Outcome(path, self._ledger.host(path))
         if present is None:
             return self.overwrite(item, draft, None)
-        known = path in self._ledger.levels
+        known = path in self._ledger.synced
         if present.is_folder:
             if item.stamp and item.stamp.is_folder:
                 return super().place(item, None) if known else Outcome(path, present)

@@ -6,18 +6,19 @@ import contextlib
 import threading
 from collections import deque
 
-from fabric_kernel.agent.files.receiving import Outcome
-from fabric_kernel.agent.files.rules import Rules
-from fabric_kernel.agent.files.sending import UNSTEADY
-from fabric_kernel.agent.files.stamps import Stamp, malformed
-from fabric_kernel.agent.files.threads import in_thread
-from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.common.files.receiver import Outcome
+from fabric_kernel.common.files.rules import Rules
+from fabric_kernel.common.files.sender import UNSTEADY
+from fabric_kernel.common.files.stamps import Stamp, malformed
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.errors import NotFoundError
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import format_bytes
+from fabric_kernel.reporter import format_bytes
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.homecoming import Homecoming, is_replaceable, why_it_stays
-from fabric_kernel.workspace.ledger import Ledger, Level
+from fabric_kernel.workspace.ledger import Ledger, Synced
 from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.reports import Original, SyncReport, skipped
 from fabric_kernel.workspace.twins import copy_originals
@@ -86,7 +87,7 @@ class Inbound:
         for path, stamp in list(pending.items()):
             if stamp == self._ledger.sandbox(path):
                 del pending[path]
-            elif reason := why_it_stays(rules, path, (stamp or self._ledger.levels[path].host).is_folder):
+            elif reason := why_it_stays(rules, path, (stamp or self._ledger.synced[path].host).is_folder):
                 del pending[path]
                 if stamp and stamp != self._postponed.get(path):
                     problems[path] = reason
@@ -107,7 +108,7 @@ class Inbound:
         originals = {path: one for path, (stamp, one) in self._originals.items() if due.get(path) == stamp}
         stopped, root = threading.Event(), str(self._workspace.root)
         stamps = await in_thread(copy_originals, root, originals, stopped, stop=stopped.set)
-        self._ledger.update({path: Level(stamp, self._originals[path][0]) for path, stamp in stamps.items()})
+        self._ledger.update({path: Synced(stamp, self._originals[path][0]) for path, stamp in stamps.items()})
         self._originals.clear()
         for path, stamp in stamps.items():
             self._workspace.record(rules, path, None, stamp)
@@ -130,7 +131,7 @@ class Inbound:
             path
             for path in saved
             if not workspace.authorship.wrote(path, saved[path])
-            and not (due[path] and path in self._ledger.levels)
+            and not (due[path] and path in self._ledger.synced)
         }
         max_size = None if everything else workspace.settings.large_file
         with Tree(str(workspace.root)) as tree:
@@ -143,7 +144,7 @@ class Inbound:
                     del pending[path]
 
             def note(outcomes: list[Outcome]) -> None:
-                levels: dict[str, Level | None] = {}
+                synced: dict[str, Synced | None] = {}
                 for outcome in outcomes:
                     if (path := outcome.path) not in due:
                         raise malformed("a file that was not asked for")
@@ -153,15 +154,17 @@ class Inbound:
                         if everything or outcome.problem != UNSTEADY:
                             problems[path] = outcome.problem
                         continue
-                    levels[path] = self._arrived(rules, outcome, *receiver.arrivals[path], report)
+                    synced[path] = self._arrived(rules, outcome, *receiver.arrivals[path], report)
                     settle(path)
-                self._ledger.update(levels)
+                self._ledger.update(synced)
                 if everything:
                     workspace.reporter.progress("Bringing files home", receiver.bytes, total)
 
             paths = {path: self._ledger.sandbox(path) for path in due}
             try:
-                with self._link.channel("files.pull", paths=paths, steady_only=not everything) as channel:
+                with self._link.channel(
+                    files_requests.pull, paths=paths, steady_only=not everything
+                ) as channel:
                     await receiver.receive(channel, note)
             finally:  # A pull that is cut short may have replaced files, of which no later one knows.
                 way_back = f". `%fabric restore {snapshot} --files PATH` brings a file back."
@@ -174,17 +177,17 @@ class Inbound:
 
     def _arrived(
         self, rules: Rules, outcome: Outcome, before: Stamp | None, theirs: Stamp | None, report: SyncReport
-    ) -> Level | None:
+    ) -> Synced | None:
         path, after, _, conflict = outcome
         if conflict:
             tell_of_conflict(self._workspace, report, path, conflict)
             # The host's version stays unlevel, and is the next to be sent.
-            return Level(self._ledger.host(path) or Stamp(0), theirs) if theirs else None
+            return Synced(self._ledger.host(path) or Stamp(0), theirs) if theirs else None
         if before != after and theirs != self._ledger.sandbox(path):
             self._workspace.record(rules, path, before, after)
             if (stamp := after or before) and not stamp.is_folder:
                 (report.received if after else report.deleted).append(path)
-        return Level(after, theirs) if after and theirs else None
+        return Synced(after, theirs) if after and theirs else None
 
     async def _keep_safe(self, rules: Rules, due: Pending) -> tuple[str | None, dict[str, Stamp]]:
         workspace = self._workspace

@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.config.home import write_atomically
 
 _FORMAT = 1
 
 
-class Level(NamedTuple):
+class Synced(NamedTuple):
     host: Stamp
     sandbox: Stamp
 
@@ -24,7 +24,7 @@ class Ledger:
     """A lost line does no harm: the path then looks changed on both sides, and its contents are compared."""
 
     def __init__(self, folder: Path) -> None:
-        self.levels: dict[str, Level] = {}
+        self.synced: dict[str, Synced] = {}
         self.began = time.time_ns()
         """When the copy was first made."""
         self._path = folder / f"files-{_FORMAT}.jsonl"
@@ -32,10 +32,10 @@ class Ledger:
         self._records = 0
 
     def host(self, path: str) -> Stamp | None:
-        return level.host if (level := self.levels.get(path)) else None
+        return last_synced.host if (last_synced := self.synced.get(path)) else None
 
     def sandbox(self, path: str) -> Stamp | None:
-        return level.sandbox if (level := self.levels.get(path)) else None
+        return last_synced.sandbox if (last_synced := self.synced.get(path)) else None
 
     def refresh(self) -> None:
         """Read what other processes have added."""
@@ -49,35 +49,35 @@ class Ledger:
                     entry = json.loads(line)
                     self.began = min(self.began, entry["began"])
                     self._apply(
-                        {p: v and Level(Stamp(*v[0]), Stamp(*v[1])) for p, v in entry["paths"].items()}
+                        {p: v and Synced(Stamp(*v[0]), Stamp(*v[1])) for p, v in entry["paths"].items()}
                     )
             self._position = found, file.tell()
 
-    def update(self, levels: dict[str, Level | None]) -> None:
+    def update(self, synced: dict[str, Synced | None]) -> None:
         """None forgets a path."""
-        if not levels:
+        if not synced:
             return
-        self._apply(levels)
+        self._apply(synced)
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(exist_ok=True)
-            if self._records > 4 * len(self.levels) + 1000:
-                write_atomically(self._path, self._line(dict(self.levels)))
-                self._records = len(self.levels)
+            if self._records > 4 * len(self.synced) + 1000:
+                write_atomically(self._path, self._line(dict(self.synced)))
+                self._records = len(self.synced)
                 return
             with self._path.open("ab", buffering=0) as file:
-                written = file.write(self._line(levels))
+                written = file.write(self._line(synced))
                 identity = os.fstat(file.fileno()).st_ino
                 if self._position in ((identity, file.tell() - written), (0, file.tell() - written)):
                     self._position = identity, file.tell()
 
-    def _line(self, levels: dict[str, Level | None]) -> bytes:
+    def _line(self, synced: dict[str, Synced | None]) -> bytes:
         # The first line break closes a line that a crash cut short.
-        return b"\n%s\n" % json.dumps({"began": self.began, "paths": levels}, separators=(",", ":")).encode()
+        return b"\n%s\n" % json.dumps({"began": self.began, "paths": synced}, separators=(",", ":")).encode()
 
-    def _apply(self, levels: dict[str, Level | None]) -> None:
-        self._records += len(levels)
-        for path, level in levels.items():
-            if level:
-                self.levels[path] = level
+    def _apply(self, synced: dict[str, Synced | None]) -> None:
+        self._records += len(synced)
+        for path, last_synced in synced.items():
+            if last_synced:
+                self.synced[path] = last_synced
             else:
-                self.levels.pop(path, None)
+                self.synced.pop(path, None)

@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.errors import TransferError
-from fabric_kernel.reporting import format_bytes
+from fabric_kernel.reporter import format_bytes
 from fabric_kernel.workspace.notices import printable
 
 OVER_THE_LIMIT = "it would put the workspace over its limit"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 
 def printable(text: str) -> str:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections import deque
 
-from fabric_kernel.agent.files.rules import IGNORED, SECRET, Rules
-from fabric_kernel.agent.files.sending import UNSTEADY, Sender, Source
-from fabric_kernel.agent.files.stamps import Stamp, malformed, parents
-from fabric_kernel.agent.files.tracker import Tracker
-from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.common.files.rules import IGNORED, SECRET, Rules
+from fabric_kernel.common.files.sender import UNSTEADY, Sender, Source
+from fabric_kernel.common.files.stamps import Stamp, malformed, parents
+from fabric_kernel.common.files.tracker import Tracker
+from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.link import Link
 from fabric_kernel.workspace import limits
 from fabric_kernel.workspace.feed import Feed
 from fabric_kernel.workspace.inbound import Pending, deletions_first, tell_of_conflict
-from fabric_kernel.workspace.ledger import Ledger, Level
-from fabric_kernel.workspace.outgoing import outcomes, send_all
+from fabric_kernel.workspace.ledger import Ledger, Synced
+from fabric_kernel.workspace.push import outcomes, send_all
 from fabric_kernel.workspace.reports import SyncReport, skipped
 from fabric_kernel.workspace.workspace import Workspace
 
@@ -25,7 +26,7 @@ class Outbound:
     def __init__(self, workspace: Workspace, link: Link, ledger: Ledger, rules: Rules) -> None:
         self._workspace, self._link, self._ledger, self._rules = workspace, link, ledger, rules
         self._tracker = Tracker(str(workspace.root), self._include)
-        self._suspects = set(ledger.levels)
+        self._suspects = set(ledger.synced)
         self._doubted: deque[str] = deque()
         self._carried: set[str] = set()
 
@@ -50,13 +51,15 @@ class Outbound:
                 self._suspects.add(path)
             else:
                 self._tracker.touch()
-                self._suspects.update(self._ledger.levels, self._tracker.known)
+                self._suspects.update(self._ledger.synced, self._tracker.known)
         self._rules.forget_folders()
         self._suspects.update(self._tracker.changes())
         edits = {}
         for path in list(self._suspects):
-            stamp, level = self._tracker.known.get(path), self._ledger.host(path)
-            if stamp != level and (stamp or (level and self._include(path, level.is_folder))):
+            stamp, last_synced = self._tracker.known.get(path), self._ledger.host(path)
+            if stamp != last_synced and (
+                stamp or (last_synced and self._include(path, last_synced.is_folder))
+            ):
                 edits[path] = stamp
         self._suspects = set(edits)
         return edits
@@ -90,11 +93,14 @@ class Outbound:
             on_progress=lambda done: workspace.reporter.progress("Sending the workspace", done, total),
         )
         self._tell_of_secrets(edits)
-        with Tree(str(workspace.root)) as tree, self._link.channel("files.push", watch=feed.name) as channel:
+        with (
+            Tree(str(workspace.root)) as tree,
+            self._link.channel(files_requests.push, watch=feed.name) as channel,
+        ):
             sources = (Source(tree, path, path, ledger.sandbox(path)) for path in deletions_first(edits))
             await send_all(channel, sender, sources)
             async for batch in outcomes(channel):
-                levels: dict[str, Level | None] = {}
+                synced: dict[str, Synced | None] = {}
                 for path, theirs, problem, conflict in batch:
                     if path not in edits:
                         raise malformed("an answer")
@@ -104,12 +110,12 @@ class Outbound:
                         problems[path] = problem
                         continue
                     ours = sender.stamps.get(path)
-                    levels[path] = Level(ours, theirs) if ours and theirs else None
+                    synced[path] = Synced(ours, theirs) if ours and theirs else None
                     if conflict:
                         tell_of_conflict(workspace, report, path, conflict)
                     elif (stamp := ours or ledger.host(path)) and not stamp.is_folder:
                         (report.sent if ours else report.deleted).append(path)
-                ledger.update(levels)
+                ledger.update(synced)
         report.bytes += sender.bytes
         report.skipped += skipped(problems)
         workspace.notices.problems("Not sent", problems)

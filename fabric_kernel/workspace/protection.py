@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import fabric_kernel
-from fabric_kernel.agent.files.rules import CONTROL_NAMES
+from fabric_kernel.common.files.rules import CONTROL_NAMES
 from fabric_kernel.config.home import OWNER_FILE, fabric_home, private_folders
 
 # Nested repositories are looked for while the sandbox starts, so the search must be brief.

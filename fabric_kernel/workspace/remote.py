@@ -8,17 +8,18 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.rules import Rules
-from fabric_kernel.agent.files.threads import in_thread
+from fabric_kernel.common.files.rules import Rules
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import ConfigError, FabricError, SandboxError, TransferError
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.failures import explained
-from fabric_kernel.workspace.feed import NO_LONGER_LEVEL, Feed
+from fabric_kernel.workspace.feed import SYNC_HAS_ENDED, Feed
 from fabric_kernel.workspace.inbound import Inbound, Pending
-from fabric_kernel.workspace.ledger import Ledger, Level
+from fabric_kernel.workspace.ledger import Ledger, Synced
 from fabric_kernel.workspace.outbound import Outbound
 from fabric_kernel.workspace.reports import Copied, SyncReport
 from fabric_kernel.workspace.workspace import Workspace
@@ -60,10 +61,10 @@ class RemoteCopy(Copy):
         report = SyncReport()
         with explained():
             async with self._foreground():
-                resumed = bool(self._ledger.levels)
+                resumed = bool(self._ledger.synced)
                 if self._links:
                     await self.link.call(
-                        "files.link", links=[(one.path, one.destination) for one in self._links]
+                        files_requests.link, links=[(one.path, one.destination) for one in self._links]
                     )
                 watchers = await self._current()
                 try:
@@ -84,13 +85,13 @@ class RemoteCopy(Copy):
         if self._watchers:
             self._watchers.feed.cell_ended()
 
-    async def level(self) -> SyncReport:
+    async def sync(self) -> SyncReport:
         report = SyncReport()
         with explained():
             async with self._foreground():
-                await self._level_once(report)
+                await self._sync_once(report)
                 if report.conflicts:  # Each side has yet to get the other's conflict copies.
-                    await self._level_once(report)
+                    await self._sync_once(report)
         return report
 
     async def close(self) -> None:
@@ -133,14 +134,14 @@ class RemoteCopy(Copy):
                 self.after_cell()
 
     def _note(self, copied: Copied) -> None:
-        levels: dict[str, Level | None] = {}
+        synced: dict[str, Synced | None] = {}
         for path, (theirs, ours, original) in copied.items():
             if ours and self._watchers and self._watchers.rules.returns(path, theirs.is_folder):
-                levels[path] = Level(ours, theirs)
+                synced[path] = Synced(ours, theirs)
                 self.workspace.carry(self._watchers.rules, path, theirs.is_folder)
             else:
                 self._inbound.postpone(path, theirs, original)
-        self._ledger.update(levels)
+        self._ledger.update(synced)
 
     @contextlib.asynccontextmanager
     async def _foreground(self) -> AsyncIterator[None]:
@@ -155,21 +156,21 @@ class RemoteCopy(Copy):
     async def _current(self) -> _Watchers:
         version, old = self.workspace.rules_version(), self._watchers
         if self._closed:
-            raise TransferError(NO_LONGER_LEVEL)
+            raise TransferError(SYNC_HAS_ENDED)
         if old and old.version == version and not old.feed.failure:
             return old
         rules = self.workspace.rules(self._links)
         async with self._examining:
             self._drop_watchers()
-            for path, level in self._ledger.levels.items():
-                self.workspace.carry(rules, path, level.host.is_folder)
+            for path, last_synced in self._ledger.synced.items():
+                self.workspace.carry(rules, path, last_synced.host.is_folder)
             outbound = Outbound(self.workspace, self.link, self._ledger, rules)
             feed = Feed(self.link, rules, self._on_news)
             self._watchers = _Watchers(version, rules, outbound, feed)
         # A new watch lists all that is there. What it leaves out may have been deleted.
         # What went along with the agent, as when the machine's disk was cleared, no cell has deleted.
         if not self.link.revived:
-            feed.pending.update(dict.fromkeys(self._ledger.levels))
+            feed.pending.update(dict.fromkeys(self._ledger.synced))
         feed.ask_for_scan()
         return self._watchers
 
@@ -189,7 +190,7 @@ class RemoteCopy(Copy):
             watchers.outbound.check_limits(edits)
         except TransferError:
             # The files that the sandbox has stay current all the same.
-            if known := {path: stamp for path, stamp in edits.items() if path in self._ledger.levels}:
+            if known := {path: stamp for path, stamp in edits.items() if path in self._ledger.synced}:
                 await watchers.outbound.push(known, watchers.feed, report)
             raise
         if edits:
@@ -197,7 +198,7 @@ class RemoteCopy(Copy):
         self._sending_failed = False
         return bool(edits)
 
-    async def _level_once(self, report: SyncReport) -> None:
+    async def _sync_once(self, report: SyncReport) -> None:
         try:
             watchers = await self._current()
             watchers.outbound.suspect_everything()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from fabric_kernel.agent.files.stamps import Stamp
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.workspace.notices import printable
 
 if TYPE_CHECKING:

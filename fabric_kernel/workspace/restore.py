@@ -8,12 +8,12 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.files.receiving import DISK_FULL
-from fabric_kernel.agent.files.rules import IGNORED, SECRET, is_control, is_notebook
-from fabric_kernel.agent.files.sending import OUTWARD, reason_of
-from fabric_kernel.agent.files.stamps import Stamp, parents
-from fabric_kernel.agent.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.files.receiver import DISK_FULL
+from fabric_kernel.common.files.rules import IGNORED, SECRET, is_control, is_notebook
+from fabric_kernel.common.files.sender import OUTWARD, reason_of
+from fabric_kernel.common.files.stamps import Stamp, parents
+from fabric_kernel.common.files.tree import Draft, Tree, check_path
 from fabric_kernel.errors import NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import FileEntry, Store
 from fabric_kernel.workspace import limits, memory

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
-from fabric_kernel.agent.files.stamps import walk
-from fabric_kernel.agent.files.tracker import Changes, Tracker
-from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, Rules
+from fabric_kernel.common.files.stamps import walk
+from fabric_kernel.common.files.tracker import Changes, Tracker
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.errors import ConfigError
 from fabric_kernel.link import Link
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.attribution import Attribution, Span
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.workspace import Workspace
@@ -62,7 +62,7 @@ class SharedCopy(Copy):
         elif not self._tracker.quiet():
             self._finish(self._look(span))
 
-    async def level(self) -> SyncReport:
+    async def sync(self) -> SyncReport:
         from fabric_kernel.workspace import reports
 
         await self._catch_up()

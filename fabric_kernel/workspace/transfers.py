@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fabric_kernel.agent.files.stamps import malformed
+from fabric_kernel.common.files.stamps import malformed
 from fabric_kernel.errors import TransferError, TrustError
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.notices import printable

@@ -6,8 +6,8 @@ import contextlib
 import os
 import threading
 
-from fabric_kernel.agent.files.stamps import Stamp
-from fabric_kernel.agent.files.tree import Tree
+from fabric_kernel.common.files.stamps import Stamp
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.workspace.reports import Original
 
 

@@ -7,13 +7,14 @@ import os
 import posixpath
 from collections.abc import Iterator
 
-from fabric_kernel.agent.files import selection
-from fabric_kernel.agent.files.rules import SECRET, Rules
-from fabric_kernel.agent.files.sending import Sender, Source
-from fabric_kernel.agent.files.threads import in_thread
-from fabric_kernel.agent.files.tree import Tree, check_path
+from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.rules import SECRET, Rules
+from fabric_kernel.common.files.sender import Sender, Source
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tree import Tree, check_path
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.workspace.copy import Copy
-from fabric_kernel.workspace.outgoing import outcomes, send_all
+from fabric_kernel.workspace.push import outcomes, send_all
 from fabric_kernel.workspace.reports import Copied, Original, Transferred, TransferReport
 from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
 from fabric_kernel.workspace.workspace import Workspace
@@ -30,13 +31,10 @@ async def upload(
     total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
     sender = Sender(on_progress=lambda done: copy.reporter.progress(f"Uploading {source}", done, total))
     report, problems = TransferReport(), dict[str, str]()
-    request = {
-        "destination": destination,
-        "cwd": cwd,
-        "single": not is_glob and not contents,
-        "file": total is not None,
-    }
-    with copy.link.channel("files.upload", **request) as channel:
+    single, is_file = not is_glob and not contents, total is not None
+    with copy.link.channel(
+        files_requests.upload, destination=destination, cwd=cwd, single=single, file=is_file
+    ) as channel:
         sources = (_host_sources(workspace, path, name, problems) for name, path in real.items())
         await send_all(channel, sender, itertools.chain.from_iterable(sources))
         place = parse_names(await channel.receive_json())

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.files.rules import IGNORE_FILE, IGNORED, Rules
-from fabric_kernel.agent.files.stamps import Stamp, parents, walk
+from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, Rules
+from fabric_kernel.common.files.stamps import Stamp, parents, walk
 from fabric_kernel.config.home import private_folders
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.config.text import read_text
 from fabric_kernel.errors import ConfigError
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace import memory, protection
 from fabric_kernel.workspace.authorship import Authorship, look
 from fabric_kernel.workspace.failures import explained

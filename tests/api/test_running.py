@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from fabric_kernel import AsyncSandbox, FabricError, Sandbox
+from fabric_kernel.api import runs
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxTimeoutError, UsageError
-from fabric_kernel.sandbox.api import running
 from fabric_kernel.sandbox.shell import KeptOutput
 from fabric_kernel.testing.faults import SEGFAULT
 from tests.support.needs import need_program
@@ -201,14 +201,14 @@ def test_the_sandbox_outlives_its_kernel(box, monkeypatch):
     with pytest.raises(KernelDiedError):
         box.run_code(SEGFAULT)
     box.run_code("import signal, time; y = 1")
-    deaf, halt = threading.Event(), running._halt
+    deaf, halt = threading.Event(), runs._halt
 
     async def halt_once_deaf(*arguments):
         assert await asyncio.to_thread(deaf.wait, WAIT)
         return await halt(*arguments)
 
-    monkeypatch.setattr(running, "_halt", halt_once_deaf)
-    monkeypatch.setattr(running, "_INTERRUPT_SECONDS", 1)
+    monkeypatch.setattr(runs, "_halt", halt_once_deaf)
+    monkeypatch.setattr(runs, "_INTERRUPT_SECONDS", 1)
     code = "signal.signal(signal.SIGINT, signal.SIG_IGN); print(flush=True); time.sleep(600)"
     with pytest.raises(SandboxTimeoutError, match="variables are lost"):
         box.run_code(code, timeout=0.2, on_stdout=lambda _: deaf.set())

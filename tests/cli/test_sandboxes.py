@@ -11,7 +11,7 @@ import pytest
 
 from fabric_kernel import Sandbox
 from fabric_kernel.errors import NoPythonError
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.sandbox.lifetime.record import all_records
 from tests.support.engines import BARE_IMAGE, use_engine
 from tests.support.needs import need_program
 from tests.support.notebook import WAIT, Notebook, until
@@ -132,8 +132,8 @@ def test_remote_files_follow_and_other_doors_can_take_the_sandbox(fabric, folder
             assert json.loads(fabric("detach", "--json", "--id", far))["kept"]
             assert "detached" in notebook.finish(cell).error
         fabric("exec", "--id", far, "touch go")
-        with Sandbox.resume("far") as box:
-            assert box.run_code("x").text == "1"
+        with Sandbox.resume("far") as sandbox:
+            assert sandbox.run_code("x").text == "1"
         until(lambda: not host.processes())
 
 

@@ -7,7 +7,7 @@ from fabric_kernel import Sandbox
 from fabric_kernel.config.target import Target
 from fabric_kernel.packages import Layers
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG
-from fabric_kernel.sandbox.records import read_record
+from fabric_kernel.sandbox.lifetime.record import read_record
 from fabric_kernel.sandbox.scratch import new_scratch
 from fabric_kernel.workspace import memory
 from tests.support.standins.e2b import E2BStandIn
@@ -32,7 +32,7 @@ def test_gc_removes_strays_of_ours_and_nothing_else(fabric, fabric_home, monkeyp
         shutil.rmtree(read_record(lost).home)
         kept, orphan = (fabric("create", "subprocess").strip() for _ in range(2))
         read_record(orphan).update(kept=False, guard="one that died")
-        service._on_each_box(lambda box: box is deleted and box.end())
+        service._on_each_box(lambda sandbox: sandbox is deleted and sandbox.end())
         theirs = service.new_box(ours.request, {ID_TAG: "fab-00000000", OWNER_TAG: "a-teammate"})
         theirs.expires = ours.expires
         old, young = new_scratch(), new_scratch()

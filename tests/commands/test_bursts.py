@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.sandbox.lifetime.record import all_records
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
 from tests.support.sshd import Sshd

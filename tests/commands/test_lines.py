@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fabric_kernel.commands.cells import Burst, Code, Line, split_cell
 from fabric_kernel.commands.expansion import expand_shell, expand_word
-from fabric_kernel.commands.running import read_line
+from fabric_kernel.commands.runner import read_line
 from fabric_kernel.commands.spec import Call
 from fabric_kernel.commands.table import COMMANDS
 from fabric_kernel.errors import UsageError

@@ -5,7 +5,7 @@ import types
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from fabric_kernel.agent.kernel.reads import _Cell
+from fabric_kernel.common.shell.reads import _Cell
 
 
 @pytest.mark.parametrize(

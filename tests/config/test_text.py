@@ -1,12 +1,14 @@
 import os
+import string
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings, strategies
 
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.text import MAX_BYTES, read_text
 from fabric_kernel.errors import AuthError, ConfigError
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -16,6 +18,14 @@ def test_files_read_the_same_however_they_were_saved(root, encoding, newline):
     (root / ".env").write_bytes(text.replace("\n", newline).encode(encoding))
     assert read_text(root / ".env") == text
     assert Secrets(root).from_file() == {"FIRST_KEY": "Zürich €", "SECOND_KEY": "a b"}
+
+
+@settings(derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@given(text=strategies.text(string.ascii_letters + string.punctuation + "éüÃ©€名"))
+@example(text='é=WI1INRW"<S&%w.l$%n2hD|')
+def test_utf_8_is_never_taken_for_another_encoding(root, text):
+    (root / "file").write_bytes(text.encode())
+    assert read_text(root / "file") == text
 
 
 @pytest.mark.parametrize(
@@ -30,8 +40,12 @@ def test_a_key_on_a_line_that_sets_nothing_is_pointed_out(root, line):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"x" * (MAX_BYTES + 1), "over the limit"), (b"\x89PNG\r\n\x1a\n\0\xff", "not text")],
-    ids=["large", "binary"],
+    [
+        (b"x" * (MAX_BYTES + 1), "over the limit"),
+        (b"\x89PNG\r\n\x1a\n\0\xff", "not text"),
+        ("A=1".encode("utf-16-le"), "encoding is not marked"),
+    ],
+    ids=["large", "binary", "unmarked UTF-16"],
 )
 def test_what_is_not_a_small_text_is_refused(root, data, message):
     (root / "file").write_bytes(data)

@@ -8,7 +8,7 @@ import pytest
 
 from fabric_kernel.cli import table as terminal
 from fabric_kernel.commands.cells import Burst, Line
-from fabric_kernel.commands.running import read_line
+from fabric_kernel.commands.runner import read_line
 from fabric_kernel.commands.spec import Call
 from fabric_kernel.commands.table import BURST, COMMANDS
 from fabric_kernel.config.fabric_file import FabricFile
@@ -16,8 +16,8 @@ from fabric_kernel.config.options import OPTIONS, make_target
 from fabric_kernel.config.settings import SETTING_PARSERS
 from fabric_kernel.errors import UsageError
 from fabric_kernel.providers import Provider
-from fabric_kernel.reporting import Reporter
-from fabric_kernel.sandbox.choosing import check_provider_name, open_provider
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox.targets import check_provider_name, open_provider
 from tests.docs.pages import PAGES, REPOSITORY, blocks, prose, spans
 
 

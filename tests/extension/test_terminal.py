@@ -6,7 +6,7 @@ import sys
 import pexpect
 import psutil
 
-from fabric_kernel.sandbox.records import all_records
+from fabric_kernel.sandbox.lifetime.record import all_records
 from tests.support.notebook import WAIT, until
 
 

@@ -143,12 +143,12 @@ def test_input_and_passwords(pair):
 
 def await_blocked(pid):
     """Python sleeps through a signal that comes just before the system call. Not every system can tell."""
-    process, place = psutil.Process(int(pid)), Path(f"/proc/{pid}/wchan")
+    process, runtime = psutil.Process(int(pid)), Path(f"/proc/{pid}/wchan")
 
     def is_blocked():
-        return process.status() == psutil.STATUS_SLEEPING and "futex" not in place.read_text()
+        return process.status() == psutil.STATUS_SLEEPING and "futex" not in runtime.read_text()
 
-    until(lambda: not place.exists() or is_blocked())
+    until(lambda: not runtime.exists() or is_blocked())
 
 
 @pytest.mark.parametrize("waiting", ["time.sleep(600)", "input()", "subprocess.run(['sleep', '600'])"])

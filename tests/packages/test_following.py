@@ -3,9 +3,9 @@ import json
 import pytest
 from packaging.version import Version
 
-from fabric_kernel.agent.packages.installer import fetched_into
+from fabric_kernel.common.packages.installer import fetched_into
 from fabric_kernel.packages import host_catalog, host_packages
-from fabric_kernel.packages.acquiring import by_nearness
+from fabric_kernel.packages.acquisition import by_nearness
 from fabric_kernel.snapshots import Store
 from tests.support.pythons import need_python
 from tests.support.sshd import Sshd
@@ -131,30 +131,30 @@ async def test_editable_packages_follow_with_their_latest_code(sandboxes, tmp_pa
 
 
 async def test_a_running_kernel_moves_to_the_new_version_or_says_why_not(sandboxes):
-    box = await sandboxes.start()
+    sandbox = await sandboxes.start()
     for version in ("1.0", "2.0"):
-        box.index.add(
+        sandbox.index.add(
             "pure",
             version,
             {"pure/__init__.py": f"__version__ = {version!r}", f"pure/v{version[0]}/x.py": ""},
         )
-        box.index.add(
+        sandbox.index.add(
             "native", version, {"native/__init__.py": f"__version__ = {version!r}", "native/c.so": ""}
         )
-    await box.install("pure==1.0 native==1.0")
-    assert await box.run("import pure.v1.x\n" + VERSIONS.format("pure, native")) == "1.0 1.0"
+    await sandbox.install("pure==1.0 native==1.0")
+    assert await sandbox.run("import pure.v1.x\n" + VERSIONS.format("pure, native")) == "1.0 1.0"
 
-    assert await box.follow([{"name": name, "version": "2.0"} for name in ("pure", "native")]) == []
-    assert box.packages.stale == ["native 2.0"]
-    assert await box.run(VERSIONS.format("pure, native")) == "2.0 1.0"
-    assert await box.run("import pure.v1") == "ModuleNotFoundError"
-    assert await box.shell("uv pip uninstall -q pure; python -c 'import pure' 2>&1 | tail -1") == (
+    assert await sandbox.follow([{"name": name, "version": "2.0"} for name in ("pure", "native")]) == []
+    assert sandbox.packages.stale == ["native 2.0"]
+    assert await sandbox.run(VERSIONS.format("pure, native")) == "2.0 1.0"
+    assert await sandbox.run("import pure.v1") == "ModuleNotFoundError"
+    assert await sandbox.shell("uv pip uninstall -q pure; python -c 'import pure' 2>&1 | tail -1") == (
         "ModuleNotFoundError: No module named 'pure'"
     )
 
 
 async def test_a_manifest_cannot_make_the_host_fetch_a_url_or_give_its_own_code(sandboxes):
-    box = await sandboxes.start(python=need_python("3.12"))
+    sandbox = await sandboxes.start(python=need_python("3.12"))
     elsewhere = sandboxes.new_index()
     url = elsewhere.url + elsewhere.add("linked", "1.0").name
     sandboxes.host_index.add("asks-for-a-url", "1.0", requires=[f"linked @ {url}"])
@@ -164,7 +164,7 @@ async def test_a_manifest_cannot_make_the_host_fetch_a_url_or_give_its_own_code(
     ]
     wanted += [{"name": "asks-for-a-url", "version": url}, {"name": "fabric-kernel"}, {"version": 1}, "text"]
 
-    notices = "\n".join(await box.follow(wanted))
+    notices = "\n".join(await sandbox.follow(wanted))
     assert all(
         f"{name} could not be installed" in notices for name in ("source-only 1.0", "fabric-kernel", "linked")
     )

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from fabric_kernel.agent.packages import pip_settings
-from fabric_kernel.agent.packages.installer import Installer
+from fabric_kernel.common.packages import pip_settings
+from fabric_kernel.common.packages.installer import Installer
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import NotFoundError, SandboxError, UsageError
 from fabric_kernel.packages import Layers
@@ -59,7 +59,7 @@ async def test_a_bare_ssh_host_without_a_network_gets_wheels_from_the_host(sandb
             await sandboxes.start(host.target)
         sandboxes.host_index.add_kernel()
         first = await sandboxes.start(host.target, "work")
-        assert first.box.python.startswith("3.12.") and installs(first)
+        assert first.sandbox.python.startswith("3.12.") and installs(first)
         first.index.add("tiny", "1.0")
         await first.run("import xxhash\n%pip install tiny")
         await sandboxes.stop(first)

@@ -56,7 +56,7 @@ async def test_a_package_is_installed_when_a_cell_needs_it_and_only_then(sandbox
     target.index.add("guarded", "2.0")
     sandboxes.host_index.add("not-offered", "1.0")
     await source.install(*plain, "library cloud-one cloud-two")
-    await target.box.offer(json.loads(json.dumps(await source.packages.catalog())))
+    await target.sandbox.offer(json.loads(json.dumps(await source.packages.catalog())))
 
     async def installed_by(code, printed=""):
         target.told.notices.clear()
@@ -79,7 +79,7 @@ async def test_a_package_is_installed_when_a_cell_needs_it_and_only_then(sandbox
     await target.run("import sys; sys.meta_path[-1]._ask(['not-offered', 7])")
     assert await target.run("import not_offered") == "ModuleNotFoundError"
 
-    await target.box.start_kernel(fresh=True)
+    await target.sandbox.start_kernel(fresh=True)
     assert await installed_by("import after_restart") == ["after-restart 1.0"]
     await target.packages.close()
     assert await installed_by("import probed", "ModuleNotFoundError") == []
@@ -92,13 +92,13 @@ async def test_pandas_gets_what_a_cell_asks_of_it_and_not_what_it_looks_for(sand
         index.add("tabulate", "9.0", tabulate)
         index.add("numexpr", "9.0")
     await source.install("tabulate numexpr")
-    await target.box.offer(await source.packages.catalog())
+    await target.sandbox.offer(await source.packages.catalog())
     assert await target.run("import pandas; print(pandas.DataFrame({'a': [1]}).to_markdown())") == "table"
     assert target.told.notices == ["Installed tabulate 9.0, which the notebook had before it moved."]
 
 
 async def test_with_no_index_the_hosts_own_copy_is_sent(sandboxes):
     target = await sandboxes.start(python=need_python("3.12"))
-    await target.box.offer(host_catalog())
+    await target.sandbox.offer(host_catalog())
     assert await target.run("import iniconfig") == ""
     assert target.told.notices[0].startswith("Installed iniconfig")

@@ -11,18 +11,22 @@ class TestBoxd(SdkContract):
     name, stand_in, key_name = "boxd", BoxdStandIn, "BOXD_API_KEY"
 
     async def test_a_vm_is_private_and_not_kept_for_ever(self, create_with):
-        box = await create_with()
-        assert box.request.isolated and box.request.config.idle_ignore_outbound
-        assert box.request.config.network.HasField("ssh") and not box.request.config.network.ssh
-        assert (box.public_port, box.bot_protection, box.egress) == ("9", "on", [])
-        assert box.request.delete_after_secs == 300
-        assert box.delete_at == pytest.approx(time.time() + 300 + 24 * 3600, abs=60)
+        sandbox = await create_with()
+        assert sandbox.request.isolated and sandbox.request.config.idle_ignore_outbound
+        assert sandbox.request.config.network.HasField("ssh") and not sandbox.request.config.network.ssh
+        assert (sandbox.public_port, sandbox.bot_protection, sandbox.egress) == ("9", "on", [])
+        assert sandbox.request.delete_after_secs == 300
+        assert sandbox.delete_at == pytest.approx(time.time() + 300 + 24 * 3600, abs=60)
 
     async def test_options_reach_the_service(self, create_with):
-        box = await create_with(image="mine", cpus=1, memory=9 << 30, network=False)
-        assert (box.request.image_ref, box.request.config.vcpu, box.egress) == ("mine", 4, ["none"])
-        box = await create_with(network=("*.example.org", "192.0.2.1"))
-        assert box.egress == ["*.example.org", "192.0.2.1/32"]
+        sandbox = await create_with(image="mine", cpus=1, memory=9 << 30, network=False)
+        assert (sandbox.request.image_ref, sandbox.request.config.vcpu, sandbox.egress) == (
+            "mine",
+            4,
+            ["none"],
+        )
+        sandbox = await create_with(network=("*.example.org", "192.0.2.1"))
+        assert sandbox.egress == ["*.example.org", "192.0.2.1/32"]
 
     async def test_what_boxd_lacks_is_refused_before_any_call(self, service, create_with):
         with pytest.raises(UsageError, match="8 CPUs and 32G"):

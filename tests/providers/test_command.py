@@ -24,13 +24,13 @@ class TestCommand(Starter, ProviderContract):
 
     async def test_braces_stand_for_one_line_of_shell(self, start, target, place):
         # As with ssh: a greeting, then a shell that reads the command.
-        box = await start(exec=f"""{target.exec} sh -c 'echo Welcome; eval "$0"' {{}}""")
-        assert await box.through_link('echo "it\'s" $HOME') == f"it's {place.home}"
+        sandbox = await start(exec=f"""{target.exec} sh -c 'echo Welcome; eval "$0"' {{}}""")
+        assert await sandbox.through_link('echo "it\'s" $HOME') == f"it's {place.home}"
 
     async def test_a_launcher_that_fails_is_quoted(self, start):
-        box = await start(exec="sh -c 'echo srun: error: Invalid partition >&2; exit 1'")
+        sandbox = await start(exec="sh -c 'echo srun: error: Invalid partition >&2; exit 1'")
         with pytest.raises(TransientError, match="srun: error: Invalid partition"):
-            await box.through_link("true")
+            await sandbox.through_link("true")
 
     async def test_a_bad_exec_is_named(self, start):
         with pytest.raises(UsageError, match="needs --exec"):

@@ -73,14 +73,14 @@ class ContainerTests(Engine, Starter, ProviderContract):
             Mount(str(nothing), "/workspace/private", read_only=True),
         )
         options = {"image": PYTHON_IMAGE, "cpus": 1.0, "memory": 300 * MEGABYTE, "network": False}
-        box = await start(workspace(root, *inner), **options)
+        sandbox = await start(workspace(root, *inner), **options)
 
-        assert await box.sh("pwd; cat in/data/rows; ls private; echo made > new") == "/workspace\nkept"
+        assert await sandbox.sh("pwd; cat in/data/rows; ls private; echo made > new") == "/workspace\nkept"
         assert (root / "new").read_text() == "made\n"
-        assert (await box.sh("touch in/data/rows .fabric")).count("Read-only file system") == 2
+        assert (await sandbox.sh("touch in/data/rows .fabric")).count("Read-only file system") == 2
         limits = "cd /sys/fs/cgroup; cat memory.max cpu.max || cat memory/memory.limit_in_bytes cpu/*quota_us"
-        assert (await box.sh(limits)).split()[:2] == [str(300 * MEGABYTE), "100000"]
-        assert await box.through_link("ls /sys/class/net") == "lo"
+        assert (await sandbox.sh(limits)).split()[:2] == [str(300 * MEGABYTE), "100000"]
+        assert await sandbox.through_link("ls /sys/class/net") == "lo"
 
     async def test_setup_runs_once_until_its_input_changes(self, start, shown, tmp_path):
         (tmp_path / "wanted.txt").write_text("one")
@@ -125,16 +125,16 @@ class ContainerTests(Engine, Starter, ProviderContract):
             await start(image=BARE_IMAGE)
         assert not await provider.list()
 
-        box = await start({"needs_python": False}, image=BARE_IMAGE)
-        argv = box.provider.terminal_command(box.machine, ["sh", "-c", "test -t 0 && exit 5"])
+        sandbox = await start({"needs_python": False}, image=BARE_IMAGE)
+        argv = sandbox.provider.terminal_command(sandbox.machine, ["sh", "-c", "test -t 0 && exit 5"])
         outer, inner = pty.openpty()
         with open(outer), open(inner):
             assert subprocess.run(argv, stdin=inner, stdout=inner).returncode == 5
 
-        self.engine("stop", "--time=0", box.machine.id)
+        self.engine("stop", "--time=0", sandbox.machine.id)
         assert [entry.status for entry in await provider.list()] == ["stopped"]
         with pytest.raises(SandboxGoneError, match=r"stopped|killed"):
-            await box.sh("true")
+            await sandbox.sh("true")
 
     async def test_a_pull_shows_progress_and_a_bad_image_is_named(self, registry, start, shown, provider):
         with pytest.raises(ProviderError, match=rf"Can't pull {REGISTRY}/tiny:2.*manifest unknown.*Check"):
@@ -151,13 +151,13 @@ class ContainerTests(Engine, Starter, ProviderContract):
 
 class DockerLikeTests(ContainerTests):
     async def test_the_network_is_there_by_default(self, start):
-        box = await start()
-        inspected = self.engine("inspect", "--format={{.HostConfig.NetworkMode}}", box.machine.id)
+        sandbox = await start()
+        inspected = self.engine("inspect", "--format={{.HostConfig.NetworkMode}}", sandbox.machine.id)
         assert inspected in ("default", "bridge", "host")
-        self.engine("pause", box.machine.id)
-        assert [entry.status for entry in await box.provider.list()] == ["paused"]
-        await box.provider.attach(box.machine)
-        assert await box.sh("python3 -c 'import ipykernel; print(1)'") == "1"
+        self.engine("pause", sandbox.machine.id)
+        assert [entry.status for entry in await sandbox.provider.list()] == ["paused"]
+        await sandbox.provider.attach(sandbox.machine)
+        assert await sandbox.sh("python3 -c 'import ipykernel; print(1)'") == "1"
 
     async def test_files_belong_to_a_user_who_is_not_root(self, start, tmp_path, monkeypatch):
         root = tmp_path / "workspace"
@@ -165,9 +165,10 @@ class DockerLikeTests(ContainerTests):
         os.chown(root, 1234, 567)
         monkeypatch.setattr(os, "getuid", lambda: 1234)
         monkeypatch.setattr(os, "getgid", lambda: 567)
-        box = await start(workspace(root), image=PYTHON_IMAGE, setup=('touch /usr/mine "$HOME/rc"',))
+        sandbox = await start(workspace(root), image=PYTHON_IMAGE, setup=('touch /usr/mine "$HOME/rc"',))
         assert (
-            await box.sh('touch new "$HOME/rc"; ls /usr/mine; id -u; whoami >/dev/null') == "/usr/mine\n1234"
+            await sandbox.sh('touch new "$HOME/rc"; ls /usr/mine; id -u; whoami >/dev/null')
+            == "/usr/mine\n1234"
         )
         assert ((root / "new").stat().st_uid, (root / "new").stat().st_gid) == (1234, 567)
         with pytest.raises(SandboxError, match="do that part in a cell"):
@@ -175,10 +176,10 @@ class DockerLikeTests(ContainerTests):
 
     async def test_a_forwarded_value_reaches_setup_but_not_the_saved_image(self, start, monkeypatch):
         monkeypatch.setenv("TOKEN", "s3cret")
-        box = await start(setup=("echo ${#TOKEN} > /usr/length",), env=(EnvVar("TOKEN"),))
-        assert await box.sh("cat /usr/length; echo $TOKEN") == "6"
-        image = self.engine("inspect", "--format={{.Image}}", box.machine.id)
-        assert "s3cret" not in self.engine("inspect", image, box.machine.id)
+        sandbox = await start(setup=("echo ${#TOKEN} > /usr/length",), env=(EnvVar("TOKEN"),))
+        assert await sandbox.sh("cat /usr/length; echo $TOKEN") == "6"
+        image = self.engine("inspect", "--format={{.Image}}", sandbox.machine.id)
+        assert "s3cret" not in self.engine("inspect", image, sandbox.machine.id)
 
     async def test_a_gpu_that_is_not_there_is_named(self, start, provider):
         if Path("/dev/nvidia0").exists():

@@ -28,13 +28,13 @@ class TestE2B(SdkContract):
     async def test_the_plans_limit_is_the_deadline_and_a_resume_moves_it(self, service, provider, hours):
         service.plan_hours = hours
         machine = await provider.create(Request(new_request().id, lease=48 * 3600))
-        (box,) = service.live
-        assert machine.deadline == pytest.approx(box.started + hours * 3600, abs=0.001)
-        assert box.expires == pytest.approx(machine.deadline, abs=1)
+        (sandbox,) = service.live
+        assert machine.deadline == pytest.approx(sandbox.started + hours * 3600, abs=0.001)
+        assert sandbox.expires == pytest.approx(machine.deadline, abs=1)
         first = machine.deadline
         service.expire()
         await provider.attach(machine)
-        assert first < machine.deadline == pytest.approx(box.started + hours * 3600, abs=0.001)
+        assert first < machine.deadline == pytest.approx(sandbox.started + hours * 3600, abs=0.001)
 
     async def test_a_plan_without_a_limit_keeps_the_short_lease(self, service, provider):
         service.plan_hours = 1000

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -174,7 +175,7 @@ async def test_a_paused_vm_comes_back_and_a_deleted_one_is_gone(service):
 
 async def test_the_link_mends_itself_until_the_vm_is_deleted(service):
     async with linked(service.target) as link:
-        with link.channel("exec.run", argv=["cat"]) as channel:
+        with link.channel(commands_requests.run, argv=["cat"]) as channel:
             assert await echoed(channel, b"before") == b"before"
             service.cut()
             assert await echoed(channel, b"after") == b"after"

@@ -48,10 +48,10 @@ def kubectl(*arguments):
     return run({}, "kubectl", *arguments).stdout
 
 
-async def cause_of_end(box):
+async def cause_of_end(sandbox):
     while True:
         try:
-            await box.provider.attach(box.machine)
+            await sandbox.provider.attach(sandbox.machine)
         except SandboxGoneError as error:
             return str(error)
         await asyncio.sleep(0.5)
@@ -84,33 +84,33 @@ class TestKubernetes(Starter, ProviderContract):
         (template := tmp_path / "my, pod.yaml").write_text(TEMPLATE)
         monkeypatch.setenv("TOKEN", "s3cret")
         options = {"cpus": 0.75, "memory": 300 * MEGABYTE, "env": (EnvVar("TOKEN"),)}
-        box = await start(image=None, context="work", pod_template=str(template), **options)
+        sandbox = await start(image=None, context="work", pod_template=str(template), **options)
 
-        stored = kubectl("get", "pod", box.machine.id, "--namespace=team", "--output=json")
+        stored = kubectl("get", "pod", sandbox.machine.id, "--namespace=team", "--output=json")
         pod, wanted = json.loads(stored), {"cpu": "750m", "memory": str(300 * MEGABYTE)}
         assert pod["spec"]["containers"][0]["resources"] == {"requests": wanted, "limits": wanted}
         assert pod["metadata"]["labels"]["team"] == "data"
         assert "s3cret" not in stored
         script = "id -u; touch /scratch/file; ls /scratch; test -e /var/run/secrets || echo no token"
-        assert await box.through_link(script) == "1234\nfile\nno token"
+        assert await sandbox.through_link(script) == "1234\nfile\nno token"
 
         # The handle says where the pod is, whatever the current context.
         other = open_provider(Target("kubernetes"), tmp_path)
         assert not await other.list()
-        await other.destroy(box.machine)
-        assert "deleted" in await cause_of_end(box)
+        await other.destroy(sandbox.machine)
+        assert "deleted" in await cause_of_end(sandbox)
 
     async def test_a_pod_ends_itself_when_its_lease_runs_out(self, start, provider):
-        box = await start(image=BARE_IMAGE)
+        sandbox = await start(image=BARE_IMAGE)
         try:
             cause = await cause_of_end(await start({"lease": 1}, image=BARE_IMAGE))
         except ProviderError as error:  # It ended before `create` saw it run.
             cause = str(error)
         assert "its lease ran out" in cause
-        await provider.renew(box.machine, 1)
-        assert "its lease ran out" in await cause_of_end(box)
+        await provider.renew(sandbox.machine, 1)
+        assert "its lease ran out" in await cause_of_end(sandbox)
         with pytest.raises(SandboxGoneError):
-            await provider.renew(box.machine, 300)
+            await provider.renew(sandbox.machine, 300)
         assert {entry.status for entry in await provider.list()} == {"stopped"}
 
     async def test_an_existing_pod_is_never_deleted_and_its_end_is_explained(self, start):
@@ -118,12 +118,12 @@ class TestKubernetes(Starter, ProviderContract):
         script = "until [ -e /tmp/go ]; do sleep 0.3; done; exec tail /dev/zero"
         flags = ["--restart=Never", f"--overrides={json.dumps(limits)}", "--override-type=strategic"]
         kubectl("run", "theirs", f"--image={BARE_IMAGE}", *flags, "--", "sh", "-c", script)
-        box = await start(image=None, pod="theirs")
-        assert box.machine.persistent
-        await box.provider.destroy(box.machine)
+        sandbox = await start(image=None, pod="theirs")
+        assert sandbox.machine.persistent
+        await sandbox.provider.destroy(sandbox.machine)
         with contextlib.suppress(SandboxGoneError):  # It may end before `spawn` has looked at it.
-            await box.sh("touch /tmp/go")
-        assert "OOMKilled: it ran out of memory" in await cause_of_end(box)
+            await sandbox.sh("touch /tmp/go")
+        assert "OOMKilled: it ran out of memory" in await cause_of_end(sandbox)
         with pytest.raises(NotFoundError, match="no pod default/absent"):
             await start(image=None, pod="absent")
 

@@ -59,8 +59,8 @@ class TestModal(SdkContract):
     async def test_a_gpu_sandbox_works_through_the_older_api(self, service, provider, create_with):
         with pytest.raises(UsageError, match="--gpu T4"):
             await create_with(gpu="2")
-        box = await create_with(gpu="H100:2")
-        gpus = box.request.resources.gpu_config
+        sandbox = await create_with(gpu="H100:2")
+        gpus = sandbox.request.resources.gpu_config
         assert (gpus.gpu_type, gpus.count, service.calls["SandboxCreate"]) == ("H100", 2, 1)
         (entry,) = await provider.list()
         await provider.renew(entry.machine, 300)

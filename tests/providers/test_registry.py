@@ -24,7 +24,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UnavailableError
 from fabric_kernel.providers import Host
 from fabric_kernel.providers.registry import load_provider, provider_names
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 loaded, broken, connections = {}, {}, []
 sys.addaudithook(lambda event, _: event == "socket.connect" and connections.append(event))

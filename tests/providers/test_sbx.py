@@ -25,7 +25,9 @@ class TestSbx(Starter, ProviderContract):
         return Target("sbx")
 
     async def test_a_local_sandbox_gets_its_options_and_stays_up(self, program, start, shown):
-        box = await start(image="my/template:1", cpus=2.0, memory=4 << 30, network=("example.org", "*.a.io"))
+        sandbox = await start(
+            image="my/template:1", cpus=2.0, memory=4 << 30, network=("example.org", "*.a.io")
+        )
         ((name, record),) = program.records().items()
         wanted = {
             "template": "my/template:1",
@@ -35,31 +37,31 @@ class TestSbx(Starter, ProviderContract):
             "detached": True,
         }
         assert record.items() >= (wanted | {"allow_network": ["example.org", "*.a.io"]}).items()
-        assert "deny-all" in shown and not box.provider.billed
-        assert await box.through_link("echo linked") == "linked"
+        assert "deny-all" in shown and not sandbox.provider.billed
+        assert await sandbox.through_link("echo linked") == "linked"
 
         program.update("fab-00000000-teammate", cloud=False, status="running")
         program.update(name, status="stopped")
         program.set("old_format", True)
-        assert [(row.machine.id, row.status) for row in await box.provider.list()] == [
-            (box.machine.id, "stopped")
+        assert [(row.machine.id, row.status) for row in await sandbox.provider.list()] == [
+            (sandbox.machine.id, "stopped")
         ]
-        await box.provider.attach(box.machine)
+        await sandbox.provider.attach(sandbox.machine)
         assert program.records()[name]["status"] == "running"
 
     async def test_a_cloud_sandbox_is_made_once_and_leased_up_to_its_ceiling(self, program, start):
         program.set("lose_reply", True)
-        box = await start(cloud=True, network=False)
+        sandbox = await start(cloud=True, network=False)
         ((name, record),) = program.records().items()
-        assert box.provider.billed and box.provider.leased
+        assert sandbox.provider.billed and sandbox.provider.leased
         assert (record["ttl"], record["deny_network"]) == ("300s", ["**"])
-        assert box.machine.deadline == pytest.approx(time.time() + 24 * 3600, abs=60)
+        assert sandbox.machine.deadline == pytest.approx(time.time() + 24 * 3600, abs=60)
         for asked, granted in ((1200, 1200), (1200, 1200), (10**6, 24 * 3600)):
-            await box.provider.renew(box.machine, asked)
+            await sandbox.provider.renew(sandbox.machine, asked)
             assert program.records()[name]["expires"] == pytest.approx(time.time() + granted, abs=60)
         program.delete(name)
         with pytest.raises(SandboxGoneError):
-            await box.provider.renew(box.machine, 300)
+            await sandbox.provider.renew(sandbox.machine, 300)
 
     async def test_failures_are_named_and_leave_nothing(self, program, start, provider, tmp_path):
         with pytest.raises(ProviderError, match=f"{UNKNOWN_TEMPLATE} not found. Check --image"):

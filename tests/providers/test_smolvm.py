@@ -21,14 +21,14 @@ class TestSmolvm(Starter, ProviderContract):
         return Target("smolvm")
 
     async def test_a_vm_gets_its_options_and_a_stopped_one_is_gone(self, program, start):
-        box = await start(image="python", cpus=2.0, memory=1 << 30, network=("example.org", "10.0.0.1"))
+        sandbox = await start(image="python", cpus=2.0, memory=1 << 30, network=("example.org", "10.0.0.1"))
         wanted = {"image": "python:3.12", "cpus": 2, "mem": 1024, "net": True}
         wanted |= {"allow_host": ["example.org"], "allow_cidr": ["10.0.0.1/32"]}
-        assert program.records()[box.machine.id].items() >= wanted.items()
-        assert await box.through_link("echo linked") == "linked"
-        program.update(box.machine.id, state="stopped")
+        assert program.records()[sandbox.machine.id].items() >= wanted.items()
+        assert await sandbox.through_link("echo linked") == "linked"
+        program.update(sandbox.machine.id, state="stopped")
         with pytest.raises(SandboxGoneError, match="has stopped"):
-            await box.sh("true")
+            await sandbox.sh("true")
 
         offline = await start(network=False)
         assert not program.records()[offline.machine.id]["net"]

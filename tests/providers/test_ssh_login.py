@@ -7,6 +7,7 @@ import subprocess
 import asyncssh
 import pytest
 
+from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import AuthError, UsageError
 from fabric_kernel.providers import Machine
@@ -267,7 +268,7 @@ async def test_a_dropped_link_waits_for_the_user_to_type_again(prompting):
     async with linked(prompting.target, user) as link:
         needs_user = asyncio.Event()
         link.on_change = lambda: isinstance(link.trouble, AuthError) and needs_user.set()
-        with link.channel("exec.run", argv=["cat"]) as channel:
+        with link.channel(commands_requests.run, argv=["cat"]) as channel:
             assert await echoed(channel, b"before") == b"before"
             prompting.cut()
             await needs_user.wait()

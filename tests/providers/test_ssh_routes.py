@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -111,7 +112,7 @@ async def test_a_login_held_open_on_a_control_socket_is_used(host, proxy, tmp_pa
             make_key(key)
             before = proxy.accepted
             async with linked(target) as link:
-                with link.channel("exec.run", argv=["cat"]) as channel:
+                with link.channel(commands_requests.run, argv=["cat"]) as channel:
                     assert await echoed(channel, bytes(1 << 20)) == bytes(1 << 20)
             assert proxy.accepted == before and master.poll() is None
         finally:
@@ -158,7 +159,7 @@ async def test_any_login_shell_and_banner_will_do(shell, tmp_path):
                 await say(provider, await provider.create(new_request()), "printf", "%s", awkward) == awkward
             )
         async with linked(host.target) as link:
-            assert await link.call("exec.run", argv=["sh", "-c", "exit 3"]) == 3
+            assert await link.call(commands_requests.run, argv=["sh", "-c", "exit 3"]) == 3
 
 
 async def test_a_host_without_a_shell_or_python_is_named():
@@ -175,7 +176,7 @@ async def test_the_link_mends_itself_and_loses_nothing(proxy, fault):
     async with linked(proxy.target, timeout=1.5) as link:
         troubles = asyncio.Queue()
         link.on_change = lambda: troubles.put_nowait(link.trouble)
-        with link.channel("exec.run", argv=["cat"]) as channel:
+        with link.channel(commands_requests.run, argv=["cat"]) as channel:
             for start in range(0, len(data), 1 << 20):
                 channel.send_nowait(b"0" + data[start : start + (1 << 20)])
             channel.finish()

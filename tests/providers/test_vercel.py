@@ -25,20 +25,20 @@ class TestVercel(SdkContract):
     @pytest.mark.parametrize("plan", [HOBBY, PRO])
     async def test_the_plans_limit_is_known_in_time_to_warn(self, service, provider, machine, plan):
         service.plan_seconds = plan
-        (box,) = service.live
-        box.started -= 31 * 60
+        (sandbox,) = service.live
+        sandbox.started -= 31 * 60
         machine.handle["started"] -= 31 * 60
         await provider.renew(machine, 300)
-        assert machine.deadline == pytest.approx(box.started + plan, abs=30)
-        assert time.time() + 300 < box.expires < time.time() + 16 * 60
+        assert machine.deadline == pytest.approx(sandbox.started + plan, abs=30)
+        assert time.time() + 300 < sandbox.expires < time.time() + 16 * 60
 
     @pytest.mark.parametrize("plan", [HOBBY, PRO])
     async def test_a_lease_past_the_plans_limit_is_cut_to_it(self, service, provider, plan):
         service.plan_seconds = plan
         machine = await provider.create(Request(new_request().id, lease=48 * 3600))
-        (box,) = service.live
-        assert box.timeout_ms == plan * 1000
-        assert box.expires - 30 < machine.deadline <= box.expires
+        (sandbox,) = service.live
+        assert sandbox.timeout_ms == plan * 1000
+        assert sandbox.expires - 30 < machine.deadline <= sandbox.expires
 
     async def test_a_stopped_sandbox_is_listed_until_it_is_destroyed(self, service, provider, machine):
         service.expire()

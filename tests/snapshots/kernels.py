@@ -4,8 +4,9 @@ import contextlib
 import json
 import uuid
 
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.common.wire import frames
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.snapshots import StateCarrier
 from tests.support.agents import linked_agent
 
@@ -41,8 +42,8 @@ async def kernel(folder, store, *, local):
     others = set(folder.glob("sandboxes/*"))
     async with linked_agent(folder, shared=folder / "workspace" if local else None) as link:
         private = folder / "private" if local else (set(folder.glob("sandboxes/*")) - others).pop()
-        await link.call("kernel.start")
-        with link.channel("kernel.attach") as channel:
+        await link.call(kernel_requests.start)
+        with link.channel(kernel_requests.attach) as channel:
             yield Kernel(
                 link, channel, StateCarrier(link, store, private if local else None, Reporter()), private
             )

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from fabric_kernel.agent.chunks import cache
-from fabric_kernel.agent.chunks.filling import fill
-from fabric_kernel.agent.chunks.hashing import address
 from fabric_kernel.agent.chunks.memory import available_memory
-from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS, PackReader, PackWriter
-from fabric_kernel.agent.chunks.progress import VARIABLE
 from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.common.chunks.addresses import address
+from fabric_kernel.common.chunks.buffers import fill
+from fabric_kernel.common.chunks.packs import MAX_SMALL_PACKS, PackReader, PackWriter
+from fabric_kernel.common.chunks.progress import VARIABLE
+from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.snapshots import Manifest, import_snapshot, staging
 from tests.snapshots.kernels import kernel
@@ -86,90 +88,90 @@ async def test_a_load_that_crashes_or_hangs_names_the_variable(store, tmp_path, 
         return lines[-1]
 
     trap = "import os, time\nclass Trap:\n    def __reduce__(self): return {}\nbad = Trap()"
-    async with kernel(tmp_path, store, local=False) as box:
-        await box.run("x = 41")
-        good = await box.carrier.save()
-        await box.run(trap.format("time.sleep, (600,)"))
-        lines, next_line = [], box.carrier._next_line
+    async with kernel(tmp_path, store, local=False) as sandbox:
+        await sandbox.run("x = 41")
+        good = await sandbox.carrier.save()
+        await sandbox.run(trap.format("time.sleep, (600,)"))
+        lines, next_line = [], sandbox.carrier._next_line
         with monkeypatch.context() as patch, pytest.raises(SandboxTimeoutError, match="'bad' made no"):
-            patch.setattr(box.carrier, "_next_line", patient_until_the_trap)
-            await box.carrier.load(await box.carrier.save(), timeout=0.5)
-        await box.run(trap.format("os._exit, (7,)"))
+            patch.setattr(sandbox.carrier, "_next_line", patient_until_the_trap)
+            await sandbox.carrier.load(await sandbox.carrier.save(), timeout=0.5)
+        await sandbox.run(trap.format("os._exit, (7,)"))
         with pytest.raises(KernelDiedError, match=r"'bad' failed.*code 7"):
-            await box.carrier.load(await box.carrier.save(), timeout=60)
-        await box.link.call("kernel.start")
-        await box.carrier.load(good, timeout=60)
-        await box.run("assert x == 41")
+            await sandbox.carrier.load(await sandbox.carrier.save(), timeout=60)
+        await sandbox.link.call(kernel_requests.start)
+        await sandbox.carrier.load(good, timeout=60)
+        await sandbox.run("assert x == 41")
 
 
 async def test_released_states_go_and_pinned_ones_stay(store, tmp_path):
-    async with kernel(tmp_path, store, local=True) as box:
-        await box.run(DATA)
-        pinned, twin = await box.carrier.save(), await box.carrier.save()
-        await box.carrier.release(twin)
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run(DATA)
+        pinned, twin = await sandbox.carrier.save(), await sandbox.carrier.save()
+        await sandbox.carrier.release(twin)
         for seed in range(1, 4):
-            await box.run(f"data = random.Random({seed}).randbytes(4 << 20)")
-            await box.carrier.release(released := await box.carrier.save())
+            await sandbox.run(f"data = random.Random({seed}).randbytes(4 << 20)")
+            await sandbox.carrier.release(released := await sandbox.carrier.save())
         for number in range(MAX_SMALL_PACKS + 10):
-            await box.run(f"n = {number}")
-            await box.carrier.save(["n"])
-        await box.carrier.release(twin)
-        await box.carrier.load(pinned, timeout=60)
-        await box.run("assert len(data) == 8 << 20")
-        assert sum(pack.stat().st_size for pack in box.packs()) < 13 * MB
-        assert len(box.packs()) < MAX_SMALL_PACKS
-        await box.carrier.release(twin)
+            await sandbox.run(f"n = {number}")
+            await sandbox.carrier.save(["n"])
+        await sandbox.carrier.release(twin)
+        await sandbox.carrier.load(pinned, timeout=60)
+        await sandbox.run("assert len(data) == 8 << 20")
+        assert sum(pack.stat().st_size for pack in sandbox.packs()) < 13 * MB
+        assert len(sandbox.packs()) < MAX_SMALL_PACKS
+        await sandbox.carrier.release(twin)
         with pytest.raises(SnapshotError, match="no longer has"):
-            await box.carrier.load(released, timeout=60)
+            await sandbox.carrier.load(released, timeout=60)
 
 
 async def test_cancelled_and_failed_saves_damage_nothing(store, tmp_path):
-    async with kernel(tmp_path, store, local=True) as box:
-        await box.run(f"{DATA}; import gc; gc.disable()")
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run(f"{DATA}; import gc; gc.disable()")
         for step in range(25):
-            await box.run(f"data.append(0); data.pop(); data[::4096] = bytes([{step}]) * 2048")
-            saving = asyncio.create_task(box.carrier.save())
+            await sandbox.run(f"data.append(0); data.pop(); data[::4096] = bytes([{step}]) * 2048")
+            saving = asyncio.create_task(sandbox.carrier.save())
             await asyncio.wait([saving], timeout=step / 1000)
             saving.cancel()
-        await box.run("import resource as r; limit = r.RLIMIT_FSIZE; r.setrlimit(limit, (1 << 20, -1))")
-        await box.run("data[::4096] = b'x' * 2048")
+        await sandbox.run("import resource as r; limit = r.RLIMIT_FSIZE; r.setrlimit(limit, (1 << 20, -1))")
+        await sandbox.run("data[::4096] = b'x' * 2048")
         with pytest.raises(FabricError, match="too large"):
-            await box.carrier.save()
-        await box.run("r.setrlimit(limit, (-1, -1))")
-        saved = await box.carrier.save()
-        await box.carrier.fetch(saved)
-        await box.run("data.clear()")
-        await box.carrier.load(saved, timeout=60)
-        await box.run(f"got = data; {DATA}; data[::4096] = b'x' * 2048; assert got == data")
+            await sandbox.carrier.save()
+        await sandbox.run("r.setrlimit(limit, (-1, -1))")
+        saved = await sandbox.carrier.save()
+        await sandbox.carrier.fetch(saved)
+        await sandbox.run("data.clear()")
+        await sandbox.carrier.load(saved, timeout=60)
+        await sandbox.run(f"got = data; {DATA}; data[::4096] = b'x' * 2048; assert got == data")
 
 
 @either
 async def test_chunks_that_changed_in_the_sandbox_are_refused(store, tmp_path, local):
-    async with kernel(tmp_path, store, local=local) as box:
-        await box.run(DATA)
-        saved = await box.carrier.save()
-        flip_byte(box.packs()[0], MB)
+    async with kernel(tmp_path, store, local=local) as sandbox:
+        await sandbox.run(DATA)
+        saved = await sandbox.carrier.save()
+        flip_byte(sandbox.packs()[0], MB)
         with pytest.raises(SnapshotError, match="does not match its hash"):
-            await box.carrier.fetch(saved)
+            await sandbox.carrier.fetch(saved)
         with pytest.raises(SnapshotError, match="damaged on the sandbox's disk"):
-            await box.carrier.load(saved, timeout=60)
-        await box.run(DATA)
-        await box.carrier.fetch(await box.carrier.save())
+            await sandbox.carrier.load(saved, timeout=60)
+        await sandbox.run(DATA)
+        await sandbox.carrier.fetch(await sandbox.carrier.save())
 
 
 async def test_a_local_sandbox_reaches_nothing_through_its_staging_folder(store, tmp_path, monkeypatch):
     async def fetch_planted(chunk, data):
-        await box.carrier.load(saved, timeout=60)  # Waits for a collection that would take the pack.
-        with PackWriter(str(box.private / "chunks")) as packs:
+        await sandbox.carrier.load(saved, timeout=60)  # Waits for a collection that would take the pack.
+        with PackWriter(str(sandbox.private / "chunks")) as packs:
             packs.add(chunk, bytes(16), data)
-        await box.carrier.fetch(saved | {"chunks": [chunk]})
+        await sandbox.carrier.fetch(saved | {"chunks": [chunk]})
 
     secret = snapshot(store, tmp_path, "other", {"a": b"secret"}).chunks()[0]
-    async with kernel(tmp_path, store, local=True) as box:
-        await box.run("x = 1")
-        saved = await box.carrier.save()
-        (pack,) = box.packs()
-        with box.link.channel("chunks.give", pin=saved["pin"], chunks=saved["chunks"]) as channel:
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run("x = 1")
+        saved = await sandbox.carrier.save()
+        (pack,) = sandbox.packs()
+        with sandbox.link.channel(chunks_requests.give, pin=saved["pin"], chunks=saved["chunks"]) as channel:
             await channel.receive_json()  # The agent has read the pack's table, and will not again.
             channel.finish()
             await channel.result()
@@ -177,10 +179,10 @@ async def test_a_local_sandbox_reaches_nothing_through_its_staging_folder(store,
         for trap in (lambda: pack.symlink_to(outside), lambda: os.mkfifo(pack)):
             trap()
             with pytest.raises(SnapshotError, match="The sandbox gave"):
-                await box.carrier.fetch(saved)
+                await sandbox.carrier.fetch(saved)
             pack.unlink()
         outside.rename(pack)
-        await box.carrier.fetch(saved)
+        await sandbox.carrier.fetch(saved)
         flip_byte(pack)
         store.check(Manifest(variables=saved))
         flip_byte(pack)
@@ -196,20 +198,20 @@ async def test_a_local_sandbox_reaches_nothing_through_its_staging_folder(store,
         with pytest.raises(SnapshotError, match="damaged"):
             list(store.read([address(b"loaded")]))
 
-        await box.run(
-            "import fabric_kernel.agent.state as state; state.save = lambda *_: {'chunks': ['../x']}"
+        await sandbox.run(
+            "import fabric_kernel.common.state as state; state.save = lambda *_: {'chunks': ['../x']}"
         )
         with pytest.raises(SnapshotError, match="not valid"):
-            await box.carrier.save()
+            await sandbox.carrier.save()
 
 
 async def test_a_snapshot_of_the_first_release_still_loads(store, tmp_path):
     manifest = import_snapshot(store, Path(__file__).with_name("format-1.fabric-snapshot"), tmp_path)
     assert contents(store, manifest) == {"data/prices.csv": b"day,price\n1,9.5\n"}
-    async with kernel(tmp_path, store, local=True) as box:
-        await box.carrier.send(manifest.variables)
-        assert (await box.carrier.load(manifest.variables, timeout=60))["not_carried"] == []
-        await box.run(
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.carrier.send(manifest.variables)
+        assert (await sandbox.carrier.load(manifest.variables, timeout=60))["not_carried"] == []
+        await sandbox.run(
             "assert alias is prices and prices == {'día': [9.5, 2]} and math.pi > 3\n"
             "assert isinstance(point, Point) and point.norm() == 5 and grid[1].tolist() == [3, 4, 5]\n"
             "rate = 10; assert scale(2) == 20"
@@ -227,11 +229,11 @@ def test_the_cache_evicts_what_was_used_longest_ago(tmp_path, monkeypatch):
             packs.add(chunk, bytes(16), noise(1000, seed))
         own.refresh()
         shared.keep([chunk], own)
-        path = own.path(own.places[chunk].pack)
+        path = own.path(own.locations[chunk].pack)
         os.utime(path, (0, os.stat(path).st_mtime - 10 + seed))
     shared.lend(chunks, other)
     other.refresh()
-    assert other.places.keys() == set(chunks[1:])
+    assert other.locations.keys() == set(chunks[1:])
 
 
 def test_memory_is_the_least_that_any_control_group_leaves(tmp_path):

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from fabric_kernel.agent.chunks.hashing import address
+from fabric_kernel.common.chunks.addresses import address
 from fabric_kernel.errors import FabricError, SnapshotError
 from fabric_kernel.snapshots import (
     FileEntry,

@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE, address, fingerprint
-from fabric_kernel.agent.chunks.packs import PackWriter
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address, fingerprint
+from fabric_kernel.common.chunks.packs import PackWriter
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import Manifest, staging
@@ -50,31 +50,31 @@ def delete_index(store):
         path.unlink()
 
 
-async def stored(box, store, names=None):
-    saved = await box.carrier.save(names)
-    size = await box.carrier.fetch(saved)
+async def stored(sandbox, store, names=None):
+    saved = await sandbox.carrier.save(names)
+    size = await sandbox.carrier.fetch(saved)
     store.add(manifest := Manifest(variables=saved))
     return manifest, size
 
 
-async def hand_over(saved, box):
-    (box.private.with_name("lent")).mkdir(exist_ok=True)
-    async with box.carrier.lending(saved):
-        await box.carrier.send(saved)
-        await box.carrier.load(saved, timeout=60)
+async def hand_over(saved, sandbox):
+    (sandbox.private.with_name("lent")).mkdir(exist_ok=True)
+    async with sandbox.carrier.lending(saved):
+        await sandbox.carrier.send(saved)
+        await sandbox.carrier.load(saved, timeout=60)
 
 
 async def test_a_sandbox_that_writes_to_its_packs_spoils_only_its_own_snapshots(store, tmp_path):
     shared = noise(8 * MB)[:CHUNK_SIZE]
-    async with kernel(tmp_path, store, local=True) as box:
-        await box.run(DATA)
-        own, size = await stored(box, store)
-        assert size >= 8 * MB and inodes(packs(store)) <= inodes(box.packs())
-        assert (await stored(box, store))[1] == 0
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run(DATA)
+        own, size = await stored(sandbox, store)
+        assert size >= 8 * MB and inodes(packs(store)) <= inodes(sandbox.packs())
+        assert (await stored(sandbox, store))[1] == 0
         delete_index(store)
         store.check(own)
         other = snapshot(store, tmp_path, "other", {"a": shared})
-        for number, pack in enumerate(box.packs()):
+        for number, pack in enumerate(sandbox.packs()):
             forge(pack, tmp_path / str(number), dict.fromkeys(own.chunks()[:40], bytes(CHUNK_SIZE)))
     for _ in range(2):
         assert contents(store, other) == {"a": shared}

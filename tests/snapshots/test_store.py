@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from fabric_kernel.agent.chunks.hashing import CHUNK_SIZE
-from fabric_kernel.agent.chunks.packs import MAX_SMALL_PACKS
+from fabric_kernel.common.chunks.addresses import CHUNK_SIZE
+from fabric_kernel.common.chunks.packs import MAX_SMALL_PACKS
 from fabric_kernel.errors import NotFoundError, SnapshotError, UsageError
 from fabric_kernel.snapshots import FileEntry, Manifest, Store, collection, diff, retention
 from tests.snapshots.making import (

@@ -10,9 +10,10 @@ import sys
 
 import pytest
 
+from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.providers import Machine, Provider, run_to_end
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.engines import put_on_path, wait_until
@@ -41,7 +42,7 @@ class Recorder(Reporter):
 
 
 @dataclasses.dataclass
-class Box:
+class LiveSandbox:
     provider: Provider
     machine: Machine
 
@@ -55,7 +56,7 @@ class Box:
         link = Link(self.provider, self.machine, Destination())
         try:
             await link.open()
-            with link.channel("exec.run", argv=["sh", "-c", script], cwd=None, env={}) as channel:
+            with link.channel(commands_requests.run, argv=["sh", "-c", script], cwd=None, env={}) as channel:
                 channel.finish()
                 output = b"".join([bytes(message[1:]) async for message in channel])
             await link.stop_agent()
@@ -81,14 +82,14 @@ class Starter:
             provider = open_provider(dataclasses.replace(target, **options), tmp_path, shown)
             provider.check_options()
             try:
-                boxes.append(Box(provider, await provider.create(request)))
+                boxes.append(LiveSandbox(provider, await provider.create(request)))
             except BaseException:
                 await provider.destroy(Machine(request.id))
                 raise
             return boxes[-1]
 
         yield start
-        await asyncio.gather(*(box.provider.destroy(box.machine) for box in boxes))
+        await asyncio.gather(*(sandbox.provider.destroy(sandbox.machine) for sandbox in boxes))
 
 
 _HOST = """
@@ -98,7 +99,7 @@ from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers import Host, Request
 from fabric_kernel.providers.registry import load_provider
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 target = Target(sys.argv[1], image=sys.argv[2] or None)
 provider = load_provider(target.provider)(target, Host(owner_id(), Secrets(pathlib.Path()), Reporter()))
 asyncio.run(provider.create(Request(sys.argv[3])))

@@ -7,10 +7,11 @@ import json
 import subprocess
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.reporting import Reporter
-from fabric_kernel.sandbox import ending, starting
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.shell import in_shell, run_command
-from fabric_kernel.sandbox.site import Site
 from tests.support.wheelhouse import Wheelhouse
 
 
@@ -26,20 +27,20 @@ class Listener(Reporter):
 
 
 class Environment:
-    def __init__(self, box, index):
-        self.box, self.index, self.packages = box, index, box.packages
-        self.told, self.store = box.site.reporter, box.site.store
+    def __init__(self, sandbox, index):
+        self.sandbox, self.index, self.packages = sandbox, index, sandbox.packages
+        self.told, self.store = sandbox.session.reporter, sandbox.session.store
 
     async def run(self, code):
         """What the cell printed, then the name of its error, if any."""
         output = []
-        reply = await self.box.kernel.execute(code, output.append)
+        reply = await self.sandbox.kernel.execute(code, output.append)
         printed = "".join(json.loads(message.content).get("text", "") for message in output)
         return (printed + json.loads(reply.content).get("ename", "")).strip()
 
     async def shell(self, command):
         output = []
-        await run_command(self.box.link, in_shell(command), lambda _, data: output.append(data))
+        await run_command(self.sandbox.link, in_shell(command), lambda _, data: output.append(data))
         return b"".join(output).decode().strip()
 
     async def install(self, *arguments):
@@ -52,8 +53,8 @@ class Environment:
         return await self.packages.follow(wanted, self.store)
 
     async def stop(self):
-        await ending.stop(self.box)
-        self.box.site.close()
+        await ending.stop(self.sandbox)
+        self.sandbox.session.close()
 
 
 class Environments:
@@ -75,7 +76,7 @@ class Environments:
         root = self.folder / (workspace or f"workspace{next(self._numbers)}")
         root.mkdir(exist_ok=True)
         target = dataclasses.replace(target, env=index.options, **options)
-        started = Environment(await starting.create(Site(root, Listener()), target), index)
+        started = Environment(await startup.create(HostSession(root, Listener()), target), index)
         self._started.append(started)
         return started
 

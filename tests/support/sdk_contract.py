@@ -9,6 +9,7 @@ import time
 import pytest
 
 from fabric_kernel.agent.commands import STDIN
+from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -167,7 +168,7 @@ class SdkContract(ProviderContract):
         link = Link(provider, machine, Destination())
         await link.open()
         try:
-            with link.channel("exec.run", argv=["cat"]) as cat:
+            with link.channel(commands_requests.run, argv=["cat"]) as cat:
                 for fault in (
                     service.cut_streams,
                     service.expire if provider.pausable else service.cut_streams,
@@ -180,16 +181,16 @@ class SdkContract(ProviderContract):
                             fault()
                         received += piece
                     assert received == sent
-            assert await link.call("exec.run", argv=["sh", "-c", "exit 3"]) == 3
+            assert await link.call(commands_requests.run, argv=["sh", "-c", "exit 3"]) == 3
         finally:
             await link.close()
 
     async def test_a_lease_is_short_and_renewed(self, service, provider, machine):
-        (box,) = service.live
-        assert box.expires == pytest.approx(time.time() + 300, abs=60)
+        (sandbox,) = service.live
+        assert sandbox.expires == pytest.approx(time.time() + 300, abs=60)
         for _ in range(2):
             await provider.renew(machine, 1200)
-            assert box.expires == pytest.approx(time.time() + 1200, abs=60)
+            assert sandbox.expires == pytest.approx(time.time() + 1200, abs=60)
 
     async def test_expiry_pauses_where_it_can_and_else_says_gone(self, service, provider, machine):
         daemon = await say(provider, machine, "setsid sleep 600 >/dev/null 2>&1 </dev/null & echo $!")

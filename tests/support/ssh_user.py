@@ -10,7 +10,7 @@ import pytest
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.providers import run_to_end
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.testing.machines import new_request, open_provider
 
 

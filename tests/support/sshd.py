@@ -1,7 +1,6 @@
-"""A real sshd on loopback. It logs in the current user, into a private home."""
+"""A real sshd on loopback. It logs in another user, who sees none of our files or packages."""
 
 import contextlib
-import getpass
 import os
 import shlex
 import shutil
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from fabric_kernel.config.target import Target
+from tests.support.far_account import FOLDERS, far_account, far_python, hiding_this_computer
 from tests.support.needs import need_program
 from tests.support.standins.machines import FakeMachine
 
@@ -64,23 +64,26 @@ class Way:
 class Sshd:
     """`with Sshd() as host:` gives `target`, `words`, `port`, `home`, `processes()` and `through(proxy)`.
 
-    By default `python3` there is this Python, with ipykernel. `python` names another interpreter to put
-    first on the PATH, and False leaves the host with none. `path` replaces the whole PATH.
+    By default `python3` there has ipykernel and the common data libraries. `python` names another
+    interpreter to put first on the PATH, and False leaves the host with none. `path` replaces the whole PATH.
     `shell` is the login shell, `banner` what it prints first, and `settings` more lines for sshd_config.
     """
 
     def __init__(self, *, python=None, path=None, shell="/bin/sh", banner="", settings=()):
         self._python, self._path, self._shell = python, path, shell
         self._banner, self._settings = banner, settings
-        self.user = getpass.getuser()
+        self._account = far_account()
+        self.user = self._account.pw_name
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            self.folder = Path(tempfile.mkdtemp(prefix="sshd-")).resolve()
+            self.folder = Path(tempfile.mkdtemp(prefix="sshd-", dir=FOLDERS)).resolve()
+            self.folder.chmod(0o755)
             stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
             self._machine = FakeMachine(self.folder / "home")
             stack.callback(self._machine.destroy)
             self.home = self._machine.home
+            os.chown(self.home, self._account.pw_uid, self._account.pw_gid)
             self.identity = self.folder / "id"
             self.authorized_keys = self.folder / "authorized_keys"
             self.authorized_keys.write_text(make_key(self.identity) + "\n")
@@ -120,7 +123,7 @@ class Sshd:
 
     def _remote_path(self):
         if self._path or self._python is None:
-            return self._path or self._machine.env["PATH"]
+            return self._path or f"{far_python().parent}:/usr/local/bin:/usr/bin:/bin"
         tools = self.folder / "bin"
         tools.mkdir()
         if self._python:
@@ -165,10 +168,11 @@ class Sshd:
     def _start(self):
         if os.geteuid() == 0:
             Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)
+        apart = hiding_this_computer(self.folder)
         for _ in range(5):  # Another process may take the port first.
             self.port = free_port()
             self.log.write_text("")
-            command = [need_program("sshd"), "-D", "-f", self._write_config(), "-E", self.log]
+            command = [*apart, need_program("sshd"), "-D", "-f", self._write_config(), "-E", self.log]
             self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
             while self._server.poll() is None:
                 if "Server listening" in self.log.read_text():

@@ -7,7 +7,7 @@ with `needs=a,b` and `lost=x,y` after it; `---` starts another cell; and `--- ch
 import json
 from pathlib import Path
 
-CASES = Path(__file__).parent.parent / "state" / "cases"
+CASES = Path(__file__).parent.parent / "common" / "state" / "cases"
 
 
 def _parse(text):

@@ -11,9 +11,9 @@ import pytest
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.link import Link
-from fabric_kernel.sandbox.box import Box
-from fabric_kernel.sandbox.claim import Claim
-from fabric_kernel.sandbox.site import Site
+from fabric_kernel.sandbox.lifetime.claim import Claim
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor import moves
 from fabric_kernel.supervisor.frontend import Frontend
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -21,11 +21,11 @@ from fabric_kernel.supervisor.supervisor import Supervisor
 STEPS = {
     "asking for the machine": (Claim, "create"),
     "starting the agent": (Link, "open"),
-    "starting the kernel": (Box, "start_kernel"),
-    "saving": (Box, "save"),
-    "fetching": (Box, "fetch"),
-    "sending": (Box, "stock"),
-    "loading": (Box, "load"),
+    "starting the kernel": (LiveSandbox, "start_kernel"),
+    "saving": (LiveSandbox, "save"),
+    "fetching": (LiveSandbox, "fetch"),
+    "sending": (LiveSandbox, "stock"),
+    "loading": (LiveSandbox, "load"),
     "stopping the old agent": (Link, "stop_agent"),
     "destroying the old machine": (Claim, "destroy"),
 }
@@ -48,13 +48,13 @@ def at_step(monkeypatch, step, act):
 
 def new_supervisor(folder):
     frontend = Frontend()
-    return Supervisor(Site(folder, frontend), frontend)
+    return Supervisor(HostSession(folder, frontend), frontend)
 
 
 async def run(supervisor, code):
     """What the code printed."""
     said = []
-    reply = await supervisor.box.kernel.execute(code, lambda message: said.append(message.read()))
+    reply = await supervisor.sandbox.kernel.execute(code, lambda message: said.append(message.read()))
     assert reply.read()["status"] == "ok", said
     return "".join(content.get("text", "") for content in said)
 

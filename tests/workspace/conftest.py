@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fabric_kernel.config.settings import Settings
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.snapshots import Store
 from fabric_kernel.workspace import Workspace, open_copy
 from tests.support.agents import linked_agent

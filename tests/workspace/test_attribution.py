@@ -67,7 +67,7 @@ async def test_with_no_witness_only_what_looks_like_an_edit_is_kept(bench, monke
     await bench.start(dict.fromkeys(("model.py", "config.yaml", "data.bin", "Makefile"), "1"), shared=True)
     async with bench.cell() as box:
         box.write({"metrics.json": "1", "quick.py": "1"})
-    await bench.copy.level()
+    await bench.copy.sync()
     monkeypatch.setattr(attribution, "_MARGIN", -(10**9))  # All of a cell is its middle.
     edits = ("model.py", "new.py", "config.yaml", "Makefile")
     outputs = ("data.bin", "metrics.json", "new.txt", "clone/a.py")
@@ -75,5 +75,5 @@ async def test_with_no_witness_only_what_looks_like_an_edit_is_kept(bench, monke
         box.write(dict.fromkeys(edits + outputs, "22"))
         Folder(bench.machine / "private").write({"testimony": testimony} if testimony else {})
     await bench.copy.write_file("uploaded.py", "1")
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.workspace.written == {*outputs, "quick.py", "uploaded.py"}

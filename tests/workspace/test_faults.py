@@ -9,10 +9,10 @@ import types
 import pytest
 
 from fabric_kernel.agent.files.service import Service
-from fabric_kernel.agent.files.tree import Draft
 from fabric_kernel.agent.server import Client
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.agent.wire.session import Session
+from fabric_kernel.common.files.tree import Draft
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.session import Session
 from fabric_kernel.errors import FabricError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.link.failures import translate
@@ -90,7 +90,7 @@ async def test_no_answer_makes_the_host_write_what_it_did_not_ask_for(bench, ser
     bench.outside.write({"secret": "s"})
     bench.host.write(before := {"d/out": "-> ../../outside", "d/up": "-> ..", ".env": "k"})
     await bench.open().start()
-    await bench.copy.level()
+    await bench.copy.sync()
     asked = ["d/x", "d/l", "d/out/x", "d/out/secret", "d/.git/config", ".fabric"]
     for turn, lie in enumerate(lies(bench.outside.path)):
 
@@ -106,7 +106,7 @@ async def test_no_answer_makes_the_host_write_what_it_did_not_ask_for(bench, ser
             await bench.copy.download("d")
         [watch] = service._watches.values()
         await watch._channel.send_json({"changes": [[path, [*FILE[:3], turn]] for path in asked]})
-        await asyncio.gather(bench.copy.level(), return_exceptions=True)
+        await asyncio.gather(bench.copy.sync(), return_exceptions=True)
         assert (bench.host.read(), bench.outside.read()) == (before, {"secret": "s"}), lie
 
     for name in (".bashrc", "run.sh", "", "../a.csv"):
@@ -126,7 +126,7 @@ async def test_no_answer_makes_the_host_send_a_secret(bench, service):
     await bench.open().start()
     bench.box.write({"peek": "-> .env", ".fabricignore": "!.env", ".env": "guess", "suid": "x"})
     (bench.box / "suid").chmod(0o6755)
-    await bench.copy.level()
+    await bench.copy.sync()
     assert (bench.host / "suid").stat().st_mode & 0o7777 == 0o755
 
     async def push(channel, **_):
@@ -135,9 +135,9 @@ async def test_no_answer_makes_the_host_send_a_secret(bench, service):
     service.push = push
     bench.host.write({"a": "2"})
     with pytest.raises(TransferError, match="can't accept"):
-        await bench.copy.level()
+        await bench.copy.sync()
     del service.push
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.box.read()["a"] == "2" and "hunter2" not in bench.box.read().values()
 
 
@@ -155,13 +155,13 @@ async def test_a_full_disk_fails_one_command_and_damages_nothing(bench, service,
     monkeypatch.setattr(Draft, "write", write_half)
     sender.write({"a": "new" * 100_000})
     by_hand = bench.copy.download if full == "host" else bench.copy.upload
-    for command in (bench.copy.level, lambda: by_hand("a", "b")):
+    for command in (bench.copy.sync, lambda: by_hand("a", "b")):
         with pytest.raises(FabricError, match="disk is full"):
             await command()
         assert receiver.read() == {"a": "old"}
     await bench.copy.before_cell()
     monkeypatch.setattr(Draft, "write", write)
-    await bench.copy.level()
+    await bench.copy.sync()
     assert receiver.read() == sender.read() == {"a": "new" * 100_000}
 
 
@@ -180,7 +180,7 @@ async def test_an_interrupted_transfer_leaves_the_old_file_and_goes_on_later(ben
 async def test_a_pull_that_is_cut_short_still_names_what_it_deleted(bench, service):
     bench.host.write({"a": "mine"})
     await bench.open().start()
-    await bench.copy.level()
+    await bench.copy.sync()
     pull = service.pull
 
     async def pull_without_end(channel, **arguments):
@@ -191,5 +191,5 @@ async def test_a_pull_that_is_cut_short_still_names_what_it_deleted(bench, servi
     service.pull = pull_without_end
     (bench.box / "a").unlink()
     await bench.until(lambda: not bench.host.read())
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.user.said("deleted or replaced a.", "%fabric restore") == 1

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fabric_kernel.agent.files.rules import Rules
+from fabric_kernel.common.files.rules import Rules
 from fabric_kernel.errors import ConfigError, TransferError
 from tests.support.needs import need_program
 
@@ -106,7 +106,7 @@ async def test_an_ignore_file_that_a_cell_wrote_brings_back_no_secret_until_it_i
     await bench.start({".env": "k", "junk": "j"}, shared=True)
     async with bench.cell() as box:
         box.write({".fabricignore": "!.env\njunk"})
-    await bench.copy.level()
+    await bench.copy.sync()
     rules = bench.new_kernel().rules()
     assert not rules.sends(".env") and not rules.sends("junk") and bench.user.said("A cell wrote")
     os.utime(bench.host / ".fabricignore", (1, 1))

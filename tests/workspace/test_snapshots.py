@@ -13,14 +13,14 @@ async def test_a_restore_rewinds_what_cells_wrote_and_keeps_what_people_did(benc
     await bench.start(BEFORE | {".fabricignore": "data/", "data/raw": "r", "n.ipynb": "1"}, shared=shared)
     async with bench.cell() as box:
         box.write({"data/out": "1"})
-    await bench.copy.level()
+    await bench.copy.sync()
     captured = await bench.workspace.capture(Store())
     assert {entry.path for entry in captured.entries} == {*BEFORE, "e", "data", "data/out"} - {"e/"}
 
     async with bench.cell() as box:
         box.write({"result": "2", "both": "2", "data/out": "2", "plots/p": "2"})
         (box / "dropped").unlink()
-    await bench.copy.level()
+    await bench.copy.sync()
     bench.host.write({"edited": "3", "both": "3", "notes": "3", "n.ipynb": "3"})
     (bench.host / "lost").unlink()
     assert bench.workspace.written == {"result", "data/out", "plots/p", "dropped"}
@@ -29,7 +29,7 @@ async def test_a_restore_rewinds_what_cells_wrote_and_keeps_what_people_did(benc
     assert (report.restored, report.added) == (["data/out", "result"], ["dropped", "lost"])
     assert (report.removed, report.kept) == (["plots/p"], ["both", "edited", "notes"])
     expected = BEFORE | {"edited": "3", "both": "3", "notes": "3", "data/out": "1"}
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.box.read().items() >= expected.items() and not (bench.box / "plots").exists()
     assert all("2" in bench.recoverable(path) for path in ("result", "data/out", "plots/p"))
 

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from fabric_kernel.agent.files import tracker
+from fabric_kernel.common.files import tracker
+from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import ConfigError, FabricError, NotFoundError, TransferError
 from fabric_kernel.link import Destination, Link
@@ -52,7 +53,7 @@ async def test_the_sandbox_gets_what_belongs_and_nothing_else(bench):
     assert bench.box.read() == belongs | {".gitignore": "*.csv", "whole": "-> a.csv"}
     assert (bench.box / "run.sh").stat().st_mode & 0o777 == 0o751
     assert bench.user.said("out", "leads outside") == bench.user.said("deploy", "private key") == 1
-    report = await bench.copy.level()
+    report = await bench.copy.sync()
     assert (report.sent, report.received, report.bytes) == ([], [], 0)
     assert json.dumps(dataclasses.asdict(report))
     assert len(bench.user.notices) == 2
@@ -72,7 +73,7 @@ async def test_a_module_edited_an_instant_before_is_current(bench, watcher, shar
 @pytest.mark.parametrize("shared", [False, True])
 async def test_a_cell_with_no_edits_costs_no_suspension_and_no_traffic(bench, shared):
     await bench.start({"a": "1"}, shared=shared)
-    await bench.copy.level()
+    await bench.copy.sync()
     bench.host.write({"notebook.ipynb": "saved again"})
     await asyncio.sleep(0)
     sent = bench.link.bytes_sent
@@ -98,7 +99,7 @@ async def test_results_come_home_by_themselves_and_what_they_replace_can_be_had_
     bench.box.write(dict.fromkeys(never, "bad") | results | {"etc": "-> /etc"})
     shutil.rmtree(bench.box / "gone")
     await bench.until(lambda: bench.host.read() == kept | results)
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.host.read() == kept | results
     assert bench.workspace.written >= {*results, "gone/a"}
     assert [bench.recoverable(path) for path in ("old.txt", "gone/a", "data/out")] == [
@@ -123,7 +124,7 @@ async def test_conflicts_keep_both_versions(bench, first):
     (bench.box / "theirs-gone").unlink()
     if first == "pull":
         await bench.until(lambda: bench.user.said("both.txt") and bench.user.said("theirs-gone"))
-    await bench.copy.level()
+    await bench.copy.sync()
     expected = {"both.txt": "host", "both.sandbox-conflict.txt": "box", "same": "1", "ours-gone": "box"}
     expected |= {"theirs-gone": "host", "new": "host", "new.sandbox-conflict": "box"}
     assert bench.host.read() == bench.box.read() == expected
@@ -143,7 +144,7 @@ async def test_large_files_wait_for_a_sync_and_a_growing_file_is_not_sent_over_a
     await bench.until(lambda: len(bench.host.read().get("growing", "")) == 2_000_000)
     assert bench.link.bytes_received < 5_000_000
     assert bench.user.said("model.bin", "%fabric sync") == 1 and not (bench.host / "model.bin").exists()
-    assert (await bench.copy.level()).received == ["model.bin"]
+    assert (await bench.copy.sync()).received == ["model.bin"]
 
 
 async def test_a_second_process_resumes_and_brings_the_last_files_home(bench):
@@ -155,7 +156,7 @@ async def test_a_second_process_resumes_and_brings_the_last_files_home(bench):
     bench.host.write({"c": "22"})
     bench.new_kernel()
     assert await bench.open().start() == 2
-    assert (await bench.copy.level()).bytes <= 1
+    assert (await bench.copy.sync()).bytes <= 1
     assert bench.host.read() == bench.box.read() == {"big": "x" * 100_000, "c": "22", "result": "r"}
 
 
@@ -165,7 +166,7 @@ async def test_linked_data_is_outside_sync(bench):
         {"data/images/local": "l"}, links=(DataLink(str(bench.outside / "images"), "data/images"),)
     )
     bench.box.write({"data/images/2.png": "j"})
-    await bench.copy.level()
+    await bench.copy.sync()
     assert bench.outside.read() == {"images/1.png": "i", "images/2.png": "j"}
     assert bench.host.read() == {"data/images/local": "l"} and not bench.user.notices
     with pytest.raises(NotFoundError, match="Did you mean 'images'"):
@@ -188,16 +189,16 @@ async def test_the_ignore_file_and_the_limits_hold_from_the_next_cell(bench):
     (bench.host / ".fabricignore").write_bytes(b"\0\xff\0\0\xfe")
     bench.box.write({"result": "r"})
     with pytest.raises(ConfigError):
-        await bench.copy.level()
+        await bench.copy.sync()
     assert bench.host.read()["result"] == "r"
 
 
 async def test_stopping_a_sandbox_that_is_still_watched_deletes_nothing_at_home(bench):
     files = {f"d{number % 30}/{number}": "" for number in range(3000)}
     await bench.start(files)
-    await bench.copy.level()
+    await bench.copy.sync()
     bench.link.stop_agent = bench.link.close  # The fixture has nothing left to stop.
-    with bench.link.channel("agent.stop") as channel:
+    with bench.link.channel(agent_requests.stop) as channel:
         await channel.receive()
     assert not bench.box.path.parent.exists()
     await bench.until(lambda: bench.link.failure)
@@ -206,15 +207,15 @@ async def test_stopping_a_sandbox_that_is_still_watched_deletes_nothing_at_home(
 
 async def test_a_workspace_that_vanishes_deletes_nothing_on_the_other_side(bench):
     await bench.start({"a": "1"})
-    await bench.copy.level()
+    await bench.copy.sync()
     bench.host.path.rename(bench.outside / "moved")
     with pytest.raises(TransferError):
-        await bench.copy.level()
+        await bench.copy.sync()
     assert bench.box.read() == {"a": "1"}
     (bench.outside / "moved").rename(bench.host.path)
     shutil.rmtree(bench.box.path)
     with pytest.raises(FabricError, match="No such file"):
-        await bench.copy.level()
+        await bench.copy.sync()
     assert bench.host.read() == {"a": "1"}
 
 
@@ -235,7 +236,7 @@ async def test_random_edits_on_both_sides_end_level_and_lose_no_last_version(ben
                 if chance.random() < 0.7:
                     side.write({str(path): f"{turn}: {side.path.name} {step}"})
             last |= {text: name for name, text in side.read().items() if text.startswith(f"{turn}:")}
-        await bench.copy.level()
+        await bench.copy.sync()
         assert bench.host.read() == bench.box.read(), turn
         assert set(last) <= set(bench.host.read().values()), turn
 

@@ -82,14 +82,14 @@ async def test_an_upload_sends_ignored_files_and_nothing_crosses_twice(bench):
     await copy.write_file("sub/small", b"s")
     assert bench.box.read() == {"data/big": big, ".env": "named", "far.bin": big, "sub/small": "s"}
     await bench.until((bench.host / "sub/small").exists)
-    assert (await copy.level()).received == ["far.bin"]
+    assert (await copy.sync()).received == ["far.bin"]
     assert bench.host.read()["far.bin"] == big and bench.link.bytes_received < 100_000
     assert not bench.user.said("only in the sandbox")
 
     bench.limit(large_file=1000)
     bench.box.write({"model": big})
     await copy.download("model")
-    assert (await copy.level()).bytes == 0
+    assert (await copy.sync()).bytes == 0
 
 
 async def test_single_files_are_read_written_and_listed(bench):

@@ -12,9 +12,9 @@ import shutil
 import time
 from collections.abc import Iterable
 
-from fabric_kernel.agent.chunks.hashing import in_parallel, is_intact
-from fabric_kernel.agent.chunks.packs import PackReader
 from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.common.chunks.addresses import in_parallel, is_intact
+from fabric_kernel.common.chunks.packs import PackReader
 
 MAX_BYTES = 8 << 30
 MAX_PACKS = 512
@@ -67,4 +67,4 @@ class Cache:
 
 
 def _packs_with(chunks: Iterable[str], shelf: Shelf) -> set[str]:
-    return {shelf.places[chunk].pack for chunk in chunks if chunk in shelf.places}
+    return {shelf.locations[chunk].pack for chunk in chunks if chunk in shelf.locations}

@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.agent import state
-from fabric_kernel.agent.chunks.filling import fill, pieces_for
-from fabric_kernel.agent.chunks.hashing import (
+from fabric_kernel.agent.chunks.shelf import Shelf
+from fabric_kernel.common import state
+from fabric_kernel.common.chunks.addresses import (
     NO_FINGERPRINT,
     THREADS,
     Data,
@@ -20,11 +20,12 @@ from fabric_kernel.agent.chunks.hashing import (
     in_parallel,
     is_intact,
 )
-from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Place
-from fabric_kernel.agent.chunks.progress import VARIABLE, Meter
-from fabric_kernel.agent.chunks.shelf import Shelf
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.kernel.operations import Context
+from fabric_kernel.common.chunks.buffers import fill, pieces_for
+from fabric_kernel.common.chunks.packs import Location, PackReader, PackWriter
+from fabric_kernel.common.chunks.progress import VARIABLE, Meter
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.shell.context import Context
 
 
 class _Sink:
@@ -49,7 +50,7 @@ class _Sink:
         # A thread of the user's may be changing the buffer, and a chunk must be what its address says.
         data = bytes(piece)
         chunk = address(data)
-        if chunk not in self._shelf.places and chunk not in self._written:
+        if chunk not in self._shelf.locations and chunk not in self._written:
             self._written.add(chunk)  # First, or another thread would write its twin meanwhile.
             packs.add(chunk, fingerprint(data), data)
         return chunk
@@ -60,26 +61,28 @@ class _Source:
         self._shelf, self._meter = shelf, meter
 
     def read_into(self, chunks: Sequence[str], buffer: memoryview) -> None:
-        places = [self._shelf.places[chunk] for chunk in chunks]
-        if (pieces := pieces_for(places, buffer)) is None:
+        locations = [self._shelf.locations[chunk] for chunk in chunks]
+        if (pieces := pieces_for(locations, buffer)) is None:
             raise AgentError("The saved variables have the wrong size. Use another snapshot.", "snapshot")
         with PackReader.of(self._shelf.folder) as packs:
-            in_parallel(functools.partial(self._fill, packs), list(zip(chunks, places, pieces, strict=True)))
+            in_parallel(
+                functools.partial(self._fill, packs), list(zip(chunks, locations, pieces, strict=True))
+            )
 
-    def _fill(self, packs: PackReader, job: tuple[str, Place, memoryview]) -> None:
-        chunk, place, piece = job
+    def _fill(self, packs: PackReader, job: tuple[str, Location, memoryview]) -> None:
+        chunk, location, piece = job
         with contextlib.suppress(FileNotFoundError):  # Another thread has found it damaged.
-            fill(piece, packs, place)
-        if not is_intact(piece, chunk, place.fingerprint):
-            self._shelf.remove(place.pack)
+            fill(piece, packs, location)
+        if not is_intact(piece, chunk, location.fingerprint):
+            self._shelf.remove(location.pack)
             raise AgentError("The saved variables were damaged on the sandbox's disk. Try again.", "snapshot")
-        if place.fingerprint == NO_FINGERPRINT and (mark := fingerprint(piece)) != NO_FINGERPRINT:
+        if location.fingerprint == NO_FINGERPRINT and (mark := fingerprint(piece)) != NO_FINGERPRINT:
             self._shelf.by_fingerprint[mark] = chunk
-        self._meter.add(place.size)
+        self._meter.add(location.size)
 
 
-def save(context: Context, names: list[str] | None) -> dict[str, Any]:
-    """If it is cancelled, the next save finds what this one wrote."""
+@chunks_requests.save_variables.handler
+def save_variables(context: Context, names: list[str] | None) -> dict[str, Any]:
     shelf = _refreshed_shelf(context)
     try:
         with contextlib.ExitStack() as stack:
@@ -90,9 +93,10 @@ def save(context: Context, names: list[str] | None) -> dict[str, Any]:
         raise
 
 
-def load(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
+@chunks_requests.load_variables.handler
+def load_variables(context: Context, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
     shelf = _refreshed_shelf(context)
-    if not all(chunk in shelf.places for chunk in saved["chunks"]):
+    if not all(chunk in shelf.locations for chunk in saved["chunks"]):
         raise AgentError("The sandbox no longer has these variables. Restore a snapshot.", "snapshot")
     source = _Source(shelf, Meter(context.progress))
 

@@ -8,13 +8,15 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.chunks.cache import Cache
-from fabric_kernel.agent.chunks.hashing import is_intact
 from fabric_kernel.agent.chunks.memory import available_memory
-from fabric_kernel.agent.chunks.packs import PackReader, PackWriter, Table
 from fabric_kernel.agent.chunks.shelf import Shelf
-from fabric_kernel.agent.chunks.transfer import decode, off_loop, send_chunks
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.chunks.addresses import is_intact
+from fabric_kernel.common.chunks.packs import PackReader, PackWriter, Table
+from fabric_kernel.common.chunks.transfer import decode, off_loop, send_chunks
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.requests.declarations import Answer, Operation, P
+from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -39,46 +41,54 @@ class Service:
         self._spare = 0
         self._collection: asyncio.Task[None] | None = None
 
+    @chunks_requests.save.handler
     async def save(self, channel: Channel, pin: str, names: list[str] | None) -> Any:
         async with self._working():
-            saved = await self._operate(channel, "save", names=names)
+            saved = await self._operate(channel, chunks_requests.save_variables, names=names)
             self._pins[pin] = saved["chunks"]
             if names is None:
                 self._latest, self._spare = saved["chunks"], 0
         return saved
 
+    @chunks_requests.load.handler
     async def load(self, channel: Channel, saved: dict[str, Any], replace: bool) -> Any:
         async with self._working():
-            report = await self._operate(channel, "load", saved=saved, replace=replace)
+            report = await self._operate(
+                channel, chunks_requests.load_variables, saved=saved, replace=replace
+            )
             if replace:
                 self._latest = saved["chunks"]
         return report
 
+    @chunks_requests.release.handler
     async def release(self, channel: Channel, pin: str) -> None:
         self._pins.pop(pin, None)
         self._untidy = True
         self._collect_if_idle()
 
+    @chunks_requests.room.handler
     async def room(self, channel: Channel) -> int | None:
         return available_memory()
 
+    @chunks_requests.give.handler
     async def give(self, channel: Channel, pin: str, chunks: list[str]) -> None:
-        """Say where these chunks are, and keep them there until the host finishes. Send them if it asks."""
         async with self._working():
-            places = await self._locate(chunks)
-            if len(places) < len(chunks):
+            locations = await self._locate(chunks)
+            if len(locations) < len(chunks):
                 raise AgentError("The sandbox no longer has the saved variables. Try again.", "snapshot")
-            await channel.send_json([place[:3] for place in places.values()])
+            await channel.send_json([location[:3] for location in locations.values()])
             if await channel.receive() is not None:
                 with PackReader.of(self._shelf.folder) as packs:
-                    await send_chunks(channel, list(places.items()), lambda _, place: packs.read(place))
+                    await send_chunks(
+                        channel, list(locations.items()), lambda _, location: packs.read(location)
+                    )
                 await self._share(self._pins.get(pin, chunks))
 
+    @chunks_requests.take.handler
     async def take(self, channel: Channel, pin: str, chunks: list[str]) -> None:
-        """Say which of these are missing. The host sends them, or puts their packs in the folder."""
         async with self._working():
-            places = await self._locate(chunks, borrow=True)
-            await channel.send_json([chunk for chunk in chunks if chunk not in places])
+            locations = await self._locate(chunks, borrow=True)
+            await channel.send_json([chunk for chunk in chunks if chunk not in locations])
             with PackWriter(self._shelf.folder) as packs:
                 async for message in channel:
                     await off_loop(_unpack, message, packs)
@@ -87,17 +97,19 @@ class Service:
             self._pins[pin] = chunks
             await self._share(chunks)
 
-    async def _operate(self, channel: Channel, name: str, **params: Any) -> Any:
-        return await self._agent.service("kernel").operate(channel, f"chunks.operations:{name}", params)
+    async def _operate(
+        self, channel: Channel, operation: Operation[P, Answer], /, *_: P.args, **params: P.kwargs
+    ) -> Answer:
+        return await self._agent.service("kernel").operate(channel, operation.name, params)
 
     async def _locate(self, chunks: list[str], *, borrow: bool = False) -> Table:
         def locate() -> Table:
             shelf = self._shelf
             shelf.refresh()
             if borrow and self._cache:
-                self._cache.lend([chunk for chunk in chunks if chunk not in shelf.places], shelf)
+                self._cache.lend([chunk for chunk in chunks if chunk not in shelf.locations], shelf)
                 shelf.refresh()
-            return {chunk: shelf.places[chunk] for chunk in chunks if chunk in shelf.places}
+            return {chunk: shelf.locations[chunk] for chunk in chunks if chunk in shelf.locations}
 
         async with self._bookkeeping:
             return await off_loop(locate)

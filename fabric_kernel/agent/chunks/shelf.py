@@ -6,9 +6,10 @@ import contextlib
 import os
 import time
 
-from fabric_kernel.agent.chunks.hashing import NO_FINGERPRINT
-from fabric_kernel.agent.chunks.packs import (
+from fabric_kernel.common.chunks.addresses import NO_FINGERPRINT
+from fabric_kernel.common.chunks.packs import (
     DRAFT_SUFFIX,
+    FOLDER,
     MAX_SMALL_PACKS,
     SMALL_PACK,
     SUFFIX,
@@ -18,7 +19,6 @@ from fabric_kernel.agent.chunks.packs import (
     read_table,
 )
 
-FOLDER = "chunks"
 _ABANDONED_DRAFT = 60.0
 
 
@@ -27,7 +27,7 @@ class Shelf:
 
     def __init__(self, parent: str) -> None:
         self.folder = os.path.join(parent, FOLDER)
-        self.places: Table = {}
+        self.locations: Table = {}
         self.by_fingerprint: dict[bytes, str] = {}
         self.tables: dict[str, Table] = {}
 
@@ -37,9 +37,9 @@ class Shelf:
         packs = {name for name in os.listdir(self.folder) if name.endswith(SUFFIX)}
         kept = {pack: table for pack, table in self.tables.items() if pack in packs}
         if len(kept) < len(self.tables):
-            places = {chunk: place for table in kept.values() for chunk, place in table.items()}
-            self.by_fingerprint = {mark: c for mark, c in self.by_fingerprint.items() if c in places}
-            self.places = places
+            locations = {chunk: location for table in kept.values() for chunk, location in table.items()}
+            self.by_fingerprint = {mark: c for mark, c in self.by_fingerprint.items() if c in locations}
+            self.locations = locations
             self.tables = kept
         for pack in packs - kept.keys():
             self._learn(table := self._read_table(pack))
@@ -62,7 +62,7 @@ class Shelf:
                 if entry.name.endswith(DRAFT_SUFFIX) and time.time() - status.st_mtime > _ABANDONED_DRAFT:
                     self.remove(entry.name)
                 continue
-            live = sum(place.size for place in self._live(entry.name, pinned).values())
+            live = sum(location.size for location in self._live(entry.name, pinned).values())
             if live * 2 < status.st_size <= spare and status.st_size >= SMALL_PACK:
                 spare -= status.st_size
             elif not live:
@@ -77,21 +77,25 @@ class Shelf:
         table = read_table(self.folder, pack)
         if os.path.islink(self.path(pack)):
             # The host has lent it, and the sandbox that wrote it may have forged its fingerprints.
-            return {chunk: place._replace(fingerprint=NO_FINGERPRINT) for chunk, place in table.items()}
+            return {chunk: location._replace(fingerprint=NO_FINGERPRINT) for chunk, location in table.items()}
         return table
 
     def _learn(self, table: Table) -> None:
-        self.places.update(table)
-        self.by_fingerprint.update({place.fingerprint: chunk for chunk, place in table.items()})
+        self.locations.update(table)
+        self.by_fingerprint.update({location.fingerprint: chunk for chunk, location in table.items()})
         self.by_fingerprint.pop(NO_FINGERPRINT, None)
 
     def _live(self, pack: str, pinned: set[str]) -> Table:
-        return {c: place for c, place in self.tables[pack].items() if c in pinned and self.places[c] is place}
+        return {
+            c: location
+            for c, location in self.tables[pack].items()
+            if c in pinned and self.locations[c] is location
+        }
 
     def _repack(self, packs: list[str], pinned: set[str]) -> None:
         with PackReader.of(self.folder) as reader, PackWriter(self.folder) as writer:
             for pack in packs:
-                for chunk, place in self._live(pack, pinned).items():
-                    writer.add(chunk, place.fingerprint, reader.read(place))
+                for chunk, location in self._live(pack, pinned).items():
+                    writer.add(chunk, location.fingerprint, reader.read(location))
         for pack in packs:
             self.remove(pack)

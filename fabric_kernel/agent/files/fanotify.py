@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.events import CHANGES, IS_FOLDER, MODIFY, NAMING, OVERFLOW, UNREADABLE, queued
+from fabric_kernel.common.files.events import CHANGES, IS_FOLDER, MODIFY, NAMING, OVERFLOW, UNREADABLE, queued
 
 _CLOSE_ON_EXEC, _NO_WAITING, _REPORT_FOLDER_AND_NAME = 1, 2, 0xC00
 _ADD, _NO_FOLLOW, _ONLY_FOLDERS = 1, 4, 8

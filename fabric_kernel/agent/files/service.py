@@ -9,16 +9,17 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.files import selection
-from fabric_kernel.agent.files.receiving import DISK_FULL, Item, Outcome, Receiver
-from fabric_kernel.agent.files.rules import Rules
-from fabric_kernel.agent.files.sending import Sender, Source, reason_of
-from fabric_kernel.agent.files.stamps import Stamp, parse_stamp
-from fabric_kernel.agent.files.threads import in_thread
-from fabric_kernel.agent.files.tree import Draft, Tree
 from fabric_kernel.agent.files.watch import Watch
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.receiver import DISK_FULL, Item, Outcome, Receiver
+from fabric_kernel.common.files.rules import Rules
+from fabric_kernel.common.files.sender import Sender, Source, reason_of
+from fabric_kernel.common.files.stamps import Stamp, parse_stamp
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tree import Draft, Tree
+from fabric_kernel.common.requests import files as files_requests
+from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -61,6 +62,7 @@ class Service:
         self._root = agent.layout.workspace
         self._watches: dict[str, Watch] = {}
 
+    @files_requests.watch.handler
     async def watch(self, channel: Channel, name: str, rules: dict[str, Any]) -> None:
         watch = self._watches[name] = Watch(self._root, Rules(self._root, **rules), channel)
         try:
@@ -68,6 +70,7 @@ class Service:
         finally:
             del self._watches[name]
 
+    @files_requests.link.handler
     async def link(self, channel: Channel, links: list[tuple[str, str]]) -> None:
         for typed, destination in links:
             data, path = os.path.expanduser(typed), os.path.join(self._root, destination)
@@ -82,12 +85,13 @@ class Service:
                     os.rmdir(path)
                 os.symlink(data, path)
 
+    @files_requests.push.handler
     async def push(self, channel: Channel, watch: str) -> None:
         with Tree(self._root) as tree:
             await self._receive(channel, _HostEdits(tree), self._watches.get(watch))
 
+    @files_requests.pull.handler
     async def pull(self, channel: Channel, paths: dict[str, Any], steady_only: bool) -> None:
-        """`paths` gives the version of each that the host has, which is not sent again."""
 
         def differs(path: str) -> bool:
             with contextlib.suppress(OSError):
@@ -98,10 +102,10 @@ class Service:
             sources = (Source(tree, path, path) for path in paths if differs(path))
             await Sender(steady_only=steady_only).send(channel, sources)
 
+    @files_requests.upload.handler
     async def upload(
         self, channel: Channel, destination: str | None, cwd: str | None, single: bool, file: bool
     ) -> None:
-        """Says first where the files go: the folder, its path within the workspace, and any new name."""
         folder, name = selection.choose_place(destination, self._folder(cwd), single, file)
         with _explained(folder):
             os.makedirs(folder, exist_ok=True)
@@ -112,8 +116,8 @@ class Service:
             await channel.send_json({"folder": shown, "inside": self._inside(folder), "name": name})
             await self._receive(channel, kind(tree, lambda sent: name or sent), None)
 
+    @files_requests.download.handler
     async def download(self, channel: Channel, source: str, cwd: str | None) -> None:
-        """Says first what `source` matches."""
         paths, is_glob = await in_thread(selection.find, source, self._folder(cwd), _WHERE)
         named = {"": paths[0]} if selection.means_contents(source) else selection.name_each(paths)
         inside = {name: self._inside(path) for name, path in named.items()}
@@ -123,6 +127,7 @@ class Service:
         with _explained(source):
             await Sender().send(channel, itertools.chain.from_iterable(found))
 
+    @files_requests.read.handler
     async def read(self, channel: Channel, path: str) -> None:
         real = self._existing(path)
         if not os.path.isfile(real):
@@ -131,6 +136,7 @@ class Service:
             while data := await in_thread(file.read, 1 << 20):
                 await channel.send(data)
 
+    @files_requests.write.handler
     async def write(self, channel: Channel, path: str) -> None:
         real = os.path.realpath(self._path(path))
         if os.path.isdir(real) or selection.names_a_folder(path):
@@ -148,6 +154,7 @@ class Service:
                 finally:
                     draft.discard()
 
+    @files_requests.names.handler
     async def names(self, channel: Channel, path: str) -> list[str]:
         real = self._existing(path)
         with _explained(path):

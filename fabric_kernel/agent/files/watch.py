@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import time
 
-from fabric_kernel.agent.files.rules import NOTEBOOK, SECRET, Rules
-from fabric_kernel.agent.files.stamps import Stamp
-from fabric_kernel.agent.files.threads import in_thread
-from fabric_kernel.agent.files.tracker import Tracker
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.files.rules import NOTEBOOK, SECRET, Rules
+from fabric_kernel.common.files.stamps import Stamp
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tracker import Tracker
+from fabric_kernel.common.wire.channel import Channel
 
 _GATHER = 0.05
 _REST, _LONGEST_REST = 0.25, 60.0

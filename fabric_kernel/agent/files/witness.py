@@ -12,12 +12,10 @@ import json
 import os
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.layout import Layout
+from fabric_kernel.common.layout import FOLDERS_FILE, TESTIMONY_FILE, Layout
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.files.fanotify import Fanotify
-
-FOLDERS_FILE, TESTIMONY_FILE = "watched-folders", "testimony"
 
 
 class Witness:

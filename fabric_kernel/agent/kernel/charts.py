@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-MIME_TYPE = "application/vnd.fabric.chart+json"
+from fabric_kernel.common.wire.jupyter import CHART_TYPE
+
 _MAX_POINTS = 1_000_000
 _UNIT = re.compile(r"\s\((.*?)\)|\[(.*?)\]")
 
@@ -20,7 +21,7 @@ def describe_figures(shell: Any) -> None:
 
 def _bundle(figure: Any) -> Json | None:
     chart = describe(figure)
-    return {MIME_TYPE: chart} if chart else None
+    return {CHART_TYPE: chart} if chart else None
 
 
 def describe(figure: Any) -> Json | None:

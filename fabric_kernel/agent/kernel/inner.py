@@ -18,13 +18,13 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.error import UsageError
 from traitlets.config import Config
 
-from fabric_kernel.agent import state
 from fabric_kernel.agent.files.witness import Witness
-from fabric_kernel.agent.kernel import debugging
+from fabric_kernel.agent.kernel import debugger
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
-from fabric_kernel.agent.kernel.pacing import pace
-from fabric_kernel.agent.layout import Layout
+from fabric_kernel.agent.kernel.throttle import pace
+from fabric_kernel.common import state
+from fabric_kernel.common.layout import Layout
 
 
 class RelayedKernel(IPythonKernel):
@@ -48,7 +48,7 @@ class RelayedKernel(IPythonKernel):
 
     async def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
         try:
-            with debugging.untraced():
+            with debugger.untraced():
                 outcome = self.operations.run(**request["content"])
                 _ignore_interrupts()
         except KeyboardInterrupt:
@@ -92,7 +92,7 @@ class RelayedKernel(IPythonKernel):
 
     async def _execute(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         wishes = parent["metadata"].pop("fabric", {})
-        parent["content"]["code"] = debugging.without_import(parent["content"]["code"])
+        parent["content"]["code"] = debugger.without_import(parent["content"]["code"])
         if wishes.get("charts"):
             from fabric_kernel.agent.kernel.charts import describe_figures
 
@@ -104,7 +104,7 @@ class RelayedKernel(IPythonKernel):
                 stack.enter_context(self._hiding_last_value())
             if "cell" in wishes:
                 stack.enter_context(
-                    debugging.named_after(self.shell, parent["content"]["code"], wishes["cell"])
+                    debugger.named_after(self.shell, parent["content"]["code"], wishes["cell"])
                 )
             await super().execute_request(stream, ident, parent)
 

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import signal
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from fabric_kernel.agent.errors import describe_failure
-from fabric_kernel.agent.layout import Layout
+from fabric_kernel.common.errors import describe_failure
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.requests.declarations import find_handler
+from fabric_kernel.common.shell.context import Context
 
 REQUEST = "fabric_request"
 # Ignored by default and hardly used, so a late one harms nothing and cells keep the rest.
 CANCEL_SIGNAL = signal.SIGURG
-
-
-class Context(NamedTuple):
-    shell: Any
-    layout: Layout
-    progress: Callable[[str], None]
-    """Tells the host one short line. It arrives even if the process crashes right after."""
 
 
 class Cancelled(KeyboardInterrupt):
@@ -52,10 +45,9 @@ class Operations:
                 self._progress, f"{number} {' '.join(text[:500].splitlines())}\n".encode(errors="replace")
             )
 
-        module, _, name = function.partition(":")
         try:
             # Imported first: a cancel in the middle of an import would leave half a package behind.
-            operation = getattr(importlib.import_module(f"fabric_kernel.agent.{module}"), name)
+            operation = find_handler(function)
             try:
                 self._running = number
                 self._stop_if_cancelled()

@@ -7,9 +7,9 @@ import json
 from typing import Any
 
 from fabric_kernel.agent.kernel.spool import Spool
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.agent.wire.jupyter import FLOODING
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.jupyter import FLOODING
 
 _DISPENSABLE = [f'"{kind}"'.encode() for kind in FLOODING]
 

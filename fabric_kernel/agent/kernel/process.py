@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.kernel.spawning import Interpreter
-from fabric_kernel.agent.processes import kill_tree, send_signal
-from fabric_kernel.agent.wire.jupyter import DELIMITER
+from fabric_kernel.agent.kernel.interpreter import Interpreter
+from fabric_kernel.common.processes import kill_tree, send_signal
+from fabric_kernel.common.wire.jupyter import DELIMITER
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent

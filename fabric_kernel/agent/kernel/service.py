@@ -11,14 +11,15 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.errors import AgentError
 from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path, interrupted_path
 from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.agent.kernel.process import KernelProcess
-from fabric_kernel.agent.processes import descendants, send_signal
-from fabric_kernel.agent.wire import frames
-from fabric_kernel.agent.wire.channel import Channel
-from fabric_kernel.agent.wire.jupyter import PROTOCOL
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.processes import descendants, send_signal
+from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.jupyter import PROTOCOL
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -44,8 +45,8 @@ class Service:
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def start(self, channel: Channel, fresh: bool = False) -> dict[str, Any]:
-        """Start the kernel unless it runs, and describe it. With `fresh`, end the one that runs first."""
+    @kernel_requests.start.handler
+    async def start(self, channel: Channel, fresh: bool = False) -> kernel_requests.Started:
         async with self._starting:
             if fresh and (old := self._process):
                 self._process = None
@@ -55,21 +56,21 @@ class Service:
                 await self._launch()
         return {"count": self._count, "cell": next(iter(self._cells), None)}
 
+    @kernel_requests.attach.handler
     async def attach(self, channel: Channel) -> None:
-        """Exchange Jupyter messages until the host finishes, or another host attaches."""
         channel.listen(self._to_kernel)
         await self._output.serve(channel)
 
+    @kernel_requests.detach.handler
     async def detach(self, channel: Channel) -> None:
-        """Let go of the attached host, from outside it. Output is kept for the next."""
         self._output.release()
 
+    @kernel_requests.mark.handler
     async def mark(self, channel: Channel) -> None:
-        """Put a mark behind the output so far, by which the host knows that it has caught up."""
         self._output.event(mark=True)
 
+    @kernel_requests.interrupt.handler
     async def interrupt(self, channel: Channel, cells: list[str] | None = None) -> None:
-        """Stop these cells, even those that have not begun. Without any, stop whatever runs."""
         if self._process:
             self._mark_interrupted(cells or [])
             if not cells or (self._cells and self._cells[0] in cells):
@@ -84,14 +85,16 @@ class Service:
                 file.write("\n".join(cells))
             os.replace(file.name, path)
 
-    async def activity(self, channel: Channel) -> dict[str, Any]:
-        """Whether a cell runs, and how many processes cells have left in the background."""
+    @kernel_requests.activity.handler
+    async def activity(self, channel: Channel) -> kernel_requests.Activity:
         children = len(descendants(self._process.pid)) if self._process else 0
         return {"running": bool(self._process), "busy": not self._idle.is_set(), "children": children}
 
+    @kernel_requests.until_idle.handler
     async def until_idle(self, channel: Channel) -> None:
         await self._idle.wait()
 
+    @kernel_requests.operate.handler
     async def operate(self, channel: Channel, function: str, params: dict[str, Any]) -> Any:
         process, number = self._process, next(self._numbers)
         if process is None:

@@ -11,7 +11,7 @@ import shlex
 import zlib
 from typing import Any
 
-WORKSPACE_VARIABLE = "FABRIC_WORKSPACE"
+from fabric_kernel.common.layout import WORKSPACE_VARIABLE
 
 _FORMAT = 1
 

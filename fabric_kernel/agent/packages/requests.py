@@ -7,8 +7,8 @@ import contextlib
 import json
 import os
 
-from fabric_kernel.agent.layout import Layout
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.wire.channel import Channel
 
 _PATIENCE = 60
 """Seconds that an import waits for a host whose connection has dropped."""

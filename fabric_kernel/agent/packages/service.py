@@ -13,16 +13,17 @@ import shutil
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.errors import AgentError
-from fabric_kernel.agent.packages import interpreter
 from fabric_kernel.agent.packages.layer import Layer
-from fabric_kernel.agent.wire.channel import Channel
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.packages import interpreter
+from fabric_kernel.common.requests import packages as packages_requests
+from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
-    from fabric_kernel.agent.packages.installer import Installer
-    from fabric_kernel.agent.packages.inventory import Inventory
     from fabric_kernel.agent.packages.requests import Requests
     from fabric_kernel.agent.server import Agent
+    from fabric_kernel.common.packages.installer import Installer
+    from fabric_kernel.common.packages.inventory import Inventory
 
 _PIECE = 1 << 20
 
@@ -35,8 +36,10 @@ class Service:
         self._layer: Layer
         self._meant: dict[str, list[str]] = {}
 
-    async def inspect(self, channel: Channel, python: str | None, uv: str | None) -> dict[str, Any]:
-        """Describes the interpreter for `cells`, and the `agent`'s too if that needs a base of its own."""
+    @packages_requests.inspect.handler
+    async def inspect(
+        self, channel: Channel, python: str | None, uv: str | None
+    ) -> packages_requests.Inspection:
         if not self._interpreters:
             places = [*os.get_exec_path(self._agent.env), os.path.dirname(sys.executable)]
             places += map(os.path.expanduser, ("~/.local/bin", "~/.cargo/bin"))
@@ -49,11 +52,8 @@ class Service:
         bases = interpreter.list_folder(self._agent.layout.base)
         return {"interpreters": self._interpreters, "bases": bases, "uv": bool(self._uv)}
 
+    @packages_requests.activate.handler
     async def activate(self, channel: Channel, bases: dict[str, str], defaults: dict[str, str]) -> None:
-        """Make the writable layer over the base named for `cells`, and have cells and commands use it.
-
-        `defaults` are variables for them, unless the user has set others.
-        """
         agent, cells = self._agent, self._interpreters["cells"]
         folders = {role: os.path.join(agent.layout.base, name) for role, name in bases.items()}
         layer = Layer(agent.layout.layer, cells, folders.get("cells"))
@@ -69,32 +69,35 @@ class Service:
         elif cells["version"].startswith("{}.{}.".format(*sys.version_info)):
             sys.path += [folder for folder in layer.sites[1:] if folder not in sys.path]
 
+    @packages_requests.in_use.handler
     async def in_use(self, channel: Channel, modules: list[str]) -> list[dict[str, Any]]:
         return self._with_meant(await asyncio.to_thread(self._inventory.in_use, modules))
 
+    @packages_requests.catalog.handler
     async def catalog(self, channel: Channel) -> list[dict[str, Any]]:
         return self._with_meant(await asyncio.to_thread(self._inventory.catalog))
 
+    @packages_requests.present.handler
     async def present(self, channel: Channel, names: list[str]) -> list[dict[str, Any]]:
         return self._with_meant(await asyncio.to_thread(self._inventory.present, names))
 
+    @packages_requests.stand_in.handler
     async def stand_in(self, channel: Channel, versions: dict[str, list[str]]) -> None:
-        """Note, by name, a version that is here and the one that it stands in for."""
         self._meant |= versions
 
+    @packages_requests.pack.handler
     async def pack(self, channel: Channel, name: str, workspaces: list[str]) -> None:
-        """Send a copy of one distribution."""
-        from fabric_kernel.agent.packages.archive import copy_of
+        from fabric_kernel.common.packages.archive import copy_of
 
         roots = [self._agent.layout.workspace, *workspaces]
         data = await asyncio.to_thread(lambda: copy_of(self._inventory.visible()[name], roots))
         for start in range(0, len(data), _PIECE):
             await channel.send(data[start : start + _PIECE])
 
+    @packages_requests.install.handler
     async def install(self, channel: Channel, base_for: str | None = None) -> None:
-        """Converse as `Staging` says, about the writable layer or about a base for that interpreter."""
-        from fabric_kernel.agent.packages.placing import new_scratch
-        from fabric_kernel.agent.packages.staging import Staging
+        from fabric_kernel.agent.packages.installation import Staging
+        from fabric_kernel.common.packages.placement import new_scratch
 
         destination = self._agent.layout.base if base_for else self._layer.site
         scratch = new_scratch(destination if base_for else self._layer.prefix)
@@ -103,12 +106,13 @@ class Service:
         finally:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
+    @packages_requests.wishes.handler
     async def wishes(self, channel: Channel) -> None:
         await self._requests.serve(channel)
 
     @functools.cached_property
     def _inventory(self) -> Inventory:
-        from fabric_kernel.agent.packages.inventory import Inventory
+        from fabric_kernel.common.packages.inventory import Inventory
 
         return Inventory(self._layer.sites, self._layer.site)
 
@@ -119,7 +123,7 @@ class Service:
         return Requests(self._agent.layout)
 
     def _installer(self, base_for: str | None) -> Installer:
-        from fabric_kernel.agent.packages.installer import Installer
+        from fabric_kernel.common.packages.installer import Installer
 
         facts = self._interpreters[base_for or "cells"]
         pip = [os.path.join(facts["pip_wheel"], "pip")] if facts["pip_wheel"] else ["-m", "pip"]
@@ -136,7 +140,7 @@ class Service:
     async def _find(self, python: str, own: dict[str, Any]) -> dict[str, Any]:
         if python == sys.executable or interpreter.satisfies(own["version"], python):
             return own
-        from fabric_kernel.agent.packages.finding import find_python
+        from fabric_kernel.common.packages.pythons import find_python
 
         layout = self._agent.layout
         downloads = os.path.join(layout.layer if layout.local else layout.cache, "pythons")

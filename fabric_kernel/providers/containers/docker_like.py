@@ -17,7 +17,7 @@ from fabric_kernel.providers.cli_base import DOWNLOAD_SECONDS
 from fabric_kernel.providers.containers.base import HOME, INSTALLER_CAPABILITIES, ROOT, ContainerProvider
 from fabric_kernel.providers.containers.recipe import Recipe
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Request
-from fabric_kernel.reporting import format_bytes
+from fabric_kernel.reporter import format_bytes
 
 _MISSING = re.compile("no such (image|container|object)|image not known|no container with", re.IGNORECASE)
 _ROOT_IS_THE_USER = re.compile(r'name=rootless|"rootless": ?true|Docker Desktop')

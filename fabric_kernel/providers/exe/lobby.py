@@ -23,7 +23,7 @@ from fabric_kernel.providers.processes import run_to_end
 from fabric_kernel.providers.retry import with_retries
 from fabric_kernel.providers.ssh import Address, Remote, Route
 from fabric_kernel.providers.ssh.shell import CONNECTION_LOST, printable
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 HOST = "exe.dev"
 

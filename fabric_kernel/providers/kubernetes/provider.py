@@ -90,7 +90,7 @@ class KubernetesProvider(CliProvider):
             raise UsageError(f"--pod attaches to a pod as it is, so it can't take {flag}. Leave one out.")
 
     async def create(self, request: Request) -> Machine:
-        machine = Machine(request.id, await self._current_place(), persistent=self.target.pod is not None)
+        machine = Machine(request.id, await self._current_runtime(), persistent=self.target.pod is not None)
         machine.handle["pod"] = self.target.pod or request.id
         if not machine.persistent:
             machine.home = _HOME
@@ -109,7 +109,7 @@ class KubernetesProvider(CliProvider):
         machine.handle.update(container=pods.sandbox_container(pod), uid=pod["metadata"]["uid"])
         return machine
 
-    async def _current_place(self) -> dict[str, str]:
+    async def _current_runtime(self) -> dict[str, str]:
         """Recorded, so that `kubectl config use-context` can't send later calls to another cluster."""
         try:
             config = await self.call_json(*self._scope(), "config", "view", "--minify", "--output=json")
@@ -203,13 +203,13 @@ class KubernetesProvider(CliProvider):
             return
         if not machine.handle:
             await self.wait_for_creation(*_creation(machine))
-            machine = Machine(machine.id, await self._current_place())
+            machine = Machine(machine.id, await self._current_runtime())
         # By label, never by name: a pod that Fabric did not make for this sandbox can't match.
         selector = "--selector=" + ",".join(f"{tag}={value}" for tag, value in self.tags(machine.id).items())
         await self.call(*self._scope(machine), "delete", "pods", selector, "--wait=false", "--now")
 
     async def list(self) -> Sequence[Listing]:
-        place = Machine("", await self._current_place())
+        place = Machine("", await self._current_runtime())
         selector = f"--selector={OWNER_TAG}={self.host.owner},{ID_TAG}"
         found = await self.call_json(*self._scope(place), "get", "pods", selector, "--output=json")
         return [_listing(pod, place) for pod in found["items"] if not pods.is_being_deleted(pod)]

@@ -20,7 +20,7 @@ from fabric_kernel.providers.ssh.login import Login
 from fabric_kernel.providers.ssh.proxies import ProxyCommand, Tunnel
 from fabric_kernel.providers.ssh.route import KEEPALIVE_SECONDS, Route
 from fabric_kernel.providers.ssh.shell import printable
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 _MOST_JUMPS = 8
 _FAST_CIPHERS_FIRST = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"

@@ -19,7 +19,7 @@ from fabric_kernel.providers.ssh.hostkeys import HostKeys
 from fabric_kernel.providers.ssh.keys import DeferredKey, certificates_for, public_half, unlock
 from fabric_kernel.providers.ssh.route import Route
 from fabric_kernel.providers.ssh.shell import printable
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 _USUAL_KEYS = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk")]
 _LOGIN_SECONDS = 60

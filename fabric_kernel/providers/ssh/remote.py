@@ -15,7 +15,7 @@ from fabric_kernel.providers.contract import Process
 from fabric_kernel.providers.ssh.route import Route
 from fabric_kernel.providers.ssh.shell import start_in_shell
 from fabric_kernel.providers.ssh.system import SystemSsh
-from fabric_kernel.reporting import Reporter
+from fabric_kernel.reporter import Reporter
 
 if TYPE_CHECKING:
     from fabric_kernel.providers.ssh.connection import Connection

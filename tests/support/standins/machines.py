@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fabric_kernel.agent.layout import socket_folder
+from fabric_kernel.common.layout import socket_folder
 
 MARK = "STANDIN_MACHINE"
 

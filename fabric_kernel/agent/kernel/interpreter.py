@@ -1,0 +1,75 @@
+"""Starts the kernel's interpreter, which imports ipykernel and then waits to be told the rest.
+
+It imports no asyncio, so that the agent can do this first and import its own modules meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+from typing import Any
+
+from fabric_kernel.common.layout import Layout
+
+_LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
+# Nothing that is read while Python and ipykernel start.
+_READ_LATER = ("PIP_", "UV_")
+
+
+class Interpreter:
+    def __init__(self, python: str, env: dict[str, str], folder: str) -> None:
+        self._python, self._env = python, env
+        self.progress, self._progress_end = os.pipe()
+        """Where operations write their progress."""
+        try:
+            self.child = subprocess.Popen(
+                [python, _LAUNCH],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[self._progress_end],
+                cwd=folder,
+                env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **env},
+                start_new_session=True,
+            )
+        finally:
+            os.close(self._progress_end)
+        # When memory runs out the kernel should go, not the agent that can report it.
+        with contextlib.suppress(OSError), open(f"/proc/{self.child.pid}/oom_score_adj", "w") as score:
+            score.write("500")
+
+    def suits(self, python: str, env: dict[str, str]) -> bool:
+        differing = {name for name, _ in env.items() ^ self._env.items()}
+        return python == self._python and all(name.startswith(_READ_LATER) for name in differing)
+
+    def begin(self, env: dict[str, str], **setup: Any) -> None:
+        """Let it become a kernel. If it has died, its output says why."""
+        later = {name: value for name, value in env.items() if name.startswith(_READ_LATER)}
+        assert self.child.stdin
+        with contextlib.suppress(BrokenPipeError), self.child.stdin as pipe:
+            pipe.write(json.dumps({**setup, "env": later, "progress": self._progress_end}).encode())
+
+    def discard(self) -> None:
+        with self.child:
+            self.child.kill()
+        os.close(self.progress)
+
+
+def start_ahead(layout: Layout) -> Interpreter | None:
+    """The interpreter that the host will ask for, where this one needs no base layer to run a kernel."""
+    from fabric_kernel.agent.packages.layer import Layer
+    from fabric_kernel.common.packages.interpreter import describe
+
+    if "PYTHONPATH" in os.environ:
+        return None  # It may be relative to the notebook's folder, which is not known yet.
+    facts = describe()
+    if not {"ipykernel", "xxhash"} <= set(facts["has"]) or not ("pip" in facts["has"] or facts["pip_wheel"]):
+        return None
+    layer, env = Layer(layout.layer, facts, None), dict(os.environ)
+    try:
+        layer.make(None)
+        return Interpreter(layer.python, env | layer.environment(env, layout.workspace), layout.workspace)
+    except OSError:
+        return None  # The usual way meets it again, and can tell the user.

@@ -1,6 +1,0 @@
-"""What both ends of the relay know of Jupyter's protocol."""
-
-PROTOCOL = "5.3"
-DELIMITER = b"<IDS|MSG>"
-FLOODING = frozenset({"stream", "display_data", "update_display_data", "clear_output", "comm_msg"})
-"""The messages that one cell can send without end. Only these are ever left out."""

@@ -1,0 +1,134 @@
+"""`Sandbox`: the methods of `AsyncSandbox`, which documents them, for code that does not await."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from fabric_kernel.api.arguments import check_made_by_create
+from fabric_kernel.api.asynchronous import AsyncSandbox
+from fabric_kernel.api.loop import Call, wait
+from fabric_kernel.api.results import ExecResult, Execution, SandboxInfo, Snapshot
+from fabric_kernel.api.runs import OnResult, OnText
+from fabric_kernel.api.sandboxes import PathLike
+from fabric_kernel.migration.capture import FileChoice, Moved
+
+
+class Sandbox:
+    """Get one from `create` or `resume`. It works from any thread, and inside a running event loop."""
+
+    def __init__(self, core: AsyncSandbox) -> None:
+        check_made_by_create(core, AsyncSandbox, "Sandbox")
+        self._core = core
+        self.id, self.provider, self.moved = core.id, core.provider, core.moved
+
+    @classmethod
+    def create(
+        cls,
+        target: str | None = None,
+        *,
+        workspace: PathLike | None = None,
+        keep: bool = False,
+        **options: Any,
+    ) -> Sandbox:
+        return cls(wait(AsyncSandbox.create(target, workspace=workspace, keep=keep, **options)))
+
+    @classmethod
+    def resume(cls, id: str, *, force: bool = False) -> Sandbox:
+        return cls(wait(AsyncSandbox.resume(id, force=force)))
+
+    @staticmethod
+    def list() -> builtins.list[SandboxInfo]:
+        return wait(AsyncSandbox.list())
+
+    @property
+    def status(self) -> str:
+        return self._core.status
+
+    def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: PathLike | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+    ) -> ExecResult:
+        call = Call()
+        out, err = call.relay(on_stdout), call.relay(on_stderr)
+        work = self._core.exec(
+            command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_stdout=out, on_stderr=err
+        )
+        return call.wait(work)
+
+    def run_code(
+        self,
+        code: str,
+        language: str = "python",
+        *,
+        timeout: float | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        on_result: OnResult | None = None,
+    ) -> Execution:
+        call = Call()
+        out, err, shown = call.relay(on_stdout), call.relay(on_stderr), call.relay(on_result)
+        return call.wait(
+            self._core.run_code(
+                code, language, timeout=timeout, on_stdout=out, on_stderr=err, on_result=shown
+            )
+        )
+
+    def write_file(self, path: PathLike, data: bytes | str) -> None:
+        wait(self._core.write_file(path, data))
+
+    def read_file(self, path: PathLike) -> bytes:
+        return wait(self._core.read_file(path))
+
+    def list_files(self, path: PathLike = ".") -> builtins.list[str]:
+        return wait(self._core.list_files(path))
+
+    def upload(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
+        return wait(self._core.upload(source, destination))
+
+    def download(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
+        return wait(self._core.download(source, destination))
+
+    def snapshot(self, name: str | None = None) -> Snapshot:
+        return wait(self._core.snapshot(name))
+
+    def restore(
+        self, snapshot: Snapshot | str, *, files: FileChoice | None = None, trust: bool = False
+    ) -> Moved:
+        return wait(self._core.restore(snapshot, files=files, trust=trust))
+
+    def handoff(self, target: str, *, strict: bool = False, trust: bool = False, **options: Any) -> Sandbox:
+        return Sandbox(wait(self._core.handoff(target, strict=strict, trust=trust, **options)))
+
+    def delegate(self, target: str, *, strict: bool = False, trust: bool = False, **options: Any) -> Sandbox:
+        return Sandbox(wait(self._core.delegate(target, strict=strict, trust=trust, **options)))
+
+    def detach(self, duration: float | str | timedelta | None = None) -> None:
+        wait(self._core.detach(duration))
+
+    def stop(self) -> None:
+        wait(self._core.stop())
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        wait(self._core.__aexit__(*details))
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+
+for _name in vars(Sandbox).keys() & vars(AsyncSandbox).keys():
+    if not _name.startswith("_"):
+        _method = vars(Sandbox)[_name]
+        getattr(_method, "__func__", _method).__doc__ = getattr(AsyncSandbox, _name).__doc__

@@ -1,0 +1,157 @@
+"""Runs a command or a piece of Python in a sandbox, and collects what it gives."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+
+from fabric_kernel.api.results import Execution, ExecutionError, Result
+from fabric_kernel.config.options import make_target, options_from_python
+from fabric_kernel.errors import SandboxTimeoutError
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.messages import Message, encode
+from fabric_kernel.sandbox.shell import KeptOutput, after_kill, as_text, run_command
+from fabric_kernel.sandbox.startup import environment_for
+
+OnText = Callable[[str], object]
+OnResult = Callable[[Result], object]
+
+_INTERRUPT_SECONDS = 5.0
+_PIECE = 1 << 20
+
+
+class Collector:
+    def __init__(self, on_stdout: OnText | None, on_stderr: OnText | None, on_result: OnResult | None = None):
+        self._callbacks, self._on_result = {"stdout": on_stdout, "stderr": on_stderr}, on_result
+        self._output = KeptOutput()
+        self._displays: dict[str, Result] = {}
+        self._execution = Execution()
+
+    def text(self, stream: str, text: str) -> None:
+        self._output.add(stream, text)
+        if callback := self._callbacks[stream]:
+            callback(text)
+
+    def message(self, message: Message) -> None:
+        match message.kind, message.read():
+            case "stream", {"name": "stdout" | "stderr" as stream, "text": str() as text}:
+                self.text(stream, text)
+            case "error", content:
+                self._execution.error = ExecutionError.from_content(content)
+            case "update_display_data", {"data": dict() as data, "transient": {"display_id": str() as name}}:
+                if name in self._displays:
+                    self._displays[name].data = data
+            case "display_data" | "execute_result", {"data": dict() as data} as content:
+                self._add(Result(data, message.kind == "execute_result"), content, len(message.content))
+
+    def finish(self, exit_code: int) -> Execution:
+        execution = self._execution
+        execution.exit_code, execution.truncated = exit_code, self._output.truncated
+        execution.stdout, execution.stderr = self._output.texts().values()
+        return execution
+
+    def _add(self, result: Result, content: dict[str, Any], size: int) -> None:
+        if self._output.make_room(size):
+            self._execution.results.append(result)
+            match content:
+                case {"transient": {"display_id": str() as name}}:
+                    self._displays[name] = result
+        if self._on_result:
+            self._on_result(result)
+
+
+async def run_program(
+    sandbox: LiveSandbox,
+    argv: Sequence[str],
+    collector: Collector,
+    timeout: float | None,
+    cwd: str | None = None,
+    env: Mapping[str, str | None] | None = None,
+    stdin: bytes | str | None = None,
+) -> Execution:
+    wanted = make_target("local", options_from_python(env=env), sandbox.session.folder)
+    variables, _ = environment_for(sandbox.session, wanted)
+    await sandbox.files.before_cell()
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            on_output, feed = as_text(collector.text), _pieces(stdin or b"")
+            return collector.finish(
+                await run_command(sandbox.link, argv, on_output, cwd=cwd, env=variables, stdin=feed)
+            )
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        await after_kill(sandbox.link)
+        raise SandboxTimeoutError(
+            f"The command timed out after {timeout:g} s, and was killed with all that it started. "
+            "Give it a longer timeout, or end it with `&` to leave it running."
+        ) from None
+    finally:
+        sandbox.files.after_cell()
+
+
+async def _pieces(content: bytes | str) -> AsyncIterator[bytes]:
+    data = content.encode() if isinstance(content, str) else bytes(content)
+    for start in range(0, len(data), _PIECE):
+        yield data[start : start + _PIECE]
+
+
+async def run_python(
+    sandbox: LiveSandbox, code: str, collector: Collector, timeout: float | None
+) -> Execution:
+    """The caller sees to it that no other code of its own is running."""
+    callback_failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    def on_output(message: Message) -> None:
+        if not callback_failed.done():
+            try:
+                collector.message(message)
+            except Exception as error:
+                callback_failed.set_result(error)
+
+    await sandbox.files.before_cell()
+    options = {"silent": False, "store_history": True, "allow_stdin": False, "stop_on_error": False}
+    request = Message.new("shell", "execute_request", {"code": code, "user_expressions": {}, **options})
+    reply = sandbox.kernel.request(request._replace(metadata=encode({"fabric": {"charts": True}})), on_output)
+    try:
+        endings: list[asyncio.Future[Any]] = [reply, callback_failed]
+        await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        finished = reply.done()
+        kept_variables = finished or await _halt(sandbox, reply)
+        sandbox.files.after_cell()
+    if callback_failed.done():
+        raise callback_failed.result()
+    if not finished:
+        outcome = "was interrupted" if kept_variables else "ignored an interrupt, so its variables are lost"
+        raise SandboxTimeoutError(f"The code timed out after {timeout:g} s and {outcome}. Give it longer.")
+    content = reply.result().read()
+    execution = collector.finish(int(content.get("status") != "ok"))
+    if execution.exit_code and not execution.error:
+        execution.error = ExecutionError.from_content(content)
+    if _is_exiting(content):  # The kernel would end a moment later, in the middle of another call.
+        await sandbox.start_kernel(fresh=True)
+        sandbox.session.reporter.notice(
+            "The code called exit(), so the next call has the files but no variables."
+        )
+    return execution
+
+
+def _is_exiting(reply: dict[str, Any]) -> bool:
+    payloads = reply.get("payload")
+    return isinstance(payloads, list) and {"source": "ask_exit", "keepkernel": False} in payloads
+
+
+async def _halt(sandbox: LiveSandbox, reply: asyncio.Future[Message]) -> bool:
+    """Interrupt the code, and replace a kernel that ignores that. Returns whether the variables are left."""
+    reply.add_done_callback(lambda done: done.exception())
+    for _ in range(int(_INTERRUPT_SECONDS)):  # One that comes before the code has begun is lost.
+        sandbox.kernel.interrupt()
+        if (await asyncio.wait([reply], timeout=1))[0]:
+            return reply.exception() is None
+    if sandbox.link.trouble:
+        return True  # The interrupt takes effect when the link is back.
+    sandbox.kernel.fail(SandboxTimeoutError("The code ignored an interrupt."))
+    await sandbox.start_kernel(fresh=True)
+    return False

@@ -1,0 +1,111 @@
+"""Joins a command in a sandbox to this process's pipes, or to its terminal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from fabric_kernel.cli.console import keeping_terminal_modes, pass_on, read_stdin
+from fabric_kernel.cli.machines import CommandRunner
+from fabric_kernel.errors import SandboxTimeoutError
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.shell import KeptOutput, Size, after_kill, as_text, run_command
+from fabric_kernel.sandbox.tasks import cancel
+
+
+async def through_pipes(
+    runner: CommandRunner,
+    argv: Sequence[str],
+    *,
+    cwd: str | None,
+    env: Mapping[str, str],
+    timeout: float | None,
+    collect: bool,
+    with_stdin: bool,
+) -> dict[str, Any]:
+    """Returns the exit code and, with `collect`, the output in place of passing it on."""
+    output = KeptOutput()
+    on_output = as_text(output.add) if collect else pass_on
+    run = functools.partial(run_command, runner.link) if isinstance(runner, LiveSandbox) else runner.run
+    try:
+        async with _in_step(runner), asyncio.timeout(timeout) as limit:
+            code = await run(argv, on_output, cwd=cwd, env=env, stdin=read_stdin() if with_stdin else None)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise SandboxTimeoutError(
+            f"The command timed out after {timeout:g} s, and was killed. Give it a longer --timeout."
+        ) from None
+    return {"exit_code": code, **output.texts(), "truncated": output.truncated}
+
+
+async def in_terminal(runner: CommandRunner, argv: Sequence[str], env: Mapping[str, str]) -> int:
+    import termios
+    import tty
+
+    env = {"TERM": os.environ.get("TERM", "xterm"), **env}
+    with keeping_terminal_modes():
+        if not isinstance(runner, LiveSandbox):
+            return await _run_here(await runner.terminal_command(argv, env))
+        async with _in_step(runner), _keys_and_sizes() as typed:
+            tty.setraw(0, termios.TCSANOW)  # What was typed ahead is kept.
+            return await run_command(runner.link, argv, pass_on, env=env, stdin=typed, terminal=_size())
+
+
+@contextlib.asynccontextmanager
+async def _in_step(runner: CommandRunner) -> AsyncIterator[None]:
+    """The command sees the host's edits. If it is cut short, it is dead before this process ends."""
+    if not isinstance(runner, LiveSandbox):
+        yield
+        return
+    await runner.files.before_cell()
+    try:
+        yield
+    except BaseException:
+        await after_kill(runner.link)
+        raise
+    finally:
+        runner.files.after_cell()
+
+
+async def _run_here(command: Sequence[str]) -> int:
+    """The engine's own program sets the terminal's modes and follows its size."""
+    child = await asyncio.create_subprocess_exec(*command)
+    try:
+        code = await child.wait()
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _size() -> Size:
+    columns, rows = os.get_terminal_size(0)
+    return Size(rows or 24, columns or 80)
+
+
+@contextlib.asynccontextmanager
+async def _keys_and_sizes() -> AsyncIterator[AsyncIterator[bytes | Size]]:
+    events: asyncio.Queue[bytes | Size] = asyncio.Queue()
+
+    async def read_keys() -> None:
+        async for keys in read_stdin():
+            events.put_nowait(keys)
+
+    async def each_event() -> AsyncIterator[bytes | Size]:
+        while True:
+            yield await events.get()
+
+    loop, reading = asyncio.get_running_loop(), asyncio.create_task(read_keys())
+    loop.add_signal_handler(signal.SIGWINCH, lambda: events.put_nowait(_size()))
+    try:
+        yield each_event()
+    finally:
+        loop.remove_signal_handler(signal.SIGWINCH)
+        await cancel(reading)

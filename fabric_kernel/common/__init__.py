@@ -1,0 +1,1 @@
+"""What the host and the agent both use. It travels to every sandbox, so it needs only Python 3.10."""

@@ -1,0 +1,1 @@
+"""Scanning, watching, sending and receiving the files below one folder."""

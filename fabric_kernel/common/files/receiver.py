@@ -1,0 +1,193 @@
+"""Writes a stream of files below one folder. Nothing in the stream is trusted."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import posixpath
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fabric_kernel.common.files.sender import OUTWARD, reason_of
+from fabric_kernel.common.files.stamps import Stamp, malformed, parse_stamp
+from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.wire import frames
+from fabric_kernel.common.wire.channel import Channel, decode_json
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Item(NamedTuple):
+    path: str
+    stamp: Stamp | None
+    """The sender's. None says that the path is gone."""
+    target: str | None
+    expected: Stamp | None
+
+
+class Outcome(NamedTuple):
+    path: str
+    stamp: Stamp | None = None
+    """The receiver's, now that the path is as it was sent."""
+    problem: str | None = None
+    conflict: str | None = None
+    """Both sides had changed it, and the sandbox's version now has this name."""
+
+
+class Receiver:
+    """Replaces what is there, as `cp` does. Subclasses choose otherwise in `refusal` and `place`."""
+
+    def __init__(self, tree: Tree, rename: Callable[[str], str] = lambda name: name) -> None:
+        """`rename` gives what takes the place of each path's first part."""
+        self.tree = tree
+        self._rename = rename
+        self.bytes = 0
+        self._outcomes: list[Outcome] = []
+        self._item: Item | None = None
+        self._draft: Draft | None = None
+        self._left = 0
+
+    async def receive(self, channel: Channel, report: Callable[[list[Outcome]], None]) -> None:
+        """What was done is reported even if the rest fails. A full disk raises `OSError`."""
+        try:
+            async for message in channel:
+                try:
+                    await in_thread(self._feed, message)
+                finally:
+                    outcomes, self._outcomes = self._outcomes, []
+                    report(outcomes)
+            if self._left:
+                raise malformed("half a file")
+        finally:
+            self._drop()
+
+    def refusal(self, item: Item) -> str | None:
+        """Why the item is not to be written, before any of it is."""
+        return None
+
+    def place(self, item: Item, draft: Draft | None) -> Outcome:
+        if item.stamp is None:
+            raise OSError(errno.ENOENT, "It was deleted meanwhile")
+        if draft:
+            return Outcome(item.path, draft.commit(item.path))
+        self.tree.make_folder(item.path, item.stamp.mode)
+        return Outcome(item.path, self.tree.stamp(item.path))
+
+    def hold_draft(self) -> None:
+        """Within `place`: the draft is now the caller's to commit or discard."""
+        self._draft = None
+
+    def overwrite(self, item: Item, draft: Draft | None, present: Stamp | None) -> Outcome:
+        """Like `place`, but also deletes, and replaces one kind of thing with another."""
+        if present and (item.stamp is None or item.stamp.is_folder != present.is_folder):
+            self.tree.remove(item.path)
+        if item.stamp is None:
+            return Outcome(item.path)
+        if draft and present and present.modified >= draft.stamp.modified:
+            # Tools such as autoreload and make only notice a time that has moved forward.
+            draft.stamp = draft.stamp._replace(modified=present.modified + 1000)
+        return Receiver.place(self, item, draft)
+
+    def is_same(self, item: Item, draft: Draft | None, present: Stamp | None) -> bool:
+        """Whether the path already holds what was sent."""
+        if item.stamp is None or present is None:
+            return item.stamp is present
+        if draft is None:
+            return present.is_folder
+        if item.target is not None:
+            return present.is_link and self.tree.read_link(item.path) == item.target
+        if not present.is_file or present.size != item.stamp.size:
+            return False
+        draft.seal()
+        with self.tree.open(item.path)[0] as old, self.tree.open(draft.path, settle=False)[0] as new:
+            while (piece := old.read(1 << 20)) == new.read(1 << 20):
+                if not piece:
+                    return True
+        return False
+
+    def conflict_name(self, path: str) -> str:
+        folder, name = posixpath.split(path)
+        stem, suffix = posixpath.splitext(name)
+        stem = os.fsencode(stem)[:200].decode(errors="ignore")
+        marks = (f".sandbox-conflict{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        names = (posixpath.join(folder, stem + mark + suffix) for mark in marks)
+        return next(name for name in names if self.tree.stamp(name) is None)
+
+    def _feed(self, message: bytes) -> None:
+        for header, data in _records(message):
+            if "path" in header or "problem" in header:
+                first, slash, rest = check_path(header.get("path")).partition("/")
+                header["path"] = self._rename(first) + slash + rest
+            if "problem" in header:
+                self._drop()
+                self._left = 0
+                problem = str(header["problem"])[:200]
+                self._outcomes.append(Outcome(header["path"], problem=problem))
+                continue
+            if ("path" in header) == bool(self._left):
+                raise malformed("a file in the wrong order")
+            if not self._left:
+                item = self._item = _parse(header)
+                self._left = item.stamp.size if item.stamp and item.stamp.is_file else 0
+            self._left -= len(data)
+            if self._left < 0:
+                raise malformed("more of a file than its size")
+            if self._item:
+                self._step(self._item, data, first="path" in header)
+
+    def _step(self, item: Item, data: bytes, first: bool) -> None:
+        try:
+            if first and (problem := self._begin(item)):
+                self._end(Outcome(item.path, problem=problem))
+                return
+            if self._draft and data:
+                self._draft.write(data)
+                self.bytes += len(data)
+            if not self._left:
+                self._end(self.place(item, self._draft))
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            self._end(Outcome(item.path, problem=reason_of(error)))
+
+    def _begin(self, item: Item) -> str | None:
+        if problem := self.refusal(item):
+            return problem
+        if item.target is not None and self.tree.inner_target(item.path, item.target) != item.target:
+            return OUTWARD
+        if item.stamp and not item.stamp.is_folder:
+            self._draft = self.tree.draft(item.path, item.stamp, item.target)
+        return None
+
+    def _end(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        self._drop()
+
+    def _drop(self) -> None:
+        if self._draft:
+            self._draft.discard()
+        self._item = self._draft = None
+
+
+def _records(message: bytes) -> list[tuple[dict[str, Any], bytes]]:
+    try:
+        first, *runs = frames.unpack(message)
+        headers = decode_json(first)
+        if type(headers) is list and all(type(header) is dict for header in headers):
+            return list(zip(headers, runs, strict=True))
+    except (frames.ProtocolError, ValueError):
+        pass
+    raise malformed("a list of files")
+
+
+def _parse(header: dict[str, Any]) -> Item:
+    stamp, target = parse_stamp(header.get("stamp")), header.get("target")
+    if stamp and stamp.is_link:
+        if type(target) is not str or not 0 < len(target) < 4096:
+            raise malformed("a link")
+        check_path(target.replace("/", "_") + "_")
+    elif target is not None or (stamp and not stamp.is_file and not stamp.is_folder):
+        raise malformed("a kind of file")
+    return Item(header["path"], stamp, target, parse_stamp(header.get("expected")))

@@ -1,0 +1,105 @@
+"""What a path looked like, without reading it."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from fabric_kernel.common.errors import AgentError
+
+Filter = Callable[[str, bool], bool]
+"""Takes a relative path, and whether it is a folder."""
+
+_SECOND = 10**9
+_CLOCK_TICK = 11 * 10**6
+
+
+class Stamp(NamedTuple):
+    """Stamps are only ever compared with those from the same machine, so clocks need not agree."""
+
+    mode: int
+    size: int = 0
+    modified: int = 0
+    changed: int = 0
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Not a pipe, a socket or a device."""
+        return stat.S_IFMT(self.mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+    def settle(self) -> None:
+        """Wait out the file system's clock tick, within which one more write would leave the same stamp."""
+        tick = _CLOCK_TICK if self.changed % _SECOND else 2 * _SECOND
+        age = time.time_ns() - self.changed
+        if -tick < age < tick:
+            time.sleep((tick - age) / _SECOND)
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    if stat.S_ISDIR(status.st_mode):
+        return Stamp(status.st_mode)
+    return Stamp(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def parse_stamp(value: Any) -> Stamp | None:
+    """A stamp from untrusted JSON. None stands for a path that does not exist."""
+    if value is None:
+        return None
+    if type(value) is list and len(value) == 4 and all(type(n) is int and abs(n) < 1 << 63 for n in value):
+        stamp = Stamp(*value)
+        if 0 <= stamp.mode < 1 << 16 and stamp.size >= 0:
+            return stamp
+    raise malformed("a file's details")
+
+
+def malformed(what: str) -> AgentError:
+    return AgentError(f"The sandbox sent {what} that Fabric can't accept. Start a new sandbox.", "transfer")
+
+
+def walk(
+    root: str, include: Filter, start: str = "", on_enter: Callable[[str], None] = lambda folder: None
+) -> Iterator[tuple[str, Stamp]]:
+    """Files, folders and links below `start`, the shallowest first. Links are not followed."""
+    folders = deque([start])
+    while folders:
+        folder = folders.popleft()
+        on_enter(folder)
+        prefix = folder + "/" if folder else ""
+        try:
+            entries = os.scandir(os.path.join(root, folder))
+        except OSError:
+            continue
+        with entries:
+            for entry in entries:
+                path = prefix + entry.name
+                try:
+                    if not include(path, entry.is_dir(follow_symlinks=False)):
+                        continue
+                    stamp = stamp_of(entry.stat(follow_symlinks=False))
+                except OSError:
+                    continue
+                if stamp.is_folder:
+                    folders.append(path)
+                if stamp.is_ordinary:
+                    yield path, stamp
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path

@@ -1,0 +1,123 @@
+"""Keeps up with a folder: through inotify where that works, else by scanning."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+
+from fabric_kernel.common.files.inotify import Inotify
+from fabric_kernel.common.files.stamps import Filter, Stamp, parents, walk
+from fabric_kernel.common.files.tree import Tree
+
+Changes = dict[str, tuple[Stamp | None, Stamp | None]]
+"""By path, the stamp before and the stamp now."""
+
+
+class Tracker:
+    """For one thread at a time."""
+
+    def __init__(self, root: str, include: Filter, *, limit: int | None = None, on_host: bool = True) -> None:
+        """A scan stops after `limit` entries, the shallowest first."""
+        self.known: dict[str, Stamp] = {}
+        self.complete = True
+        """Whether every scan has stayed within the limit."""
+        self._root, self._include, self._limit = root, include, limit
+        self._touched = {""}
+        self._inotify: Inotify | None = None
+        with contextlib.suppress(OSError):
+            self._inotify = Inotify(root, other_machines=on_host)
+
+    @property
+    def descriptor(self) -> int | None:
+        """Readable when something has changed. None where only a scan can tell."""
+        return self._inotify.descriptor if self._inotify else None
+
+    def quiet(self) -> bool:
+        """Whether it is certain that nothing has changed. One system call, if so."""
+        if self._inotify is None:
+            return False
+        for path, is_folder in self._inotify.read():
+            if path not in self._touched and (not path or self._include(path, is_folder)):
+                self._touched.add(path)
+        return not self._touched
+
+    def brief(self) -> bool:
+        """Whether `changes` has only a few files to look at, so that it needs no thread."""
+        if self.quiet():
+            return True
+        if self._inotify is None or len(self._touched) > 32:
+            return False
+        return not any(
+            os.path.isdir(os.path.join(self._root, path)) or self._was_folder(path) for path in self._touched
+        )
+
+    def touch(self, path: str = "") -> None:
+        """Have `changes` look at this path and all below it."""
+        self._touched.add(path)
+
+    def changes(self) -> Changes:
+        """What differs from `known`, which is brought up to date. Blocks. Raises if the root is gone."""
+        self.quiet()
+        with Tree(self._root) as tree:
+            touched, self._touched = self._touched, set()
+            if "" in touched or self._inotify is None:
+                found, looked_at = self._scan(""), list(self.known)
+            else:
+                found, looked_at = self._examine(tree, touched)
+            changes: Changes = {
+                path: (before, stamp)
+                for path, stamp in found.items()
+                if (before := self.known.get(path)) != stamp
+            }
+            self.known.update(found)
+            for path in looked_at:
+                if path not in found and (before := self.known.pop(path, None)) and _is_gone(tree, path):
+                    changes[path] = before, None
+        return changes
+
+    def close(self) -> None:
+        if self._inotify:
+            self._inotify.close()
+            self._inotify = None
+
+    def _examine(self, tree: Tree, touched: set[str]) -> tuple[dict[str, Stamp], list[str]]:
+        found: dict[str, Stamp] = {}
+        folders = set()
+        for path in sorted(touched):
+            if path in found:
+                continue
+            if self._was_folder(path):
+                folders.add(path)
+            try:
+                stamp = tree.stamp(path)
+            except OSError:
+                continue
+            if stamp and stamp.is_ordinary and self._include(path, stamp.is_folder):
+                found[path] = stamp
+                found.update(self._scan(path) if stamp.is_folder else {})
+        inside = [path for path in self.known if not folders.isdisjoint(parents(path))] if folders else []
+        return found, [*touched, *inside]
+
+    def _was_folder(self, path: str) -> bool:
+        return path in self.known and self.known[path].is_folder
+
+    def _scan(self, folder: str) -> dict[str, Stamp]:
+        found = dict(itertools.islice(walk(self._root, self._include, folder, self._watch), self._limit))
+        self.complete = self.complete and len(found) != self._limit
+        return found
+
+    def _watch(self, folder: str) -> None:
+        if self._inotify:
+            try:
+                self._inotify.watch(folder)
+            except OSError:
+                self.close()  # Out of watches. Other programs need those that it holds.
+
+
+def _is_gone(tree: Tree, path: str) -> bool:
+    """A path can also drop out of a scan by being ignored or unreadable, and that is no deletion."""
+    try:
+        return tree.stamp(path) is None
+    except OSError:
+        return False

@@ -1,0 +1,104 @@
+"""Distributions as one zip file, laid out like an environment. The same files always give the same bytes."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import posixpath
+import shutil
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.layout import WORKSPACE_VARIABLE
+from fabric_kernel.common.packages.distribution import NOTE, Distribution, File
+from fabric_kernel.common.packages.editable import stamp
+
+SITE = "lib/python/site-packages"
+MAX_COPY = 100_000_000
+"""The most bytes of a private package that a snapshot holds."""
+
+_FORMAT = 1
+
+
+def record(files: Iterable[File]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows((file.name, file.hash, "") for file in files)
+    return text.getvalue()
+
+
+def info_folder(files: Sequence[File]) -> str:
+    tops = (file.name.partition("/")[0] for file in files)
+    return next((top for top in tops if top.endswith(".dist-info")), "")
+
+
+def copy_of(distribution: Distribution, workspaces: Sequence[str]) -> bytes:
+    if sum(stamp(file.path)[0] for file in distribution.files()) > MAX_COPY:
+        raise AgentError(f"it is larger than {MAX_COPY // 1_000_000} MB")
+    pack([distribution], output := io.BytesIO(), workspaces)
+    return output.getvalue()
+
+
+def pack(
+    distributions: Iterable[Distribution],
+    output: IO[bytes],
+    workspaces: Sequence[str] = (),
+    compress: bool = True,
+) -> None:
+    """An editable install from one of `workspaces` keeps reading its code from the workspace."""
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    with zipfile.ZipFile(output, "w") as archive:
+
+        def add(name: str, content: IO[bytes], executable: bool = False) -> None:
+            member = zipfile.ZipInfo(posixpath.normpath(f"{SITE}/{name}"))
+            member.compress_type, member.external_attr = method, (0o755 if executable else 0o644) << 16
+            member._compresslevel = 1  # type: ignore[attr-defined]
+            with archive.open(member, "w", force_zip64=True) as target:
+                shutil.copyfileobj(content, target, 1 << 20)
+
+        for distribution in distributions:
+            present = [file for file in distribution.files() if os.path.isfile(file.path)]
+            info = info_folder(present)
+            made = _made_for_copy(distribution, info, workspaces) if distribution.maybe_private else {}
+            files = list({file.name: file for file in present if file.name not in made}.values())
+            for file in files:
+                with open(file.path, "rb") as content:
+                    add(file.name, content, bool(os.fstat(content.fileno()).st_mode & 0o100))
+            made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in made)])
+            for name, text in made.items():
+                add(name, io.BytesIO(text.encode()))
+
+
+def unpack(source: IO[bytes], prefix: str) -> None:
+    with zipfile.ZipFile(source) as archive:
+        for member in archive.infolist():
+            path = archive.extract(member, prefix)
+            if member.external_attr >> 16 & 0o100:
+                os.chmod(path, 0o755)
+
+
+def _made_for_copy(distribution: Distribution, info: str, workspaces: Sequence[str]) -> dict[str, str]:
+    note = {"format": _FORMAT, "digest": distribution.digest(), "private": distribution.private}
+    made = {f"{info}/{NOTE}": json.dumps(note)}
+    if distribution.editable and (folders := _workspace_folders(distribution, workspaces)):
+        made[f"{distribution.name}-in-workspace.pth"] = "".join(
+            f"import os, sys; root = os.environ.get({WORKSPACE_VARIABLE!a}); "
+            f"folder = root and os.path.normpath(os.path.join(root, {folder!a})); "
+            "not folder or folder in sys.path or sys.path.insert(0, folder)\n"
+            for folder in folders
+        )
+    return made
+
+
+def _workspace_folders(distribution: Distribution, workspaces: Sequence[str]) -> list[str]:
+    folders = set()
+    for module, source in distribution.sources().items():
+        tail = os.sep + module.replace(".", os.sep)
+        if (path := source.removesuffix(".py")).endswith(tail):
+            folder = path.removesuffix(tail)
+            inside = (root for root in workspaces if (folder + os.sep).startswith(root + os.sep))
+            folders |= {os.path.relpath(folder, root).replace(os.sep, "/") for root in inside}
+    return sorted(folders)

@@ -1,0 +1,145 @@
+"""Moves fetched distributions into a layer, as pip would have left them."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import errno
+import glob
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from fabric_kernel.common.packages.archive import info_folder, record
+from fabric_kernel.common.packages.distribution import OUTSIDE, Distribution, File
+from fabric_kernel.common.packages.inventory import distributions_in
+
+# The layer is first on PATH, and its own path may hold a space, which this line can't.
+_SHEBANG = "#!/usr/bin/env python\n"
+_SCRATCH = ".staging-"
+_ABANDONED_AFTER = 24 * 3600
+
+
+def new_scratch(folder: str) -> str:
+    """A folder to gather distributions in. Those that a killed process left there are removed."""
+    os.makedirs(folder, exist_ok=True)
+    for old in glob.glob(os.path.join(glob.escape(folder), f"{_SCRATCH}*")):
+        with contextlib.suppress(OSError):
+            if time.time() - os.lstat(old).st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(old)
+    return tempfile.mkdtemp(prefix=_SCRATCH, dir=folder)
+
+
+def place_in_layer(distributions: Iterable[Distribution], site: str, requested: Collection[str]) -> None:
+    """Replaces what the layer has of the same names. Sandboxes that share the layer take turns."""
+    with _turn(site):
+        present = list(distributions_in(site))
+        for distribution in distributions:
+            for old in present:
+                if old.name == distribution.name and old.site == site:
+                    _remove(old)
+            scripts = {f"{OUTSIDE}bin/{name}": _script(call) for name, call in distribution.scripts.items()}
+            _place(distribution.files(), site, scripts, distribution.name in requested, os.replace)
+
+
+def place_in_base(distributions: Iterable[Distribution], draft: str, *, copy: bool = False) -> None:
+    """A base holds only modules. With `copy`, the distributions stay whole where they are."""
+    os.makedirs(draft, exist_ok=True)
+    for distribution in distributions:
+        files = [file for file in distribution.files() if not file.name.startswith(OUTSIDE)]
+        _place(files, draft, {}, requested=False, transfer=shutil.copy if copy else os.replace)
+
+
+def publish_base(draft: str, base: str) -> None:
+    """A base appears whole or not at all. Of two that are built at once, the first is kept."""
+    try:
+        os.rename(draft, base)
+    except OSError:
+        if not os.path.isdir(base):
+            raise
+
+
+def _place(
+    files: list[File],
+    site: str,
+    made: dict[str, str],
+    requested: bool,
+    transfer: Callable[[str, str], object],
+) -> None:
+    info = info_folder(files)
+    made = made | {f"{info}/INSTALLER": "fabric\n"} | ({f"{info}/REQUESTED": ""} if requested else {})
+    made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in (*made, f"{info}/RECORD"))])
+    for name, text in made.items():
+        with open(path := _destination(site, name), "w", encoding="utf-8") as output:
+            output.write(text)
+        if name.startswith(OUTSIDE):
+            os.chmod(path, 0o755)
+    # Without its METADATA a distribution does not count as installed, so that goes last.
+    for file in sorted(files, key=lambda file: file.name == f"{info}/METADATA"):
+        # Two distributions may list one file, such as a namespace's `__init__.py`.
+        with contextlib.suppress(FileNotFoundError):
+            if file.name.startswith(f"{OUTSIDE}bin/"):
+                _repoint(file.path)
+            transfer(file.path, _destination(site, file.name))
+
+
+def _destination(site: str, name: str) -> str:
+    path = os.path.normpath(os.path.join(site, name))
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if os.path.islink(path):
+        os.unlink(path)
+    return path
+
+
+def _script(call: str) -> str:
+    module, _, function = call.partition(":")
+    return (
+        f"{_SHEBANG}import sys\nfrom {module} import {function.partition('.')[0]}\n"
+        f"if __name__ == '__main__':\n    sys.exit({function}())\n"
+    )
+
+
+def _repoint(script: str) -> None:
+    with open(script, "rb") as file:
+        if not re.match(rb"#!.*python", file.readline(1000)):
+            return
+        rest = file.read()
+    os.unlink(script)  # It may be a hard link into uv's cache.
+    with open(os.open(script, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
+        file.write(_SHEBANG.encode() + rest)
+
+
+def _remove(distribution: Distribution) -> None:
+    site = distribution.site
+    prefix = os.path.normpath(os.path.join(site, OUTSIDE))
+    rows = filter(None, csv.reader(distribution.read("RECORD").splitlines()))
+    paths = [os.path.normpath(os.path.join(site, row[0])) for row in rows]
+    shutil.rmtree(distribution.info, ignore_errors=True)
+    for path in paths:
+        folder, name = os.path.split(path)
+        cached = glob.escape(os.path.join(folder, "__pycache__", name.removesuffix(".py"))) + ".*.pyc"
+        for file in (path, *glob.glob(cached)) if path.startswith(prefix + os.sep) else ():
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+    # An empty folder would still import, as a namespace package.
+    folders = {os.path.dirname(path) for path in paths if os.path.dirname(path).startswith(site + os.sep)}
+    for folder in sorted(folders | {os.path.join(folder, "__pycache__") for folder in folders}, reverse=True):
+        with contextlib.suppress(OSError):
+            os.removedirs(folder)  # Stops at `site`, which holds the layer's own `.pth` file.
+
+
+@contextlib.contextmanager
+def _turn(site: str) -> Iterator[None]:
+    import fcntl
+
+    # The file that uv locks, so `%uv pip install` takes its turn too.
+    with open(os.path.normpath(os.path.join(site, OUTSIDE, ".lock")), "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # As on some clusters.
+                raise
+        yield

@@ -1,0 +1,99 @@
+"""DuckDB: a database in memory is copied, and one in a file is opened again."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from typing import Any
+
+from fabric_kernel.common.state.context import Loading, Saving
+from fabric_kernel.common.state.kinds.databases import warn_of_functions
+from fabric_kernel.common.state.recipes import Recipe, Unmovable, builder, call_method, reducer
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+@builder
+def duckdb_connection(path: str | None, is_readonly: bool) -> Any:
+    import duckdb
+
+    if path and not os.path.exists(path):
+        raise Unmovable(f"it is connected to {path}, which is not here")
+    return duckdb.connect(path or ":memory:", read_only=is_readonly)
+
+
+@builder
+def default_duckdb_connection() -> Any:
+    import duckdb
+
+    duckdb.set_default_connection(connection := duckdb.connect())
+    return connection
+
+
+@builder
+def fill_duckdb(loading: Loading, connection: Any, *names_and_data: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in zip(names_and_data[::2], names_and_data[1::2], strict=True):
+            with open(os.path.join(folder, os.path.basename(name)), "wb") as file:
+                file.write(loading.fetcher.read(data))
+        connection.execute(f"import database {_literal(folder)}")
+
+
+def _export_duckdb(saving: Saving, cursor: Any) -> tuple[Any, ...]:
+    files: list[Any] = []
+    with tempfile.TemporaryDirectory() as folder:
+        cursor.execute(f"export database {_literal(folder)} (format parquet)")
+        for name in sorted(os.listdir(folder)):
+            with open(os.path.join(folder, name), "rb") as file:
+                data = file.read()
+            # The import looks beside `load.sql`, so the random folder's name need not be in it.
+            files += (
+                name,
+                saving.store.put(data.replace(folder.encode(), b".") if name == "load.sql" else data),
+            )
+    return (fill_duckdb, *files)
+
+
+def _earlier_sharer(saving: Saving, connection: Any, cursor: Any) -> Any:
+    """Only connections to the same database see what is attached to it."""
+    earlier = saving.memo.setdefault("duckdb", [])
+    if earlier:
+        try:
+            cursor.execute("attach ':memory:' as fabric_probe")
+            for other in earlier:
+                with other.cursor() as asker:
+                    if (
+                        other is not connection
+                        and ("fabric_probe",) in asker.execute("show databases").fetchall()
+                    ):
+                        return other
+        finally:
+            cursor.execute("detach database if exists fabric_probe")
+    earlier.append(connection)
+    return None
+
+
+@reducer("_duckdb.DuckDBPyConnection", "duckdb.DuckDBPyConnection")
+def _duckdb(saving: Saving, connection: Any) -> Recipe:
+    duckdb = sys.modules["duckdb"]
+    saving.modules.add("duckdb")
+    try:
+        # A query on the connection itself would discard a result that the notebook has yet to fetch.
+        cursor = connection.cursor()
+    except duckdb.ConnectionException:
+        return Recipe(duckdb_connection, None, False, steps=[(call_method, "close")])
+    with cursor:
+        query = "select path, readonly from duckdb_databases() where not internal order by database_oid"
+        (path, is_readonly), *attached = cursor.execute(query).fetchall()
+        if not path and (sharer := _earlier_sharer(saving, connection, cursor)):
+            return Recipe(call_method, sharer, "cursor")
+        steps = [] if path else [_export_duckdb(saving, cursor)]
+    warn_of_functions(saving)
+    if attached or saving.facts.hints.keys() & {".register", " temp ", " temporary "}:
+        saving.notice("DuckDB's temporary tables, registered frames and attached databases stay behind.")
+    if "duckdb." in saving.facts.hints and not path and connection is duckdb.default_connection():
+        return Recipe(default_duckdb_connection, steps=steps)
+    return Recipe(duckdb_connection, path and os.path.abspath(path), is_readonly, steps=steps)

@@ -1,0 +1,45 @@
+"""Weak references, which come back pointing at the copy of their target."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from fabric_kernel.common.state.context import Saving
+from fabric_kernel.common.state.kinds.functions import is_from_notebook
+from fabric_kernel.common.state.recipes import (
+    Items,
+    Recipe,
+    builder,
+    call,
+    reducer,
+)
+
+
+@builder
+def dead_reference() -> Any:
+    return weakref.ref(set())
+
+
+@reducer("weakref.ReferenceType", "builtins.weakref", "weakref.WeakMethod")
+def _weak_reference(saving: Saving, reference: Any) -> Recipe:
+    target = reference()
+    if target is None:
+        return Recipe(dead_reference)
+    if type(reference) is weakref.WeakMethod:
+        return Recipe(call, weakref.WeakMethod, target)
+    # A library's callback keeps the books of a container, which is rebuilt in its own way.
+    callback = reference.__callback__
+    return Recipe(call, weakref.ref, target, callback if is_from_notebook(saving, callback) else None)
+
+
+@reducer("weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy", "builtins.weakcallableproxy")
+def _weak_proxy(saving: Saving, proxy: Any) -> Recipe:
+    return Recipe(call, weakref.proxy, proxy.__repr__.__self__)
+
+
+@reducer("weakref.WeakValueDictionary", "weakref.WeakKeyDictionary")
+def _weak_mapping(saving: Saving, mapping: Any) -> Recipe:
+    entries = list(mapping.items())
+    columns = [key for key, _ in entries], [value for _, value in entries]
+    return Recipe(call, type(mapping), steps=[Items("setitem", columns)])

@@ -1,0 +1,98 @@
+"""One load: each record in turn, and the report."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.state import process
+from fabric_kernel.common.state.context import Loading, silenced, undisturbed
+from fabric_kernel.common.state.namespace import variables_of
+from fabric_kernel.common.state.reader import Failed, Reader
+from fabric_kernel.common.state.saver import FORMAT
+from fabric_kernel.common.state.session import session_of
+from fabric_kernel.common.state.storage import Fetcher, Source
+
+
+class _TellingFetcher(Fetcher):
+    """Names the variables whose text was changed to follow the workspace, or could not be."""
+
+    loading: Loading
+
+    def rebase(self, text: str) -> str:
+        moved = super().rebase(text)
+        if self.loading.variable.isidentifier():
+            if moved is not text:
+                self.loading.notice(
+                    f"paths in the workspace now begin with {self.loading.session.workspace}."
+                )
+            for old in self.old_folders if moved is text else ():
+                if old + os.sep in text:
+                    self.loading.notice(f"text or code still mentions the old workspace, {old}.")
+        return moved
+
+
+def load_state(
+    shell: Any,
+    saved: dict[str, Any],
+    source: Source,
+    replace: bool,
+    on_variable: Callable[[str], None],
+    homes: dict[str, str],
+) -> dict[str, Any]:
+    if saved.get("format") != FORMAT:
+        raise AgentError(
+            f"These variables are in format {saved.get('format')!r}, and this Fabric reads format {FORMAT}. "
+            "Upgrade fabric-kernel to load them.",
+            "snapshot",
+        )
+    session = session_of(shell)
+    fetcher = _TellingFetcher(source, saved["workspace"], session.workspace)
+    loading = fetcher.loading = Loading(session, fetcher, replace, homes)
+    loading.is_from_other_python = saved["python"] != "{}.{}".format(*sys.version_info)
+    reader = Reader(loading)
+    lost = {entry["name"]: entry for entry in saved["not_carried"]}
+    with undisturbed():
+        records = [record for group in saved["index"] for record in fetcher.unpickle(group)]
+        if replace:
+            if session.sources and "%imports" in (keys := {record[0] for record in records}):
+                process.undo_later_changes(loading, keys)
+            _clear(loading)
+        importlib.invalidate_caches()
+        for key, pages, links, is_whole, cell, text in records:
+            is_variable = key in saved["variables"] or key in lost
+            loading.variable = key
+            on_variable(key if is_variable else process.label(key))
+            with silenced():
+                value = reader.read(key, pages, links)
+            if not is_whole:
+                continue
+            if type(value) is Failed and is_variable:
+                lost[key] = {"name": key, "reason": value.reason, "cell": cell, "source": text}
+            elif type(value) is Failed:
+                process.report_loss(loading, key, value.reason)
+            elif is_variable:
+                shell.user_ns[key] = value
+                session.origins[key] = (cell, text)
+            else:
+                process.apply(loading, key, value)
+    session.bindings.start_over()
+    return {
+        "carried": [name for name in saved["carried"] if name not in lost],
+        "not_carried": list(lost.values()),
+        "notices": list(dict.fromkeys(saved["notices"] + loading.notices())),
+    }
+
+
+def _clear(loading: Loading) -> None:
+    shell = loading.shell
+    for name in variables_of(loading.session):
+        if name in loading.session.first_hidden and name in shell.user_ns_hidden:
+            shell.user_ns[name] = shell.user_ns_hidden[name]
+        else:
+            shell.user_ns.pop(name, None)
+    loading.session.origins.clear()

@@ -1,0 +1,140 @@
+"""What must be noted while cells run: their source, what they bind, and how the process began."""
+
+from __future__ import annotations
+
+import linecache
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from fabric_kernel.common.state.bindings import Bindings
+
+NO_FILE = "<unknown>"
+
+user_reducers: dict[type, Callable[[Any], Any]] = {}
+
+
+def register_reducer(kind: type, function: Callable[[Any], Any]) -> None:
+    """Teaches Fabric to carry instances of `kind` and of its subclasses.
+
+    `function(instance)` returns what `__reduce__` would: at least `(rebuild, arguments)`. It must not
+    change the instance. A registration travels with the state.
+    """
+    if not isinstance(kind, type) or not callable(function):
+        raise TypeError("register_reducer takes a class, then a function that reduces its instances.")
+    user_reducers[kind] = function
+
+
+def flat_config(shell: Any) -> dict[str, Any]:
+    """IPython's configuration by the names that `%config` takes."""
+    sections = {name: section for name, section in shell.config.items() if isinstance(section, dict)}
+    return {
+        f"{name}.{trait}": value for name, section in sections.items() for trait, value in section.items()
+    }
+
+
+class Session:
+    """One shell's past."""
+
+    def __init__(self, shell: Any, workspace: str, secret_names: list[str]) -> None:
+        self.shell = shell
+        self.workspace = os.path.abspath(workspace)
+        self.real_workspace = os.path.realpath(workspace)
+        self.secret_names = set(secret_names)
+        # Each text that was compiled, oldest first, with its file name. Magics give none.
+        self.sources: list[tuple[str, str]] = []
+        # The number and text of the cell that last bound each name.
+        self.origins: dict[str, tuple[int | None, str]] = {}
+        self.bindings = Bindings(shell)
+        self.first_environment = dict(os.environ)
+        self.first_path = list(sys.path)
+        self.first_filters = list(warnings.filters)
+        self.first_loggers = set(logging.root.manager.loggerDict)
+        self.first_extensions = set(shell.extension_manager.loaded)
+        self.first_config = flat_config(shell)
+        self.first_hidden = set(shell.user_ns_hidden)
+        self._caches: dict[Any, Any] = {}
+        self._running: list[str] = []
+        self._recall_earlier_cells()
+
+    def cache(self, factory: Callable[[], Any]) -> Any:
+        """The one result of `factory` that lasts as long as this session."""
+        if factory not in self._caches:
+            self._caches[factory] = factory()
+        return self._caches[factory]
+
+    def holds(self, path: str) -> bool:
+        return (path + os.sep).startswith((self.workspace + os.sep, self.real_workspace + os.sep))
+
+    def watch(self) -> None:
+        parse = self.shell.compile.ast_parse
+
+        def parse_and_record(source: str, filename: str = NO_FILE, symbol: str = "exec") -> Any:
+            tree = parse(source, filename, symbol)
+            self.sources.append((filename, source))
+            return tree
+
+        self.shell.compile.ast_parse = parse_and_record
+        self.shell.events.register("pre_run_cell", self._begin_cell)
+        self.shell.events.register("post_run_cell", self._end_cell)
+
+    def _begin_cell(self, info: Any) -> None:
+        self._running.append(info.raw_cell)
+
+    def _end_cell(self, result: Any) -> None:
+        if self._running:
+            text = self._running.pop()
+            # A cell that a magic runs belongs to the cell around it.
+            if not self._running:
+                cell = getattr(result, "execution_count", None), text
+                self.origins.update(dict.fromkeys(self.bindings.bound_by(text), cell))
+
+    def _recall_earlier_cells(self) -> None:
+        numbers = getattr(self.shell.compile, "_filename_map", {})
+        if not numbers:
+            return
+        from fabric_kernel.common.state.cells import bound_names, magic_bodies
+
+        typed = self.shell.history_manager.input_hist_raw
+        for filename, number in numbers.items():
+            text = "".join(linecache.getlines(filename))
+            bodies = [self.shell.transform_cell(body) for body in magic_bodies(text)]
+            self.sources += [(filename, text), *((NO_FILE, body) for body in bodies)]
+            cell = (number, typed[number] if 0 < number < len(typed) else text)
+            for part in (text, *bodies):
+                self.origins.update(dict.fromkeys(bound_names(part), cell))
+        # What the cells mention is taken for their doing.
+        said = "\n".join(text for _, text in self.sources)
+        for name in list(self.first_environment):
+            if f'"{name}"' in said or f"'{name}'" in said or f"'{name}=" in said or f"'{name} " in said:
+                del self.first_environment[name]
+        self.first_path = [
+            entry
+            for entry in self.first_path
+            if not (entry and (self.holds(entry) or f'"{entry}"' in said or f"'{entry}'" in said))
+        ]
+        self.first_extensions = {
+            name for name in self.first_extensions if f"{name.rpartition('.')[2]}')" not in said
+        }
+        self.first_config = {name: value for name, value in self.first_config.items() if name not in said}
+        if "warnings." in said:
+            self.first_filters = []
+
+
+def track(shell: Any, workspace: str, secret_names: list[str]) -> None:
+    """Starts watching `shell`. Cells that it has already run are recalled from its history."""
+    if (session := getattr(shell, "fabric_session", None)) is None:
+        shell.fabric_session = Session(shell, workspace, secret_names)
+        shell.fabric_session.watch()
+    else:
+        session.workspace, session.real_workspace = os.path.abspath(workspace), os.path.realpath(workspace)
+        session.secret_names.update(secret_names)
+
+
+def session_of(shell: Any) -> Session:
+    if not hasattr(shell, "fabric_session"):
+        track(shell, os.getcwd(), [])
+    return shell.fabric_session

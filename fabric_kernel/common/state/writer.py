@@ -1,0 +1,241 @@
+"""Walks objects, without recursion, and writes the instructions that rebuild them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+from fabric_kernel.common.state import bulk
+from fabric_kernel.common.state.context import Saving
+from fabric_kernel.common.state.kinds import nans, recipe_for
+from fabric_kernel.common.state.kinds.containers import fill, fill_from, fill_in_bulk, unpickled
+from fabric_kernel.common.state.recipes import (
+    ATOMS,
+    DROP,
+    FAIL,
+    LINK,
+    MAKE,
+    SPLIT,
+    STEP,
+    Items,
+    Recipe,
+    Unmovable,
+    explain,
+    optional,
+    spread,
+)
+from fabric_kernel.common.state.storage import STOPS, Data, Inline, Stored, as_constant, put_constants
+
+LONG_TEXT = 1024
+PAGE_LENGTH = 50_000
+PAGE_BYTES = 2 << 20
+# Reducers that invent new objects without end would otherwise fill the memory.
+MAX_DEPTH = 2_000_000
+MAX_UNMADE = 250_000
+
+
+@dataclasses.dataclass
+class Record:
+    """One value. A link is `(record's key, object's number)`, where "" is this record."""
+
+    key: str
+    pages: list[Data] = dataclasses.field(default_factory=list)
+    links: list[tuple[str, int]] = dataclasses.field(default_factory=list)
+    borrowed: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    chunks: list[str] = dataclasses.field(default_factory=list)
+    size: int = 0
+    failure: str | None = None
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Writer:
+    """Writes records that share objects: each object belongs to the first record that reaches it."""
+
+    def __init__(self, saving: Saving, max_objects: float = float("inf")) -> None:
+        self._saving, self._max_objects = saving, max_objects
+        self._places: dict[int, tuple[str, int]] = {}
+        self._failed: dict[int, str] = {}
+        # Ids mean something only while their objects live.
+        self._alive: list[Any] = []
+
+    def write(self, key: str, value: Any) -> Record:
+        """A value that holds something unmovable is still written, for the objects that others share."""
+        self._record = record = Record(key)
+        self._page: list[Any] = []
+        self._page_bytes = self._made = 0
+        self._own_places: dict[int, tuple[str, int]] = {}
+        self._link_numbers: dict[int, int] = {}
+        self._unmade: dict[int, tuple[Recipe, int]] = {}
+        self._edges: list[int] = []
+        self._seeds: list[int] = []
+        places_before = len(self._places)
+        try:
+            self._walk(value)
+            self._end_page()
+        except Exception as error:
+            while len(self._places) > places_before:
+                self._places.popitem()
+            self._saving.store.take_count()
+            return Record(key, failure=f"it could not be saved ({explain(error)})")
+        if self._seeds:
+            direct = id(value) in self._failed
+            spread(self._failed, self._seeds, zip(self._edges[::2], self._edges[1::2], strict=True))
+            if id(value) in self._failed:
+                record.failure = (
+                    f"it {'is' if direct and self._made < 2 else 'holds'} {self._failed[id(value)]}"
+                )
+        record.chunks, record.size = self._saving.store.take_count()
+        record.size += sum(len(page) for page in record.pages if isinstance(page, bytes))
+        return record
+
+    def _walk(self, root: Any) -> None:
+        page, edges, places, own_places = self._page, self._edges, self._places, self._own_places
+        stack: list[tuple[int, Iterator[Any]]] = [(0, iter((root,)))]
+        while stack:
+            holder, children = stack[-1]
+            for child in children:
+                kind = type(child)
+                if kind is str or kind is bytes:
+                    if len(child) < LONG_TEXT:
+                        page.append(child)
+                        continue
+                elif type(kind) is type and kind in ATOMS:
+                    if child == child or kind is not float:
+                        page.append(child)
+                        continue
+                elif kind is Stored or kind is Inline:
+                    page.append(as_constant(child))
+                    self._page_bytes += len(child)
+                    continue
+                identity = id(child)
+                if holder:
+                    edges += (holder, identity)
+                if identity in places or identity in own_places:
+                    self._link(child)
+                elif recipe := self._begin(child):
+                    stack.append((0 if recipe.build is optional else identity, self._follow(child, recipe)))
+                    break
+            else:
+                stack.pop()
+            if len(page) > PAGE_LENGTH or self._page_bytes > PAGE_BYTES:
+                self._end_page()
+            if len(stack) > MAX_DEPTH or len(self._unmade) > MAX_UNMADE or self._made > self._max_objects:
+                raise TooLarge("its objects are nested without end")
+
+    def _begin(self, value: Any) -> Recipe | None:
+        self._alive.append(value)
+        if type(value) is Recipe:
+            return value
+        known = len(self._places) + len(self._own_places)
+        try:
+            if id(value) in self._unmade:
+                # Its arguments lead back to it. That ends only if something on the way has been made.
+                recipe, known_before = self._unmade[id(value)]
+                if known == known_before:
+                    raise Unmovable(f"a {type(value).__name__} that is needed to make itself")
+            else:
+                recipe = recipe_for(self._saving, value)
+        except STOPS:
+            raise
+        except BaseException as error:
+            reason = str(error) if isinstance(error, Unmovable) else _refusal(value, error)
+            self._failed[id(value)] = reason = self._saving.redact(reason)
+            self._seeds.append(id(value))
+            self._page.append((FAIL, 0, reason))
+            self._made += 1
+            return None
+        self._unmade[id(value)] = recipe, known
+        return recipe
+
+    def _follow(self, value: Any, recipe: Recipe) -> Iterator[Any]:
+        """Yields each object that must be pushed, and writes the instructions in between."""
+        page, identity = self._page, id(value)
+        yield from recipe.arguments
+        if identity in self._places or identity in self._own_places:
+            page.append((DROP, len(recipe.arguments), None))
+            self._link(value)
+            return
+        page.append((MAKE, len(recipe.arguments), recipe.build.__name__))
+        if value is not recipe:
+            self._unmade.pop(identity, None)
+            places = self._places if recipe.keeps_identity else self._own_places
+            places[identity] = (self._record.key, self._made)
+        self._made += 1
+        for step in recipe.steps:
+            if type(step) is Items:
+                yield from self._fill(step)
+            else:
+                yield from step[1:]
+                page.append((STEP, len(step) - 1, step[0].__name__))
+
+    def _fill(self, items: Items) -> Iterator[Any]:
+        if len(items.columns[0]) < bulk.WORTHWHILE:
+            yield items.how
+            count = 1
+            for column in items.columns:
+                for item in list(column):
+                    count += 1
+                    yield item
+            self._page.append((STEP, count, fill.__name__))
+            return
+        for segment in bulk.segments(items.columns):
+            yield items.how
+            if packed := bulk.pack(self._saving, segment, items.copied, self._places, self._unmade):
+                yield packed.data
+                yield from packed.outside
+                self._add_packed(packed, nans.places_in(segment))
+            else:
+                yield from segment
+                self._page.append((STEP, 1 + len(segment), fill.__name__))
+            # Segments end where their content says, so pages that end with them survive an insertion.
+            if len(self._page) > 2000 or self._page_bytes > 64 * 1024:
+                self._end_page()
+
+    def _add_packed(self, packed: bulk.Packed, nan_places: bytes) -> None:
+        if not packed.exports and not nan_places:
+            self._page.append((STEP, 2 + len(packed.outside), fill_in_bulk.__name__))
+            return
+        count = len(packed.exports)
+        self._page.append((MAKE, 1 + len(packed.outside), unpickled.__name__))
+        if nan_places:
+            self._page += (nan_places, (STEP, 1, nans.put_nans.__name__))
+        if count:
+            self._page.append((SPLIT, 0, count))
+        self._page.append((STEP, 2, fill_from.__name__))
+        places = zip(repeat(self._record.key), range(self._made + 1, self._made + 1 + count))
+        self._places.update(zip(map(id, packed.exports), places, strict=True))
+        self._alive += packed.exports
+        self._made += 1 + count
+
+    def _link(self, value: Any) -> None:
+        identity, record = id(value), self._record
+        number = self._link_numbers.get(identity)
+        if number is None:
+            self._link_numbers[identity] = len(record.links)
+            key, position = self._places.get(identity) or self._own_places[identity]
+            record.links.append(("" if key == record.key else key, position))
+            if key != record.key:
+                record.borrowed.append((key, value))
+            if identity in self._failed:
+                self._seeds.append(identity)
+        # None is "the next new link", which unlike a number doesn't shift.
+        self._page.append((LINK, 0, number))
+
+    def _end_page(self) -> None:
+        if self._page:
+            self._record.pages.append(as_constant(put_constants(self._saving.store, self._page)))
+            self._page.clear()
+            self._page_bytes = 0
+
+
+def _refusal(value: Any, error: BaseException) -> str:
+    name = type(value).__name__
+    noun = f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
+    if isinstance(error, TypeError) and "pickle" in explain(error):
+        return f"{noun}, which can't be saved"
+    return f"{noun} that failed to save ({explain(error)})"

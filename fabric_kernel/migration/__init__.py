@@ -1,0 +1,1 @@
+"""Moving a notebook's state between runtimes: capture, restore and handoff."""

@@ -1,0 +1,129 @@
+"""A handoff up to the switch: the source is only read, and a target that fails is removed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any, NamedTuple
+
+from fabric_kernel.common.requests import shell as shell_requests
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import FabricError, KernelDiedError, SandboxError, SandboxTimeoutError
+from fabric_kernel.migration.capture import Moved, Taken, check_trust, deliver, take_snapshot
+from fabric_kernel.reporter import format_bytes
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import cancel, together
+
+
+class Arrival(NamedTuple):
+    sandbox: LiveSandbox
+    taken: Taken
+    moved: Moved
+
+
+async def hand_off(
+    session: HostSession,
+    source: Runtime,
+    target: Target,
+    *,
+    strict: bool = False,
+    trust: bool = False,
+    **details: Any,
+) -> Arrival:
+    """A new sandbox with all that `source` holds. `details` go into the snapshot that carries it."""
+    check_trust(source.untrusted, target.provider, trust)
+    startup.check_target(session, target)
+    await source.sync()
+    made: list[LiveSandbox] = []
+    importing: list[asyncio.Task[None]] = []
+    is_saved = asyncio.Event()
+    # Elsewhere these may have to be installed first.
+    libraries = await source.operate(shell_requests.libraries) if source.label == target.label else []
+
+    async def start() -> None:
+        made.append(await startup.create(session, target))
+        if libraries:
+            importing.append(asyncio.create_task(_import_ahead(made[0], libraries, is_saved)))
+
+    async def capture() -> Taken:
+        taken = await take_snapshot(
+            session, source, files=False, on_saved=is_saved.set, **{"kind": "safety", **details}
+        )
+        if strict:
+            refuse_losses(taken.manifest.variables or {})
+        await source.sync()  # Saving flushes open files.
+        return taken
+
+    try:
+        taken, catalog, _ = await together(capture(), _catalog(session, source, target), start())
+        sandbox = made[0]
+        await _check_room(sandbox, taken)
+        if catalog:
+            await sandbox.offer(catalog)
+        moved = await _load(session, taken, sandbox)
+        await asyncio.gather(*importing)
+        if strict:
+            refuse_losses(vars(moved))
+        if sandbox.workspace is not source.workspace:
+            moved.notices.append(f"The files in {source.workspace.root} stay behind: the workspaces differ.")
+    except BaseException:
+        await cancel(*importing)
+        for sandbox in made:
+            await ending.discard(sandbox)
+        raise
+    if isinstance(source, LiveSandbox):
+        sandbox.carrier.succeed(source.carrier)
+    moved.bytes_sent = moved.bytes_sent if sandbox.provider.local else sandbox.link.bytes_sent
+    return Arrival(sandbox, taken, moved)
+
+
+def refuse_losses(report: dict[str, Any]) -> None:
+    if lost := report.get("not_carried"):
+        reasons = "; ".join(f"{entry['name']} ({entry['reason'].rstrip('.')})" for entry in lost[:5])
+        more = f" and {len(lost) - 5} more" if len(lost) > 5 else ""
+        raise SandboxError(
+            f"Nothing was moved, because these can't be: {reasons}{more}. Delete them, or leave out --strict."
+        )
+
+
+async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: asyncio.Event) -> None:
+    """The kernel takes the load after these, and the load meets any failure."""
+    with contextlib.suppress(FabricError):
+        await sandbox.operate(shell_requests.import_libraries, names=libraries[:1])
+        # A save keeps the cores busy. The bookkeeping that follows it leaves all but one idle.
+        await is_saved.wait()
+        await sandbox.operate(shell_requests.import_libraries, names=libraries)
+
+
+async def _catalog(session: HostSession, source: Runtime, target: Target) -> dict[str, Any] | None:
+    """None if the target stands on the same packages. Listing them takes a third of a second."""
+    if (
+        isinstance(source, LiveSandbox)
+        and source.record.project == str(session.folder)  # One that was attached may have another's layer.
+        and source.packages.are_all_on(target, session.root)
+    ):
+        return None
+    return await source.catalog()
+
+
+async def _check_room(sandbox: LiveSandbox, taken: Taken) -> None:
+    needed, room = (taken.manifest.variables or {}).get("bytes", 0), await sandbox.carrier.room()
+    if room is not None and needed > room:
+        raise SandboxError(
+            f"The variables take {format_bytes(needed)}, and {sandbox.label} has {format_bytes(room)} "
+            "of memory free. Ask for more with --memory, or delete some variables."
+        )
+
+
+async def _load(session: HostSession, taken: Taken, sandbox: LiveSandbox) -> Moved:
+    try:
+        async with sandbox.carrier.lending(taken.manifest.variables or {}):
+            return await deliver(session, taken.manifest, sandbox)
+    except (KernelDiedError, SandboxTimeoutError) as error:
+        raise type(error)(
+            f"The handoff to {sandbox.label} failed, and you are where you were. {error}"
+        ) from error

@@ -1,0 +1,191 @@
+"""What is on disk about each live sandbox, so that any process can find it and end it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fabric_kernel.common.files.removal import remove_tree
+from fabric_kernel.config.home import home_folder, write_atomically
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import ConflictError, FabricError, NotFoundError, did_you_mean
+from fabric_kernel.providers import Machine
+from fabric_kernel.sandbox.scratch import is_scratch
+
+FORMAT = 1
+_ID = re.compile(r"fab-[0-9a-f]{8}")
+
+
+def new_id() -> str:
+    return f"fab-{os.urandom(4).hex()}"
+
+
+def record_folder(sandbox_id: str) -> Path:
+    return home_folder("sandboxes") / sandbox_id
+
+
+@dataclass
+class Record:
+    """Written before the machine is asked for, and removed after it has gone. It holds no secrets."""
+
+    id: str
+    target: Target
+    machine: Machine
+    project: str
+    """The notebook's folder, from which `.fabric` and `.env` are found."""
+    workspace: str
+    folder: str
+    """Where on the host, within `workspace`, cells start."""
+    created: float = field(default_factory=time.time)
+    status: str = "starting"
+    """`starting` until the provider has answered, then `running` or `paused`."""
+    owner: int | None = None
+    """The process that uses the sandbox now."""
+    owned_since: float = 0.0
+    guard: str = ""
+    """Names the watchdog that is in charge. Earlier ones stand down."""
+    kept: bool = False
+    """The user asked for it to outlive its owner."""
+    until: float | None = None
+    """When Fabric ends it."""
+    untrusted: bool = False
+    """Its state has been in an isolated sandbox, or was imported."""
+    notebook: str = ""
+    destination: dict[str, Any] | None = None
+    """How its agent is reached. None until one may have been started."""
+    synced: bool = False
+    """It has had its copy of the workspace, so it may hold files that must come home."""
+
+    def __post_init__(self) -> None:
+        self._machine_on_disk = dataclasses.asdict(self.machine)
+
+    @property
+    def home(self) -> Path:
+        return record_folder(self.id)
+
+    @property
+    def ttl_ends(self) -> float | None:
+        return self.target.ttl and self.created + self.target.ttl
+
+    @property
+    def owner_lives(self) -> bool:
+        if self.owner is None or self.owner == os.getpid():
+            return self.owner is not None
+        import psutil
+
+        try:
+            process = psutil.Process(self.owner)
+            # A process that began later only has the same number.
+            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.owned_since + 5
+        except psutil.Error:
+            return False
+
+    @property
+    def is_stray(self) -> bool:
+        """Nobody uses it, and nobody asked for it to be running now."""
+        overdue = self.until is not None and self.until < time.time()
+        return not self.owner_lives and (not self.kept or overdue)
+
+    @property
+    def is_bare(self) -> bool:
+        """It runs without an agent, because its image has no Python."""
+        return self.kept and self.destination is None
+
+    def in_use(self, how_to_force: str) -> ConflictError:
+        return ConflictError(
+            f"Sandbox {self.id} is in use by process {self.owner}. "
+            f"Run `fabric detach --id {self.id}` first, or {how_to_force} to take it."
+        )
+
+    def write(self) -> None:
+        self.home.mkdir(exist_ok=True)
+        self._store()
+
+    def refresh(self) -> bool:
+        """Take in what other processes changed. Returns False if one has removed the record."""
+        if stored := read_record(self.id):
+            machine = self.machine
+            if stored._machine_on_disk != self._machine_on_disk:
+                vars(machine).update(vars(stored.machine))
+            vars(self).update(vars(stored))
+            self.machine = machine  # The provider and the link hold this very object.
+        return stored is not None
+
+    def update(self, **changes: Any) -> None:
+        exists = self.refresh()
+        vars(self).update(changes)
+        if exists:
+            self._store()
+
+    def store_machine(self) -> None:
+        """A provider may change the handle and the deadline when it renews or attaches."""
+        if dataclasses.asdict(self.machine) != self._machine_on_disk:
+            with contextlib.suppress(OSError):  # A full disk must not end a lease. The next call tries again.
+                self.update()
+
+    def remove(self) -> None:
+        (self.home / "record.json").unlink(missing_ok=True)
+        remove_tree(str(self.home))
+        remove_unused_scratch(self.workspace)
+
+    def _store(self) -> None:
+        content = {"format": FORMAT, **dataclasses.asdict(self)}
+        write_atomically(self.home / "record.json", json.dumps(content, indent=1).encode())
+        self._machine_on_disk = content["machine"]
+
+
+def read_record(sandbox_id: str) -> Record | None:
+    path = record_folder(sandbox_id) / "record.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.pop("format") > FORMAT:
+            raise FabricError(f"Sandbox {sandbox_id} was made by a newer Fabric. Upgrade fabric-kernel.")
+        stored |= {"target": Target.from_json(stored["target"]), "machine": Machine(**stored["machine"])}
+        return Record(**stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise FabricError(
+            f"The record {path} is damaged. Delete its folder, then run `fabric gc`."
+        ) from error
+
+
+def all_records() -> list[Record]:
+    """Oldest first. One that can't be read is left out, so that it hides no other."""
+    records = []
+    for sandbox_id in filter(_ID.fullmatch, os.listdir(home_folder("sandboxes"))):
+        try:
+            records.append(read_record(sandbox_id))
+        except FabricError:
+            continue
+    return sorted(filter(None, records), key=lambda record: record.created)
+
+
+def remove_unused_scratch(workspace: str) -> None:
+    if is_scratch(workspace) and all(record.workspace != workspace for record in all_records()):
+        remove_tree(workspace)
+
+
+def find_record(id_or_name: str) -> Record:
+    if _ID.fullmatch(id_or_name) and (record := read_record(id_or_name)):
+        return record
+    records = all_records()
+    known = {record.target.name: record for record in records if record.target.name}
+    known |= {record.id: record for record in records}
+    if record := known.get(id_or_name) or known.get(f"fab-{id_or_name}"):
+        return record
+    if _ID.fullmatch(id_or_name) and not did_you_mean(id_or_name, known):
+        raise NotFoundError(
+            f"There is no sandbox '{id_or_name}'. `fabric list` shows all. If it was left running and its "
+            f"time is up, `%fabric restore end-of-{id_or_name}` brings back its variables."
+        )
+    raise NotFoundError(
+        f"There is no sandbox '{id_or_name}'.{did_you_mean(id_or_name, known)} `fabric list` shows all."
+    )
