@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from tests.support.far_account import visible_folder
 from tests.support.network import refuse_outside_connections
 from tests.support.sshd import Sshd
 
@@ -51,6 +52,18 @@ def folder(tmp_path):
 def host():
     with Sshd() as host:
         yield host
+
+
+@pytest.fixture
+def visible_path():
+    with visible_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def far_path(host):
+    """As `tmp_path`, which the SSH server can't see, but on that server."""
+    return host.new_folder()
 
 
 @pytest.fixture(scope="module")

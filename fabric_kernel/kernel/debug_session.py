@@ -94,8 +94,8 @@ class DebugSession:
             code = self._cells.get(_source_path(arguments))
             return None if code is None else {"content": code}
         if command == "setBreakpoints":
-            runtime = {"verified": True, "source": part(arguments, "source")}
-            return {"breakpoints": [runtime | line for line in _lines(arguments)]}
+            verified = {"verified": True, "source": part(arguments, "source")}
+            return {"breakpoints": [verified | line for line in _lines(arguments)]}
         bodies: dict[str, Json] = {
             "initialize": _CAPABILITIES,
             "debugInfo": self._info(),

@@ -8,6 +8,7 @@ import os
 
 import pytest
 
+from tests.support.far_account import far_python
 from tests.support.notebook import Notebook
 from tests.support.pythons import THIS_VERSION, VERSION_WITH_LIBRARIES, need_python
 from tests.support.state_cases import all_cases
@@ -22,8 +23,9 @@ def test_case(case, folder, host):
         for cell in case["setup"]:
             assert bool(notebook.attempt(cell).error) == ("# expected-error" in cell)
         lost = set()
-        for version in (THIS_VERSION, VERSION_WITH_LIBRARIES):
-            moved = notebook.fabric(f"handoff {host.words} --python {need_python(version)}")
+        pythons = {THIS_VERSION: far_python(), VERSION_WITH_LIBRARIES: need_python(VERSION_WITH_LIBRARIES)}
+        for version, python in pythons.items():
+            moved = notebook.fabric(f"handoff {host.words} --python {python}")
             lost |= {entry["name"] for entry in moved["not_carried"]}
             assert moved["python"].startswith(version) and lost == set(case["lost"]), moved["not_carried"]
         notebook.run(case["check"])

@@ -52,8 +52,8 @@ async def test_installs_go_to_a_layer_that_lasts_and_that_subprocess_never_sees(
         importlib.metadata.version("by-pip")
 
 
-async def test_a_bare_ssh_host_without_a_network_gets_wheels_from_the_host(sandboxes, tmp_path):
-    python = bare_python(need_python("3.12"), tmp_path / "bare")
+async def test_a_bare_ssh_host_without_a_network_gets_wheels_from_the_host(sandboxes, visible_path):
+    python = bare_python(need_python("3.12"), visible_path / "bare")
     with Sshd(python=python) as host:
         with pytest.raises(SandboxError, match=r"Python 3\.12 .* lacks ipykernel, and it can't be had"):
             await sandboxes.start(host.target)
@@ -68,7 +68,7 @@ async def test_a_bare_ssh_host_without_a_network_gets_wheels_from_the_host(sandb
         assert await second.run("import tiny, xxhash; print(tiny.__version__)") == "1.0"
         assert not installs(second)
         await sandboxes.stop(second)
-    assert not list((tmp_path / "bare").glob("lib/*/site-packages/*"))
+    assert not list((visible_path / "bare").glob("lib/*/site-packages/*"))
 
 
 async def test_an_image_with_only_python_works_with_no_index_anywhere(sandboxes, monkeypatch):

@@ -12,6 +12,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import AuthError, UsageError
 from fabric_kernel.providers import Machine
 from fabric_kernel.testing.machines import new_request
+from tests.support.far_account import visible_folder
 from tests.support.ssh_user import User, configured, echoed, failure, linked, log_in, opened, say
 from tests.support.sshd import Sshd, make_key
 from tests.support.standins.machines import FakeMachine
@@ -19,11 +20,10 @@ from tests.support.standins.ssh_server import Login, SshServer, run_on
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    authority = tmp_path_factory.mktemp("authority") / "key"
-    make_key(authority)
-    with Sshd(settings=[f"TrustedUserCAKeys {authority}.pub"]) as host:
-        host.authority = authority
+def host():
+    with visible_folder() as folder, Sshd(settings=[f"TrustedUserCAKeys {folder}/key.pub"]) as host:
+        host.authority = folder / "key"
+        make_key(host.authority)
         yield host
 
 
@@ -59,9 +59,9 @@ async def test_an_unknown_or_changed_host_key_is_refused_until_the_fix_is_run(ho
     assert known.read_text().count(host.host_key) == 1
 
 
-async def test_a_host_certificate_counts_only_from_an_authority_on_record(host, tmp_path):
+async def test_a_host_certificate_counts_only_from_an_authority_on_record(host, tmp_path, visible_path):
     authority, stranger = make_key(tmp_path / "authority"), make_key(tmp_path / "stranger")
-    make_key(key := tmp_path / "host_key", kind="ecdsa")
+    make_key(key := visible_path / "host_key", kind="ecdsa")
     sign = ["ssh-keygen", "-q", "-h", "-s", tmp_path / "authority", "-I", "test", "-n", "127.0.0.1"]
     subprocess.run([*sign, f"{key}.pub"], check=True)
     known = tmp_path / "known"

@@ -69,8 +69,8 @@ async def test_the_users_own_config_applies(host, tmp_path, monkeypatch):
 
 async def test_jump_hosts_are_passed_in_order_and_their_keys_checked(host, proxy, tmp_path):
     def jumping(jumps, *lines):
-        gate = f"Host gate\n HostName 127.0.0.1\n Port {proxy.port}"
-        lab = f"Host lab\n HostName 127.0.0.1\n ProxyJump {jumps}"
+        gate = f"Host gate\n User {host.user}\n HostName 127.0.0.1\n Port {proxy.port}"
+        lab = f"Host lab\n User {host.user}\n HostName 127.0.0.1\n ProxyJump {jumps}"
         return configured(host, tmp_path, gate, *lines, lab, address=f"lab:{host.port}")
 
     await log_in(jumping(f"gate,ssh://{host.user}@127.0.0.1:{proxy.port}"))

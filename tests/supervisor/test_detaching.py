@@ -42,11 +42,11 @@ def test_a_busy_sandbox_runs_on_and_an_idle_one_is_paused(folder, e2b, tmp_path)
 
 
 @pytest.mark.parametrize("end", ["shutdown", "SIGKILL while offline"])
-def test_keep_running_lets_the_cell_finish(folder, host, proxy, tmp_path, end):
+def test_keep_running_lets_the_cell_finish(folder, host, proxy, far_path, end):
     with Notebook(folder, NOWHERE) as notebook:
         sandbox = notebook.fabric(f"use {host.through(proxy).words} --keep-running 1h")["sandbox_id"]
         cell = notebook.send(
-            f"print('begun', flush=True)\n{gate(tmp_path / 'go')}"
+            f"print('begun', flush=True)\n{gate(far_path / 'go')}"
             "score = 0.9; print('trained'); _ = open('model.txt', 'w').write('weights')"
         )
         notebook.await_text(cell, "begun")
@@ -55,7 +55,7 @@ def test_keep_running_lets_the_cell_finish(folder, host, proxy, tmp_path, end):
             notebook.process.kill()
     until(lambda: read_record(sandbox).kept)
     proxy.mend()
-    (tmp_path / "go").touch()
+    (far_path / "go").touch()
     until(lambda: f"end-of-{sandbox}" in [summary.name for summary in Store().list(folder)])
     assert (folder / "model.txt").read_text() == "weights"
 
@@ -66,19 +66,19 @@ def test_keep_running_lets_the_cell_finish(folder, host, proxy, tmp_path, end):
     assert_host_is_clean(host)
 
 
-def test_a_kept_sandbox_is_saved_and_ended_when_its_time_is_up(folder, host, fabric_home, tmp_path):
+def test_a_kept_sandbox_is_saved_and_ended_when_its_time_is_up(folder, host, fabric_home, far_path):
     with Notebook(folder, "subprocess") as notebook:
         notebook.run("x = 1")
         source = notebook.fabric("status")["sandbox_id"]
         limited = notebook.fabric(f"handoff {host.words} --keep --ttl 1h")["sandbox_id"]
         assert read_record(source).kept
-        notebook.run(in_thread(f"{gate(tmp_path / 'go')}print('unseen', flush=True); open('said', 'w')"))
+        notebook.run(in_thread(f"{gate(far_path / 'go')}print('unseen', flush=True); open('said', 'w')"))
         notebook.run("x = 2")
         assert notebook.fabric("detach 5h")["ends_in_seconds"] < 3600
         notebook.fabric(f"attach {source}")
         assert notebook.value("x") == "1"
 
-        (tmp_path / "go").touch()
+        (far_path / "go").touch()
         until(lambda: list(host.home.rglob("said")))
         read_record(limited).update(until=1.0)
         until(lambda: not read_record(limited))

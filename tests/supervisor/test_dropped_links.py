@@ -20,7 +20,7 @@ def notebook(folder, host, proxy):
     assert_host_is_clean(host)
 
 
-def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tmp_path):
+def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tmp_path, far_path):
     def refuse():
         proxy.refuse()
         notebook.await_text(cell, "Reconnecting")
@@ -32,7 +32,7 @@ def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tm
 
     faults = (refuse, lambda: proxy.stall(new=False), delay_then_cut)
     cell = notebook.send(
-        f"n = 0\nwhile not os.path.exists({str(tmp_path / 'enough')!r}):\n"
+        f"n = 0\nwhile not os.path.exists({str(far_path / 'enough')!r}):\n"
         "    print(f'<{n}>', flush=True); n += 1; time.sleep(0.01)\nn"
     )
     notebook.await_text(cell, "<5>")
@@ -42,7 +42,7 @@ def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tm
         until(lambda: proxy.accepted > connections)  # noqa: B023
         seen = len(notebook.outputs(cell, lambda _: True))
         notebook.await_text(cell, f"<{seen + 100}>")
-    (tmp_path / "enough").touch()
+    (far_path / "enough").touch()
     outcome = notebook.finish(cell)
     assert outcome.stdout.split() == [f"<{n}>" for n in range(int(outcome.value))]
     assert "Reconnected" in outcome.stderr
@@ -58,7 +58,7 @@ def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tm
     assert digest == repr(hashlib.sha256(data).hexdigest())
 
 
-def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(notebook, proxy, tmp_path):
+def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(notebook, proxy, far_path):
     def interrupt_while_down(cell):
         notebook.await_text(cell, "Reconnecting")
         notebook.manager.interrupt_kernel()
@@ -75,13 +75,13 @@ def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(noteb
 
     # The interrupt is for a cell that has finished by the time it arrives.
     ending = notebook.send(
-        f"print('begun', flush=True)\n{gate(tmp_path / 'go')}open({str(tmp_path / 'over')!r}, 'w').close()"
+        f"print('begun', flush=True)\n{gate(far_path / 'go')}open({str(far_path / 'over')!r}, 'w').close()"
     )
     notebook.await_text(ending, "begun")
     proxy.refuse()
     interrupt_while_down(ending)
-    (tmp_path / "go").touch()
-    until((tmp_path / "over").exists)
+    (far_path / "go").touch()
+    until((far_path / "over").exists)
     later = notebook.send("time.sleep(0.2); 'spared'")
     proxy.mend()
     assert notebook.finish(later).value == "'spared'"

@@ -1,5 +1,6 @@
 """The account behind the tests' SSH server, which shares nothing with the one that runs the tests."""
 
+import contextlib
 import getpass
 import os
 import pwd
@@ -17,6 +18,14 @@ USER = "fabric-tests"
 # Not under /tmp, so that a test finds the server's files at the paths that the server knows.
 FOLDERS = "/var/tmp"
 REPOSITORY = Path(__file__).parents[2]
+
+
+@contextlib.contextmanager
+def visible_folder():
+    """A temporary folder that a server can see, for what must exist before the server starts."""
+    with tempfile.TemporaryDirectory(dir=FOLDERS) as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 def far_python():

@@ -106,6 +106,12 @@ class Sshd:
         """Every live process that was started through it, daemons included."""
         return self._machine.processes()
 
+    def new_folder(self):
+        """An empty folder that the server and the test can both use."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        os.chown(folder, self._account.pw_uid, self._account.pw_gid)
+        return folder
+
     def through(self, proxy):
         """The `target` and `words` that reach this host through a `Proxy(host.port)`."""
         return self._way(proxy.port)

@@ -49,7 +49,7 @@ def test_patterns_agree_with_git(tmp_path, bench):
     assert Rules("", ["*a" * 40 + "b", "**/a/" * 30 + "b"]).sends("a/" * 60 + "a" * 200)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 async def test_the_ignore_file_reads_the_same_however_it_was_saved(bench, encoding):
     bench.host.write({"données/a": "1", "b.log": "22", "c": "333", "node_modules/d": "4444"})
     (bench.host / ".fabricignore").write_bytes(

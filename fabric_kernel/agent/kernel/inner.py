@@ -18,6 +18,7 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.error import UsageError
 from traitlets.config import Config
 
+import fabric_kernel
 from fabric_kernel.agent.files.witness import Witness
 from fabric_kernel.agent.kernel import debugger
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
@@ -36,7 +37,7 @@ class RelayedKernel(IPythonKernel):
         super().__init__(**kwargs)
         self.shell_handlers[REQUEST] = self._operate
         # The debugger steps over these, as it does over ipykernel's own.
-        getattr(self, "_kernel_modules", []).append(os.path.join(os.path.dirname(state.__path__[0]), "**"))
+        getattr(self, "_kernel_modules", []).append(os.path.join(fabric_kernel.__path__[0], "**"))
 
     def set_parent(self, ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
         super().set_parent(ident, parent, channel)
