@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ipykernel.ipkernel import IPythonKernel
@@ -18,7 +19,6 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.error import UsageError
 from traitlets.config import Config
 
-import fabric_kernel
 from fabric_kernel.agent.files.witness import Witness
 from fabric_kernel.agent.kernel import debugger
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
@@ -37,7 +37,7 @@ class RelayedKernel(IPythonKernel):
         super().__init__(**kwargs)
         self.shell_handlers[REQUEST] = self._operate
         # The debugger steps over these, as it does over ipykernel's own.
-        getattr(self, "_kernel_modules", []).append(os.path.join(fabric_kernel.__path__[0], "**"))
+        getattr(self, "_kernel_modules", []).append(str(Path(__file__).parents[2] / "**"))
 
     def set_parent(self, ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
         super().set_parent(ident, parent, channel)
