@@ -27,6 +27,31 @@ _CONFIGURATION = (
 )
 _CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 
+_APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_APPARMOR_FIX = (
+    "AppArmor denies it user namespaces, as on Ubuntu 24.04. Allow them for bubblewrap alone: "
+    "`sudo apt install apparmor-profiles && "
+    "sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && "
+    "sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict`, then restart the kernel."
+)
+
+_DEVICES = Path("/dev")
+# NVIDIA's, AMD's and WSL's devices for computing. None of them controls a display.
+_GPUS = ("nvidia[0-9]*", "nvidiactl", "nvidia-uvm*", "nvidia-caps", "kfd", "dxg")
+_GPU_DESCRIPTIONS = ("bus/pci", "class/drm", "class/kfd", "devices", "module/nvidia", "module/nvidia_uvm")
+_GPU_CHOICE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def _gpu_binds() -> list[str]:
+    """Arguments that show this computer's GPUs, and the parts of /sys where their libraries look for them."""
+    patterns = (*_GPUS, "dri/renderD*") if (_DEVICES / "kfd").exists() else _GPUS
+    arguments = []
+    for device in (device for pattern in patterns for device in _DEVICES.glob(pattern)):
+        arguments += ["--dev-bind-try", str(device), f"/dev/{device.relative_to(_DEVICES)}"]
+    for name in _GPU_DESCRIPTIONS if arguments else ():
+        arguments += ["--ro-bind-try", f"/sys/{name}", f"/sys/{name}"]
+    return arguments
+
 
 def _system_binds() -> list[str]:
     arguments = []
@@ -49,7 +74,9 @@ def _problem() -> str | None:
     )
     if trial.returncode:
         said = trial.stderr.decode(errors="replace").strip()
-        return f"bubblewrap can't run here ({said}). Allow user namespaces, or use Docker or Podman."
+        restricted = _APPARMOR_RESTRICTION.exists() and _APPARMOR_RESTRICTION.read_text().strip() == "1"
+        fix = _APPARMOR_FIX if restricted else "Allow user namespaces, or use Docker or Podman."
+        return f"bubblewrap can't run here ({said}). {fix}"
     return None
 
 
@@ -67,12 +94,13 @@ class BubblewrapProvider(KeptProvider):
             raise UsageError("bubblewrap can't allow only some hosts. Use --network true or --network false.")
 
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
-        # Or each kernel would list the fonts, parse the libraries and fetch its models again.
+        # The cache outlasts the sandbox, so that font lists and downloaded models survive a restart.
         env = harmless_environment() | {"HOME": HOME, "XDG_CACHE_HOME": f"{OWN_FOLDER}/layer/cache"}
+        env |= {name: os.environ[name] for name in _GPU_CHOICE if name in os.environ}
         command = [shutil.which("bwrap") or "bwrap", *_ISOLATION, *_system_binds(), "--as-pid-1"]
         if self.target.network is not False:
             command.append("--share-net")
-        command += ["--tmpfs", "/tmp", "--tmpfs", HOME]
+        command += ["--tmpfs", "/tmp", "--tmpfs", HOME, *_gpu_binds()]
         configuration = [f"/etc/{name}" for name in _CONFIGURATION]
         certificates = [env[name] for name in _CERTIFICATES if not env.get(name, "/etc/").startswith("/etc/")]
         for path in (*configuration, *certificates, "/sys/devices/system/cpu"):

@@ -1,6 +1,7 @@
 """Docker and Podman for real, and a fake of Apple's `container`."""
 
 import asyncio
+import json
 import os
 import pty
 import subprocess
@@ -21,7 +22,7 @@ from fabric_kernel.errors import (
 from fabric_kernel.providers import Machine
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
-from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
+from tests.support.cli_providers import LiveSandbox, Starter, destroy_after_a_killed_host, is_live
 from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, run, use_engine
 from tests.support.standins import registry as registry_program
 from tests.support.standins.programs import Program
@@ -165,7 +166,12 @@ class DockerLikeTests(ContainerTests):
         os.chown(root, 1234, 567)
         monkeypatch.setattr(os, "getuid", lambda: 1234)
         monkeypatch.setattr(os, "getgid", lambda: 567)
+        monkeypatch.setattr(os, "getgroups", lambda: [567, 890])
+        (shared := root / "shared").write_text("the lab's data")
+        os.chown(shared, 1, 890)
+        shared.chmod(0o640)
         sandbox = await start(workspace(root), image=PYTHON_IMAGE, setup=('touch /usr/mine "$HOME/rc"',))
+        assert await sandbox.sh("cat shared") == "the lab's data"
         assert (
             await sandbox.sh('touch new "$HOME/rc"; ls /usr/mine; id -u; whoami >/dev/null')
             == "/usr/mine\n1234"
@@ -212,6 +218,36 @@ class TestDocker(DockerLikeTests):
         assert "systemctl start docker" in await provider.engine_problem()
         with pytest.raises(UnavailableError, match="Start Docker Desktop"):
             await provider.create(new_request())
+
+    async def test_a_proxys_password_reaches_no_cell_and_no_image(self, start, shown, tmp_path, monkeypatch):
+        proxies = {"httpsProxy": "http://me:s3cret@proxy.test:3128", "httpProxy": "http://proxy.test:3128"}
+        (tmp_path / "config.json").write_text(json.dumps({"proxies": {"default": proxies}}))
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        sandbox = await start(setup=("env > /usr/seen-by-setup",))
+        seen = await sandbox.sh("env; cat /usr/seen-by-setup")
+        image = self.engine("inspect", "--format={{.Image}}", sandbox.machine.id)
+        assert "s3cret" not in seen + self.engine("inspect", image, sandbox.machine.id)
+        assert "http_proxy=http://proxy.test:3128" in seen
+        assert "--env HTTPS_PROXY" in shown
+
+    @pytest.mark.parametrize("made_in", ["default", "first"])
+    async def test_a_container_is_found_after_the_context_changed(
+        self, start, made_in, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        self.engine("context", "create", "first", f"--docker=host={os.environ['DOCKER_HOST']}")
+        self.engine("context", "create", "second", f"--docker=host=unix://{tmp_path}/socket")
+        if made_in == "first":
+            self.engine("context", "use", "first")
+            monkeypatch.delenv("DOCKER_HOST")
+        sandbox = await start()
+        monkeypatch.delenv("DOCKER_HOST", raising=False)
+        self.engine("context", "use", "second")
+        later = open_provider(Target("docker"), tmp_path)
+        assert await LiveSandbox(later, sandbox.machine).sh("echo there") == "there"
+        await open_provider(Target("docker"), tmp_path).destroy(sandbox.machine)
+        with pytest.raises(SandboxGoneError):
+            await later.attach(sandbox.machine)
 
 
 class TestPodman(DockerLikeTests):

@@ -25,11 +25,11 @@ from fabric_kernel.providers.containers.recipe import HAS_PYTHON, INSTALL_PYTHON
 from fabric_kernel.providers.contract import Machine, Request
 
 HOME = "/var/tmp/home"
-"""Any user can make this folder in any image."""
+"""The home folder in a container. Any user can make it in any image."""
 ROOT = "0:0"
 
 INSTALLER_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETGID", "SETUID", "SYS_CHROOT")
-"""What package managers need of root."""
+"""The capabilities that package managers need when they run as root."""
 
 _IDLE = "trap exit TERM; while :; do sleep 86400 & wait; done"
 _ENGINE_SECONDS = 10.0
@@ -42,7 +42,7 @@ class ContainerProvider(CliProvider):
     local = True
     runs_setup = True
     status_arguments: ClassVar[Sequence[str]]
-    """A call that succeeds only while the engine runs."""
+    """The arguments of a call that succeeds only while the engine runs."""
 
     def check_options(self) -> None:
         super().check_options()
@@ -111,11 +111,11 @@ class ContainerProvider(CliProvider):
 
     @abstractmethod
     async def find_image(self, name: str) -> str | None:
-        """What to call an image that the engine already has, else None."""
+        """The engine's reference to this image, or None if it has not been pulled."""
 
     @abstractmethod
     async def prepared_name(self, image: str, recipe: Recipe) -> str:
-        """Where `prepare` keeps its result. It changes with the image's content."""
+        """The name of the image that `prepare` saves. It changes with the base image's content."""
 
     @abstractmethod
     async def prepare(self, name: str, image: str, recipe: Recipe) -> str | None:
@@ -155,7 +155,7 @@ class ContainerProvider(CliProvider):
 
     @abstractmethod
     async def remove_container(self, name: str) -> None:
-        """Harmless if there is none."""
+        """Remove the container, running or not. Harmless if there is none."""
 
     def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
         return ["exec", "--interactive", *(["--tty"] if terminal else []), machine.id]

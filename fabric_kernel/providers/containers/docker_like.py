@@ -34,11 +34,16 @@ _CONFINEMENT = (
 )
 
 
+def is_ordinary_linux_user() -> bool:
+    """Whether file ownership needs care: elsewhere the engine maps it, and root may read anything."""
+    return sys.platform == "linux" and os.getuid() != 0
+
+
 class DockerLikeProvider(ContainerProvider):
     options = frozenset({"image", "cpus", "memory", "gpu", "network", "mount"})
     status_arguments = ("ps", "--quiet", "--last=1")
     run_flags: Sequence[str] = ()
-    _known_user: str | None = None
+    _facts: str | None = None
 
     def check_options(self) -> None:
         super().check_options()
@@ -47,7 +52,7 @@ class DockerLikeProvider(ContainerProvider):
 
     @abstractmethod
     def gpu_flags(self, wanted: str) -> Sequence[str]:
-        """For `all` or a count."""
+        """The flags of `run` that give a container `all` GPUs, or that many."""
 
     def mount_flag(self, mount: Mount) -> str:
         fields = ["type=bind", f"source={mount.source}", f"target={mount.destination}"]
@@ -63,18 +68,23 @@ class DockerLikeProvider(ContainerProvider):
 
     async def _user(self) -> str:
         """The ids in a container whose files belong to this computer's user."""
-        if sys.platform != "linux" or os.getuid() == 0:
+        if not is_ordinary_linux_user() or _ROOT_IS_THE_USER.search(await self.engine_facts()):
             return ROOT
-        if self._known_user is None:
-            engine = await self.call("info", "--format={{json .}}")
-            self._known_user = ROOT if _ROOT_IS_THE_USER.search(engine) else f"{os.getuid()}:{os.getgid()}"
-        return self._known_user
+        return f"{os.getuid()}:{os.getgid()}"
+
+    async def engine_facts(self) -> str:
+        """The engine's description of itself, as JSON."""
+        if self._facts is None:
+            self._facts = await self.call("info", "--format={{json .}}")
+        return self._facts
 
     async def start_sandbox(self, request: Request, image: str) -> None:
         user = await self._user()
         # The default /dev/shm is too small for data loaders, and root's tar would try to give files away.
         flags = [*_CONFINEMENT, *self.run_flags, f"--user={user}", "--shm-size=1g"]
         flags += ["--env=TAR_OPTIONS=--no-same-owner", *self._resource_flags()]
+        if user != ROOT:
+            flags += [f"--group-add={group}" for group in os.getgroups()]
         capabilities = INSTALLER_CAPABILITIES if user == ROOT else ()
         await self.start(request.id, image, request.mounts, flags, capabilities)
         if user != ROOT:
@@ -98,7 +108,7 @@ class DockerLikeProvider(ContainerProvider):
         """
         mounts, user = recipe.workspace, await self._user()
         if user != ROOT:
-            # Root in there is more than the user is out here.
+            # Setup runs as the host's own root here, which must not write among the user's files.
             mounts = tuple(dataclasses.replace(mount, read_only=True) for mount in mounts)
         flags = [*_CONFINEMENT, *self.run_flags, f"--user={ROOT}", *self._resource_flags()]
         await self.start(name, image, mounts, flags, INSTALLER_CAPABILITIES)
@@ -108,7 +118,9 @@ class DockerLikeProvider(ContainerProvider):
         prepared = await self.prepared_name(image, recipe)
         self.host.reporter.progress("Saving the image for next time")
         unlabelled = [f"--change=LABEL {tag}=none" for tag in self.tags(name)]
-        await self.call("commit", "--pause=false", *unlabelled, name, prepared, seconds=DOWNLOAD_SECONDS)
+        # `commit` would pause a running container, which rootless engines on cgroup v1 can't do.
+        await self.call("stop", name)
+        await self.call("commit", *unlabelled, name, prepared, seconds=DOWNLOAD_SECONDS)
         await self.remove_container(name)
         return prepared
 

@@ -20,7 +20,7 @@ def visible_mounts(mounts: Sequence[Mount]) -> tuple[Mount, ...]:
 
 
 def make_mount_points(mounts: Sequence[Mount]) -> None:
-    """Make the places where one mount lands inside another. An engine would leave them owned by root."""
+    """Create the mount points that lie inside other mounts. An engine would create them as root."""
     for index, mount in enumerate(mounts):
         source = existing_source(mount)
         outer = [other for other in mounts[:index] if is_within(mount.destination, other.destination)]
@@ -29,7 +29,7 @@ def make_mount_points(mounts: Sequence[Mount]) -> None:
         folder = Path(outer[-1].source).resolve()
         point = folder / PurePosixPath(mount.destination).relative_to(outer[-1].destination)
         try:
-            # A link there may be a sandbox's work.
+            # A sandbox may have left a symbolic link there that leads out of the folder.
             if point.exists() or not point.resolve().is_relative_to(folder):
                 continue
             point.parent.mkdir(parents=True, exist_ok=True)
