@@ -180,7 +180,8 @@ async def _export(call: Call) -> Result:
 
     manifest, path, chosen = await _find(call), _host_file(call), call.get("format") or "fabric"
     call.session.reporter.progress(f"Writing {path.name}")
-    notes = await asyncio.to_thread(export_snapshot, call.session.store, manifest, path, chosen)
+    rules = call.session.workspace(on_host=True).rules()
+    notes = await asyncio.to_thread(export_snapshot, call.session.store, manifest, path, chosen, rules)
     size = path.stat().st_size
     card = Card(
         f"Exported snapshot {manifest.label}", [facts(file=call["file"], size=format_bytes(size))], notes

@@ -9,9 +9,33 @@ from collections.abc import Sequence
 
 from fabric_kernel.errors import UnavailableError, UsageError
 from fabric_kernel.providers.contract import Machine, Process, Provider, Request
+from fabric_kernel.providers.kept import harmless_environment
 from fabric_kernel.providers.processes import LocalProcess
 
 PLACEHOLDER = "{}"
+
+# How any launcher finds the user's own settings and logins. None of these holds a key itself.
+_OF_THE_ACCOUNT = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "SSH_AUTH_SOCK", "KRB5CCNAME", "KRB5_CONFIG"),
+    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"),
+    *("SYSTEMROOT", "USERPROFILE", "APPDATA", "LOCALAPPDATA", "PROGRAMDATA", "COMSPEC", "PATHEXT", "TEMP"),
+)
+# By launcher, how the names of its own variables begin.
+_OF_A_LAUNCHER = {
+    **dict.fromkeys(("srun", "salloc"), ("SLURM_", "SRUN_", "SALLOC_")),
+    **dict.fromkeys(("kubectl", "oc"), ("KUBECONFIG", "AWS_", "CLOUDSDK_")),  # For their login plugins.
+    **dict.fromkeys(("lxc", "incus"), ("LXD_", "INCUS_")),
+    **dict.fromkeys(("apptainer", "singularity"), ("APPTAINER_", "SINGULARITY_")),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), ("CONDA_", "MAMBA_")),
+    "docker": ("DOCKER_",),
+    "podman": ("CONTAINER_", "CONTAINERS_"),
+    "gcloud": ("CLOUDSDK_", "GOOGLE_APPLICATION_CREDENTIALS"),
+    "aws": ("AWS_",),
+    "az": ("AZURE_",),
+    "qrsh": ("SGE_",),
+    "bsub": ("LSF_", "LSB_"),
+    "limactl": ("LIMA_",),
+}
 
 
 class CommandProvider(Provider):
@@ -54,7 +78,18 @@ class CommandProvider(Provider):
         else:
             command = [*launcher, *argv]
         folder = machine.handle.get("folder", "")
-        return await LocalProcess.start(command, cwd=folder if os.path.isdir(folder) else None)
+        return await LocalProcess.start(
+            command, env=self._environment(launcher), cwd=folder if os.path.isdir(folder) else None
+        )
+
+    def _environment(self, launcher: Sequence[str]) -> dict[str, str]:
+        """Only what the launcher needs and what `--env` forwards: `srun` and others pass it all to cells."""
+        program = os.path.splitext(os.path.basename(launcher[0]))[0]
+        prefixes = _OF_A_LAUNCHER.get(program, ())
+        named = {*_OF_THE_ACCOUNT, *(each.name for each in self.target.env if each.value is None)}
+        return harmless_environment() | {
+            name: value for name, value in os.environ.items() if name in named or name.startswith(prefixes)
+        }
 
     async def destroy(self, machine: Machine) -> None:
-        """The place is the user's, and Fabric made nothing there that this provider could end."""
+        """Do nothing: the machine is the user's, and this provider made nothing on it."""

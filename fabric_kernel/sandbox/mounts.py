@@ -16,6 +16,7 @@ from fabric_kernel.link.bundle import PACKAGE
 from fabric_kernel.packages import Layers
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.workspace import Workspace
+from fabric_kernel.workspace.dotenv import DotenvView
 
 _PACKAGE = f"{OWN_FOLDER}/code/fabric_kernel"
 
@@ -41,6 +42,7 @@ async def plan_local(
     fabric.append(Mount(str(lent), f"{OWN_FOLDER}/{lent.name}", read_only=True))
     fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
     shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
+    shared = DotenvView(workspace.root, private).cover(shared)
     if target.provider != "bubblewrap":
         return (*shared, *fabric), Destination(target.python or "", _PACKAGE, folders)
 

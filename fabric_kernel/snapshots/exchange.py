@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import stat
 from pathlib import Path
 
+from fabric_kernel.common.files.rules import SECRET, Rules, how_to_send
+from fabric_kernel.common.files.sender import CREDENTIALS
+from fabric_kernel.common.files.stamps import walk
 from fabric_kernel.errors import NotFoundError, SnapshotError, UsageError, did_you_mean
 from fabric_kernel.snapshots import archive, fabric_json
 from fabric_kernel.snapshots.failures import DamagedChunkError, refusal
-from fabric_kernel.snapshots.manifest import Manifest, new_id
+from fabric_kernel.snapshots.manifest import FileEntry, Manifest, new_id
 from fabric_kernel.snapshots.shapes import ShapeError, check_name, is_name
 from fabric_kernel.snapshots.store import Store
 
 _WRITERS = {"fabric": archive.write, "fabric-json": fabric_json.write}
 FORMATS = tuple(_WRITERS)
+_MAX_SCANNED = 50_000
 
 
-def export_snapshot(store: Store, manifest: Manifest, path: Path, format: str = "fabric") -> list[str]:
-    """Write the file wholly or not at all. Returns a sentence for each thing that the format left out."""
+def export_snapshot(
+    store: Store, manifest: Manifest, path: Path, format: str = "fabric", rules: Rules | None = None
+) -> list[str]:
+    """Write the file wholly or not at all. Returns a sentence for each thing that was left out.
+
+    Credentials are left out, unless a `!` line of `rules` sends them.
+    """
     if format not in _WRITERS:
         hint = did_you_mean(format, FORMATS) or f" Use {' or '.join(FORMATS)}."
         raise UsageError(f"There is no snapshot format '{format}'.{hint}")
@@ -29,6 +39,7 @@ def export_snapshot(store: Store, manifest: Manifest, path: Path, format: str = 
     try:
         if destination.exists() and not destination.is_file():
             raise UsageError(f"{path} is not a regular file. Name a file to write.")
+        manifest, held = _without_credentials(store, manifest, rules or Rules(manifest.workspace))
         with open(draft, "xb") as file:
             _WRITERS[format](store, manifest, file)
             file.flush()
@@ -43,7 +54,31 @@ def export_snapshot(store: Store, manifest: Manifest, path: Path, format: str = 
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-    return _not_in_json(manifest) if format == "fabric-json" else []
+    notes = [f"{how_to_send(held)} Then take the snapshot again."] if held else []
+    return notes + (_not_in_json(manifest) if format == "fabric-json" else [])
+
+
+def _without_credentials(store: Store, manifest: Manifest, rules: Rules) -> tuple[Manifest, list[str]]:
+    """Also returns the credentials that the export lacks, those that the snapshot never held among them."""
+    if manifest.files is None:
+        return manifest, []
+
+    def is_secret(entry: FileEntry) -> bool:
+        if rules.why_not_sent(entry.path, entry.kind == "folder") == SECRET:
+            return True
+        return rules.withholds(entry.path, b"".join(store.read(entry.chunks[:1])))
+
+    held = {entry.path for entry in manifest.files if is_secret(entry)}
+    files = [entry for entry in manifest.files if entry.path not in held]
+    held.update(
+        str(each.get("name"))
+        for each in manifest.skipped_files
+        if isinstance(each, dict) and each.get("reason") == CREDENTIALS
+    )
+    if os.path.isdir(manifest.workspace):
+        for _ in itertools.islice(walk(manifest.workspace, rules.sends), _MAX_SCANNED):
+            pass  # The rules note each secret that the walk meets.
+    return dataclasses.replace(manifest, files=files), sorted(held.union(rules.take_held_back()))
 
 
 def import_snapshot(store: Store, path: Path, workspace: Path, name: str | None = None) -> Manifest:

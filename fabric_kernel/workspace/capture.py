@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TypeVar, cast
 
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
-from fabric_kernel.common.files.sender import OUTWARD, PRIVATE_KEY, reason_of
+from fabric_kernel.common.files.sender import CREDENTIALS, OUTWARD, reason_of
 from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
@@ -138,7 +138,7 @@ class _Capture(Archivist):
                             path, "file", stamp.mode & 0o777, stamp.size, stamp.modified, unchanged[path]
                         )
                     elif stamp.is_file and rules.withholds(path, tree.start_of(path)):
-                        problems[path] = PRIVATE_KEY
+                        problems[path] = CREDENTIALS
                         continue
                     else:
                         entry, stamps[path] = self.entry(tree, writer, path, stamp)

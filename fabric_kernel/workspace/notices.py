@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fabric_kernel.common.files.rules import SECRET, Rules, how_to_send
 from fabric_kernel.reporter import Reporter
 
 
@@ -32,9 +33,15 @@ class Notices:
             self._told.update((path, before + after) for path in new)
             self._reporter.notice(before + name_some(new) + after)
 
+    def credentials(self, rules: Rules) -> None:
+        """Name the credentials that `rules` have held back since the last call."""
+        if new := [path for path in rules.take_held_back() if (path, SECRET) not in self._told]:
+            self._told.update((path, SECRET) for path in new)
+            self._reporter.notice(how_to_send(new))
+
     def problems(self, heading: str, problems: dict[str, str], advice: str = "") -> None:
         by_reason: dict[str, list[str]] = {}
         for path, reason in problems.items():
             by_reason.setdefault(reason, []).append(path)
-        for reason, paths in list(by_reason.items())[:10]:
+        for reason, paths in list(by_reason.items())[:40]:
             self.about(paths, f"{heading}: ", f" ({printable(reason)}).{advice}")

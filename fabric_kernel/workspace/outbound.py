@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from fabric_kernel.common.files.rules import IGNORED, SECRET, Rules
-from fabric_kernel.common.files.sender import UNSTEADY, Sender, Source
+from fabric_kernel.common.files.sender import CREDENTIALS, UNSTEADY, Sender, Source
 from fabric_kernel.common.files.stamps import Stamp, malformed, parents
 from fabric_kernel.common.files.tracker import Tracker
 from fabric_kernel.common.files.tree import Tree
@@ -118,7 +118,7 @@ class Outbound:
                 ledger.update(synced)
         report.bytes += sender.bytes
         report.skipped += skipped(problems)
-        workspace.notices.problems("Not sent", problems)
+        workspace.notices.problems("Not sent", {p: why for p, why in problems.items() if why != CREDENTIALS})
 
     def close(self) -> None:
         self._tracker.close()

@@ -1,4 +1,4 @@
-"""What inside a workspace the host itself runs or obeys, and so a sandbox must not change."""
+"""The paths in a workspace that the host runs or obeys, which a sandbox must not change."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def host_code(root: Path) -> list[Path]:
 
 
 def protected(root: Path, folder: Path) -> list[Path]:
-    """Real paths only: binding a link would show the sandbox whatever it leads to."""
+    """The paths to mount read-only. They are real paths: a mounted link would show whatever it leads to."""
     folders = [folder, *(parent for parent in folder.parents if parent.is_relative_to(root))]
     with contextlib.suppress(OSError), os.scandir(root) as entries:
         children = [

@@ -195,6 +195,7 @@ class RemoteCopy(Copy):
             raise
         if edits:
             await watchers.outbound.push(edits, watchers.feed, report)
+        self.workspace.notices.credentials(watchers.rules)
         self._sending_failed = False
         return bool(edits)
 

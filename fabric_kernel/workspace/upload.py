@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import posixpath
+import shlex
 from collections.abc import Iterator
 
 from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.credentials import has_secret_name
 from fabric_kernel.common.files.rules import SECRET, Rules
 from fabric_kernel.common.files.sender import Sender, Source
 from fabric_kernel.common.files.threads import in_thread
@@ -31,11 +33,14 @@ async def upload(
     total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
     sender = Sender(on_progress=lambda done: copy.reporter.progress(f"Uploading {source}", done, total))
     report, problems = TransferReport(), dict[str, str]()
+    held: dict[str, str] = {}
     single, is_file = not is_glob and not contents, total is not None
     with copy.link.channel(
         files_requests.upload, destination=destination, cwd=cwd, single=single, file=is_file
     ) as channel:
-        sources = (_host_sources(workspace, path, name, problems) for name, path in real.items())
+        sources = (
+            _host_sources(workspace, path, name, held, is_named=not is_glob) for name, path in real.items()
+        )
         await send_all(channel, sender, itertools.chain.from_iterable(sources))
         place = parse_names(await channel.receive_json())
         folder, inside, new_name = place.get("folder") or "", place.get("inside"), place.get("name")
@@ -57,21 +62,49 @@ async def upload(
                         copied[arrived] = Transferred(
                             stamp, None, Original(far, ours) if far and ours else None
                         )
+    for name, path in held.items():
+        name = with_first(name, new_name) if new_name else name
+        there = posixpath.join(folder, name)
+        if inside is not None:
+            there = posixpath.relpath(posixpath.join(inside, name), workspace.relative_folder)
+        problems[name] = _how_to_upload(workspace, path, there)
     report.bytes = sender.bytes
     return conclude(copy, "uploaded", report, problems)
 
 
-def _host_sources(workspace: Workspace, real: str, name: str, problems: dict[str, str]) -> Iterator[Source]:
+def _host_sources(
+    workspace: Workspace, real: str, name: str, held: dict[str, str], *, is_named: bool
+) -> Iterator[Source]:
+    """What is at `real`. Credentials that neither the user nor a `!` line names are put in `held` instead."""
     inside = workspace.inside(real)
     folder, top = os.path.split(real) if inside is None else (str(workspace.root), inside)
     hidden = {os.path.relpath(path, folder).replace(os.sep, "/") for path in workspace.hidden_paths()}
-    defaults, cut = Rules(real), len(top) + bool(top)
+    rules, cut = Rules(folder) if inside is None else workspace.rules(), len(top) + bool(top)
+    wants_secrets = is_named and has_secret_name(os.path.basename(real).lower(), True)
+
+    def is_secret(path: str, is_folder: bool) -> bool:
+        if rules.names_a_secret(path, is_folder):
+            return True
+        try:
+            is_file = (stamp := tree.stamp(path)) is not None and stamp.is_file
+            return is_file and rules.withholds(path, tree.start_of(path))
+        except OSError:
+            return False  # The sender meets the same error, and reports it.
 
     def include(path: str, is_folder: bool) -> bool:
-        if path not in hidden and defaults.why_not_sent(path[cut:], is_folder) != SECRET:
+        if path not in hidden and (wants_secrets or not is_secret(path, is_folder)):
             return True
-        problems[posixpath.join(name, path[cut:])] = f"it is {SECRET}, which goes only when it is named"
+        held[posixpath.join(name, path[cut:]).rstrip("/")] = os.path.join(folder, path)
         return False
 
     with Tree(folder) as tree:
-        yield from selection.sources(tree, top, name, include)
+        if is_named or include(top, os.path.isdir(real)):
+            yield from selection.sources(tree, top, name, include)
+
+
+def _how_to_upload(workspace: Workspace, source: str, destination: str) -> str:
+    if workspace.inside(source) is not None:
+        source = os.path.relpath(source, workspace.folder)
+    if os.path.isdir(workspace.folder / source):
+        destination = (posixpath.dirname(destination) or ".") + "/"
+    return f"it is {SECRET}; `%fabric upload {shlex.join([source, destination])}` sends it"

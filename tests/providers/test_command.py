@@ -45,3 +45,15 @@ def test_a_launcher_that_fails_leaves_no_stray():
     with pytest.raises(TransientError, match="ended with code 1"):
         Sandbox.create("command", exec="false")
     assert Sandbox.list() == []
+
+
+def test_a_launcher_passes_on_only_what_is_named(monkeypatch, tmp_path):
+    launcher = tmp_path / "srun"
+    launcher.write_text(f"#!/bin/sh\nenv > {tmp_path}/seen; exit 1")
+    launcher.chmod(0o755)
+    names = ["NAMED", "SLURM_CONF", "E2B_API_KEY", "AWS_SECRET_ACCESS_KEY"]
+    for name in names:
+        monkeypatch.setenv(name, "1")
+    with pytest.raises(TransientError):
+        Sandbox.create("command", exec=str(launcher), env="NAMED")
+    assert [name for name in names if f"{name}=1" in (tmp_path / "seen").read_text()] == names[:2]

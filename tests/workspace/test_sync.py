@@ -52,7 +52,7 @@ async def test_the_sandbox_gets_what_belongs_and_nothing_else(bench):
     await bench.start(python=need_python("3.10"))
     assert bench.box.read() == belongs | {".gitignore": "*.csv", "whole": "-> a.csv"}
     assert (bench.box / "run.sh").stat().st_mode & 0o777 == 0o751
-    assert bench.user.said("out", "leads outside") == bench.user.said("deploy", "private key") == 1
+    assert bench.user.said("out", "leads outside") == bench.user.said("`!deploy`", "`!.env`") == 1
     report = await bench.copy.sync()
     assert (report.sent, report.received, report.bytes) == ([], [], 0)
     assert json.dumps(dataclasses.asdict(report))

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from fabric_kernel.common.files.credentials import has_secret_name, holds_credentials
 from fabric_kernel.common.files.patterns import Patterns
 
 IGNORE_FILE = ".fabricignore"
@@ -22,19 +23,14 @@ APART = "outside sync"
 CONTROL_NAMES = frozenset({".git", ".hg", ".svn", ".fabric", IGNORE_FILE})
 _BY_NAME = {
     **dict.fromkeys(CONTROL_NAMES, CONTROL),
-    **dict.fromkeys((".ssh", ".aws", ".gnupg", ".netrc", ".pypirc", ".npmrc", ".git-credentials"), SECRET),
     **dict.fromkeys((".venv", "node_modules", "site-packages", ".tox", ".nox", ".pixi"), ENVIRONMENT),
     **dict.fromkeys(("__pycache__", ".cache", ".ipynb_checkpoints", ".virtual_documents"), ENVIRONMENT),
     **dict.fromkeys((".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".ds_store"), ENVIRONMENT),
 }
-_BY_SUFFIX = {
-    "ipynb": NOTEBOOK,
-    "pyc": ENVIRONMENT,
-    **dict.fromkeys(("pem", "key", "p12", "pfx", "ppk"), SECRET),
-}
-_SECRET_PREFIXES = (".env", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
+_BY_SUFFIX = {"ipynb": NOTEBOOK, "pyc": ENVIRONMENT}
+_MAX_NAMED = 40
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_PRIVATE_KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
+_WILDCARD = re.compile(r"\\.|(\*+|\?|\[.+?\])")
 # macOS drops these from names, so with one of them in it another spelling is `.git` too.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
@@ -56,6 +52,37 @@ def _within(path: str, folders: tuple[str, ...]) -> bool:
     return bool(folders) and (_fold(path) + "/").startswith(folders)
 
 
+def line_that_sends(path: str) -> str:
+    """The line of `.fabricignore` that lifts a default for `path`."""
+    return "!" + re.sub(r"[*?\[\\]| $", r"\\\g<0>", path)
+
+
+def how_to_send(paths: Sequence[str]) -> str:
+    """Names credentials that were held back, each by the line that sends it."""
+    lines = ", ".join(f"`{line_that_sends(path)}`" for path in sorted(paths)[:_MAX_NAMED])
+    more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+    text = f"Files that look like credentials stay here. To send one, add its line to {IGNORE_FILE}: "
+    return "".join(each if each.isprintable() else "?" for each in f"{text}{lines}{more}.")
+
+
+def _reason_by_name(name: str, is_folder: bool) -> str | None:
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name.startswith(".jupyter_ystore.db"):  # JupyterLab's record of every edit to the notebooks.
+        return NOTEBOOK
+    if has_secret_name(name, is_folder):
+        return SECRET
+    _, dot, suffix = name.rpartition(".")
+    return _BY_SUFFIX.get(suffix) if dot and not is_folder else None
+
+
+def _names_default(line: str, reason: str) -> bool:
+    """Whether a `!` line names what is left out for `reason`: `!.env` and `!*.pem` do, `!*.json` does not."""
+    name = line.strip()[1:].removesuffix("/").rpartition("/")[2]
+    example = _WILDCARD.sub(lambda match: "x" if match[1] else match[0], name)
+    return example == name or _reason_by_name(_fold(example), False) == reason
+
+
 class Rules:
     """Paths are relative to `root`, with forward slashes."""
 
@@ -73,7 +100,9 @@ class Rules:
         """
         self.arguments = {"lines": lines, "apart": apart, "protected": protected, "trusted": trusted}
         self.negates = any(line.lstrip().startswith("!") for line in lines)
-        self._root, self._trusted = root, trusted
+        self._held_back: set[str] = set()
+        self._root, self._trusted, self._lines = root, trusted, lines
+        self._lifting: dict[str, Patterns] = {}
         self._patterns = Patterns(lines)
         self._apart = tuple(_fold(path) + "/" for path in apart)
         self._protected = tuple(_fold(path) + "/" for path in protected)
@@ -106,11 +135,26 @@ class Rules:
     def protects(self, path: str) -> bool:
         return _within(path, self._protected) or _within(path, self._apart)
 
+    def names_a_secret(self, path: str, is_folder: bool) -> bool:
+        """Whether the path's own name is one of a secret that no `!` line sends, whatever folder it is in."""
+        name = _fold(path.rpartition("/")[2])
+        return has_secret_name(name, is_folder) and not self._lifts(SECRET, path, is_folder)
+
     def withholds(self, path: str, start: bytes) -> bool:
-        """Whether a file that begins like this is a private key which no `!` line brings back."""
-        return bool(_PRIVATE_KEY.match(start, 0, 200)) and not (
-            self._trusted and self._patterns.ignores(path, False) is False
-        )
+        """Whether a file that begins with `start` holds credentials that no `!` line sends."""
+        parts = path.split("/")
+        if not holds_credentials(parts[-1], start) or self._lifts(SECRET, path, False):
+            return False
+        for depth, name in enumerate(parts[:-1], start=1):
+            if has_secret_name(_fold(name), True) and self._lifts(SECRET, "/".join(parts[:depth]), True):
+                return False  # Who sends `.aws` means the keys in it.
+        self._held_back.add(path)
+        return True
+
+    def take_held_back(self) -> list[str]:
+        """The credentials met since the last call, but for those that the user ignores or does not have."""
+        met, self._held_back = self._held_back, set()
+        return [path for path in list(met) if os.path.lexists(f"{self._root}/{path}")]
 
     def forget_folders(self) -> None:
         """Look again at which folders are virtual environments."""
@@ -121,18 +165,27 @@ class Rules:
             return APART
         ignored = self._patterns.ignores(path, is_folder)
         default = self._default_reason(path, name, is_folder)
-        if ignored is False and (self._trusted or default not in (SECRET, CONTROL)):
+        if default is None:
+            return IGNORED if ignored else None
+        if self._lifts(default, path, is_folder):
             return None
-        return default or (IGNORED if ignored else None)
+        if default == SECRET and not ignored:
+            self._held_back.add(path)
+        return default
+
+    def _lifts(self, reason: str, path: str, is_folder: bool) -> bool:
+        """Whether a `!` line names `path`, which is left out by default for `reason`."""
+        if not self.negates or (not self._trusted and reason in (SECRET, CONTROL)):
+            return False
+        if reason not in self._lifting:
+            self._lifting[reason] = Patterns(
+                line
+                for line in self._lines
+                if not line.lstrip().startswith("!") or _names_default(line, reason)
+            )
+        return self._lifting[reason].ignores(path, is_folder) is False
 
     def _default_reason(self, path: str, name: str, is_folder: bool) -> str | None:
-        if name in _BY_NAME:
-            return _BY_NAME[name]
         if is_folder and any(os.path.lexists(f"{self._root}/{path}/{mark}") for mark in _ENVIRONMENT_MARKS):
-            return ENVIRONMENT
-        if name.startswith(".jupyter_ystore.db"):  # JupyterLab's record of every edit to the notebooks.
-            return NOTEBOOK
-        if name.startswith(_SECRET_PREFIXES):
-            return SECRET
-        _, dot, suffix = name.rpartition(".")
-        return _BY_SUFFIX.get(suffix) if dot and not is_folder else None
+            return _BY_NAME.get(name, ENVIRONMENT)
+        return _reason_by_name(name, is_folder)

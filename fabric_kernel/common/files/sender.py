@@ -19,7 +19,7 @@ from fabric_kernel.common.wire.channel import Channel
 
 OUTWARD = "it is a link that leads outside"
 UNSTEADY = "it is still being written"
-PRIVATE_KEY = "it holds a private key"
+CREDENTIALS = "it holds credentials"
 
 _PIECE = 1 << 20
 _RECORDS = 250
@@ -101,7 +101,7 @@ class Sender:
             while True:
                 data = file.read(min(left, _PIECE))
                 if "path" in header and self._withholds(source.path, data):
-                    yield {"path": source.name, "problem": PRIVATE_KEY}, b""
+                    yield {"path": source.name, "problem": CREDENTIALS}, b""
                     return
                 left -= len(data)
                 if (left and not data) or (self._steady_only and stamp_of(os.fstat(file.fileno())) != stamp):

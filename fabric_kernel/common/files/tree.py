@@ -11,6 +11,7 @@ import re
 import stat
 from typing import Any, BinaryIO
 
+from fabric_kernel.common.files.credentials import JUDGED_BYTES
 from fabric_kernel.common.files.rules import DRAFT_PREFIX
 from fabric_kernel.common.files.stamps import Stamp, malformed, stamp_of
 
@@ -87,7 +88,7 @@ class Tree:
 
     def start_of(self, path: str) -> bytes:
         with self.open(path)[0] as file:
-            return file.read(200)
+            return file.read(JUDGED_BYTES)
 
     def read_link(self, path: str) -> str:
         name, folder = self.locate(path)

@@ -1,0 +1,90 @@
+"""The `.env` that an isolated local sandbox sees: that of the workspace, without the host's keys."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from fabric_kernel.config.target import Mount
+from fabric_kernel.config.text import read_text
+from fabric_kernel.errors import ConfigError
+
+_KEY_NAME = re.compile(r"\b[A-Z][A-Z0-9_]*(?:KEY|TOKEN|SECRET|PASSWORD)[A-Z_]*\b")
+# Keys that are not named after their provider.
+_OTHER_PREFIXES = ("AZURE_CLIENT_", "CF_API_")
+
+
+class DotenvView:
+    """A filtered copy, kept beside the sandbox's private folder and mounted over the real file."""
+
+    def __init__(self, root: Path, private: Path, placeholders: Mapping[str, str] | None = None) -> None:
+        """`placeholders` stand in for the values of those names."""
+        self._real, self._copy = root / ".env", private.with_name("dotenv")
+        self._covered = private.with_name("dotenv-covered")
+        self._placeholders = placeholders or {}
+        self._seen: tuple[int, ...] = ()
+
+    def cover(self, mounts: Sequence[Mount]) -> list[Mount]:
+        """`mounts`, with the copy over each path at which one of them shows the real file."""
+        if not self._real.is_file():
+            return list(mounts)
+        self._copy.touch(0o600)
+        self._covered.write_text(str(self._real.stat().st_ino))
+        self.refresh()
+        real, covered = self._real.resolve(), []
+        for mount in mounts:
+            source = Path(mount.source).resolve()
+            covered += [mount] if source != real else []
+            if real.is_relative_to(source):
+                destination = PurePosixPath(mount.destination, real.relative_to(source).as_posix())
+                covered.append(Mount(str(self._copy), str(destination), read_only=True))
+        return list(dict.fromkeys(reversed(covered)))[::-1]
+
+    def refresh(self) -> list[str]:
+        """Bring the user's edits into the copy. Returns the keys that the sandbox has newly come to see.
+
+        A mount covers one file, so a `.env` that was made or replaced after the start lies open.
+        """
+        try:
+            status = os.stat(self._real)
+        except OSError:
+            return []
+        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if version == self._seen or not self._real.is_file():
+            return []
+        self._seen = version
+        try:
+            text, removed = self._filtered(read_text(self._real))
+        except ConfigError:
+            text, removed = "", []  # The host can't read it either, and says so when it needs a key.
+        if not self._copy.exists():
+            return removed
+        self._copy.write_text(text, encoding="utf-8")  # In place, since the mount is of this very file.
+        return removed if self._covered.read_text() != str(status.st_ino) else []
+
+    def _filtered(self, text: str) -> tuple[str, list[str]]:
+        """The text without the host's keys, commented out or mistyped ones too, and their names."""
+        if not (self._placeholders or _KEY_NAME.search(text)):
+            return text, []
+        from dotenv.parser import parse_stream
+
+        from fabric_kernel.providers.registry import provider_names
+
+        prefixes = (*(name.upper().replace("-", "_") + "_" for name in provider_names()), *_OTHER_PREFIXES)
+        kept, removed = [], []
+        for binding in parse_stream(io.StringIO(text)):
+            words = [binding.key] if binding.key else re.findall(r"\w+", binding.original.string)
+            names = [
+                word
+                for word in words
+                if word in self._placeholders or (word.startswith(prefixes) and _KEY_NAME.fullmatch(word))
+            ]
+            removed += names
+            if binding.key and binding.key in self._placeholders:
+                kept.append(f"{binding.key}={self._placeholders[binding.key]}\n")
+            elif not names:
+                kept.append(binding.original.string)
+        return "".join(kept), list(dict.fromkeys(removed))
