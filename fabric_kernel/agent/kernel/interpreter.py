@@ -16,6 +16,8 @@ from fabric_kernel.common.layout import Layout
 _LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 # Nothing that is read while Python and ipykernel start.
 _READ_LATER = ("PIP_", "UV_")
+# With one hash seed in every kernel, `hash` and the order of sets mean the same after any move or restore.
+_DEFAULTS = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYTHONHASHSEED": "0"}
 
 
 class Interpreter:
@@ -31,7 +33,7 @@ class Interpreter:
                 stderr=subprocess.STDOUT,
                 pass_fds=[self._progress_end],
                 cwd=folder,
-                env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **env},
+                env=_DEFAULTS | env,
                 start_new_session=True,
             )
         finally:

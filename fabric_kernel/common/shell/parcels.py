@@ -20,7 +20,7 @@ from fabric_kernel.common.state.session import session_of
 def pack(context: Context, names: list[str]) -> dict[str, shell_requests.Parcel | None]:
     parcels: dict[str, shell_requests.Parcel | None] = dict.fromkeys(names)
     for name in names:
-        with contextlib.suppress(AgentError):
+        with contextlib.suppress(AgentError):  # Not plain data, which the host tells the user.
             data = dump_plain(context.shell.user_ns[name])
             path = _path(context, "out", name, "")
             with open(path, "wb") as file:

@@ -33,5 +33,6 @@ def import_libraries(context: Context, names: list[str]) -> None:
         importlib.import_module("fabric_kernel.common.state.loader")
         for name in _LIBRARIES:
             if name in names:
-                with contextlib.suppress(Exception):
+                # The load imports it again, and reports the error.
+                with contextlib.suppress(ImportError):
                     importlib.import_module(name)

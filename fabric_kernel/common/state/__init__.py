@@ -1,8 +1,8 @@
 """Saves and loads a notebook's live Python state.
 
-`tracking` watches cells. `saving` turns each variable into a record of instructions (`writer`), which
-`loading` carries out (`reader`). `kinds` knows how to rebuild each type, and `process` what cells change
-outside their variables. Only `tracking`, `bindings` and `shadows` are imported at a kernel's start.
+`session` watches cells. `saver` turns each variable into a record of instructions (`writer`), which
+`loader` carries out (`reader`). `kinds` knows how to rebuild each type, and `process` what cells change
+outside their variables. Only `session`, what it imports, and `shadows` are imported at a kernel's start.
 """
 
 from __future__ import annotations
@@ -26,9 +26,12 @@ def save(shell: Any, sink: Sink, names: list[str] | None = None) -> dict[str, An
     KeyboardInterrupt at any moment does no damage.
     """
     with libraries_first(session_of(shell)):
+        from fabric_kernel.common.state.context import undisturbed
         from fabric_kernel.common.state.saver import save_state
 
-        return save_state(shell, sink, names)
+        # The collector resumes only once the save's own tables are freed, or it would go through them all.
+        with undisturbed():
+            return save_state(shell, sink, names)
 
 
 def load(

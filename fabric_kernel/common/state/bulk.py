@@ -19,9 +19,9 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.state.context import Saving
-from fabric_kernel.common.state.kinds import is_ordinary
+from fabric_kernel.common.state.kinds import is_ordinary, set_order
 from fabric_kernel.common.state.kinds.references import name_of
-from fabric_kernel.common.state.recipes import ATOMS, kind_name
+from fabric_kernel.common.state.recipes import ATOMS, Recipe, kind_name
 from fabric_kernel.common.state.storage import PROTOCOL, Data, Stream
 
 WORTHWHILE = 32
@@ -114,14 +114,14 @@ def segments(columns: tuple[Any, ...]) -> Iterator[list[Any]]:
         start = end
 
 
-def _of_kind(level: list[Any], kind: type) -> list[Any]:
-    return list(compress(level, map(is_, map(type, level), repeat(kind))))
+def _of_kind(layer: list[Any], kind: type) -> list[Any]:
+    return list(compress(layer, map(is_, map(type, layer), repeat(kind))))
 
 
 def _count_of_unshared() -> int:
     holder: list[Any] = [[]]
-    level = gc.get_referents(holder)
-    return max(map(sys.getrefcount, _of_kind(level, list)))
+    layer = gc.get_referents(holder)
+    return max(map(sys.getrefcount, _of_kind(layer, list)))
 
 
 UNSHARED = _count_of_unshared()
@@ -131,31 +131,45 @@ class _Tangled(Exception):
     """Exports refer to each other, so the pickler might meet a cycle or recurse without bound."""
 
 
+class ManySmallObjects(Exception):
+    """So many objects are shared or nested that the record is better written with subgraphs."""
+
+
 class _Survey:
-    """Sorts all that a segment holds, a level at a time, so that the loops run in C.
+    """Sorts all that a segment holds, a layer at a time, so that the loops run in C.
 
     Given `known`, the ids of objects already written, other shared objects stay inside, as `exports`.
     """
 
     def __init__(
-        self, saving: Saving, segment: list[Any], copied: bool, known: Container[int] | None
+        self,
+        saving: Saving,
+        segment: list[Any],
+        copied: bool,
+        known: Container[int] | None,
+        most_shared: float,
     ) -> None:
-        self._saving, self._known = saving, known
+        self._saving, self._known, self._most_shared = saving, known, most_shared
         self.outside: dict[int, Any] = {}
         self.exports: dict[int, Any] = {}
         self.kinds: set[type] = set()
+        self.sets: list[Any] = []
         self._visit(segment, UNSHARED + copied, 0)
 
-    def _visit(self, level: list[Any], unshared: int, depth: int) -> None:
-        if ATOMS.issuperset(map(type, level)):
+    def _visit(self, layer: list[Any], unshared: int, depth: int) -> None:
+        if ATOMS.issuperset(map(type, layer)):
             return
-        for kind in dict.fromkeys(map(type, level)):
+        for kind in dict.fromkeys(map(type, layer)):
             if kind in ATOMS or kind_name(kind) in VALUES:
                 continue
             self.kinds.add(kind)
-            group = _of_kind(level, kind)
+            group = _of_kind(layer, kind)
             if depth < MAX_DEPTH and (kind in CONTAINERS or is_ordinary(self._saving, kind)):
                 group = self._keep_inside(group, kind, unshared, depth)
+                if len(self.exports) + len(self.outside) > self._most_shared:
+                    raise ManySmallObjects
+                if kind in set_order.SETS:
+                    self.sets += group
                 for start in range(0, len(group), 256):
                     self._visit(gc.get_referents(*group[start : start + 256]), UNSHARED, depth + 1)
             else:
@@ -211,9 +225,11 @@ class Packed(NamedTuple):
     exports: list[Any]
 
 
-def _with_exports(saving: Saving, segment: list[Any], copied: bool, known: Container[int]) -> _Survey | None:
+def _with_exports(
+    saving: Saving, segment: list[Any], copied: bool, known: Container[int], most_shared: float
+) -> _Survey | None:
     try:
-        survey = _Survey(saving, segment, copied, known)
+        survey = _Survey(saving, segment, copied, known, most_shared)
     except _Tangled:
         return None
     # Exports stand or fall together, so they may depend on nothing but finished classes.
@@ -221,11 +237,18 @@ def _with_exports(saving: Saving, segment: list[Any], copied: bool, known: Conta
 
 
 def pack(
-    saving: Saving, segment: list[Any], copied: bool, known: Container[int], unmade: Container[int]
+    saving: Saving,
+    segment: list[Any],
+    copied: bool,
+    known: Container[int],
+    unmade: Container[int],
+    most_shared: float,
 ) -> Packed | None:
     """None if each item must be followed on its own."""
     try:
-        survey = _with_exports(saving, segment, copied, known) or _Survey(saving, segment, copied, None)
+        survey = _with_exports(saving, segment, copied, known, most_shared) or _Survey(
+            saving, segment, copied, None, most_shared
+        )
         # A cycle through an object that is yet to be made needs a link in it that can be made first.
         if survey.may_hash_the_unfinished() or any(
             map(unmade.__contains__, chain(survey.outside, survey.exports))
@@ -235,8 +258,15 @@ def pack(
         stream = Stream(saving.store)
         pickler = _Pickler(stream, PROTOCOL)
         pickler.saving = saving
-        pickler.memo = {id(item): (number, item) for number, item in enumerate(outside)}
-        pickler.dump(segment + exports)
+        arranged = set_order.Arranged(segment + exports, survey.sets)
+        seeds = [*outside, set_order.arrange_all] if arranged.layouts else outside
+        pickler.memo = {id(item): (number, item) for number, item in enumerate(seeds)}
+        pickler.dump(arranged if arranged.layouts else arranged.value)
+        if arranged.layouts:
+            outside.append(Recipe(set_order.set_arranger))
         return Packed(stream.finish(), outside, exports)
+    except ManySmallObjects:
+        raise
     except Exception:
+        # The writer meets the same object again, and then names it if it can't be saved.
         return None

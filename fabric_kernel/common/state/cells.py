@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from fabric_kernel.common.state.session import Session
 
 # Calls whose effects can't be seen in an object afterwards.
 HINTS = (
@@ -24,6 +21,8 @@ HINTS = (
     " temp ",
     " temporary ",
 )
+_USES_HASHES = re.compile(r"\b(hash|set|frozenset)\(")
+_SETS_ENVIRONMENT = re.compile(r"environ\b|putenv\(|_magic\('(set_)?env'")
 
 
 def parse(text: str) -> ast.Module:
@@ -67,6 +66,25 @@ def _dotted(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def _assigned_environment(text: str) -> Iterator[str]:
+    for node in ast.walk(parse(text)):
+        match node:
+            case ast.Subscript(owner, ast.Constant(str(name)), ast.Store()) if "environ" in str(
+                _dotted(owner)
+            ):
+                yield name
+            case ast.Call(ast.Attribute(owner, "update")) if "environ" in str(_dotted(owner)):
+                yield from (keyword.arg for keyword in node.keywords if keyword.arg)
+                for mapping in node.args:
+                    yield from (
+                        str(key.value) for key in getattr(mapping, "keys", ()) if type(key) is ast.Constant
+                    )
+            case ast.Call(
+                ast.Attribute(_, "run_line_magic"), [ast.Constant("env" | "set_env"), ast.Constant(str(line))]
+            ):
+                yield from re.findall(r"^(\w+)[= ]", line)
+
+
 class Facts:
     """Ordered sets of what cells have said, here and in the kernels that this state came from."""
 
@@ -75,11 +93,14 @@ class Facts:
         self.assigned: dict[str, None] = {}
         self.loggers: dict[str, None] = {}
         self.hints: dict[str, None] = {}
+        # The environment variables that a cell's text assigns.
+        self.environment: dict[str, None] = {}
         self._aliases: dict[str, str] = {}
         self._sources_read = 0
 
     def as_lists(self) -> dict[str, list[str]]:
-        return {name: list(getattr(self, name)) for name in ("imports", "assigned", "loggers", "hints")}
+        names = ("imports", "assigned", "loggers", "hints")
+        return {name: list(getattr(self, name)) for name in names}
 
     def add(self, lists: dict[str, list[str]]) -> None:
         for name, items in lists.items():
@@ -89,6 +110,10 @@ class Facts:
         for _, text in sources[self._sources_read :]:
             lowered = text.lower()
             self.hints.update({hint: None for hint in HINTS if hint in lowered})
+            if _USES_HASHES.search(text):
+                self.hints["hashes"] = None
+            if _SETS_ENVIRONMENT.search(text):
+                self.environment.update(dict.fromkeys(_assigned_environment(text)))
             if "import" in text or "." in text:
                 for node in ast.walk(parse(text)):
                     self._read(node)
@@ -118,9 +143,3 @@ class Facts:
                     self.loggers[first.value] = None
             elif called == "setattr" and len(node.args) == 3 and isinstance(node.args[1], ast.Constant):
                 self.assigned[f"{_dotted(first)}.{node.args[1].value!s}"] = None
-
-
-def facts_of(session: Session) -> Facts:
-    facts: Facts = session.cache(Facts)
-    facts.catch_up(session.sources)
-    return facts

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fabric_kernel.common.state.cells import facts_of
 from fabric_kernel.common.state.session import Session
 from fabric_kernel.common.state.storage import Fetcher, StorageFailure, Store
 
@@ -36,7 +35,7 @@ class Saving(Context):
     def __init__(self, session: Session, store: Store, variables: dict[str, Any], whole: bool) -> None:
         super().__init__(session)
         self.store, self.variables, self.whole = store, variables, whole
-        self.facts = facts_of(session)
+        self.facts = session.facts()
         self.variable_ids = set(map(id, variables.values()))
         self.modules: set[str] = set()
         # The ids of the classes that earlier records carried whole.
@@ -68,7 +67,7 @@ class Loading(Context):
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """No collections, which are long and find nothing here; and the store's errors come out as its own."""
+    """Pauses the garbage collector, which would find nothing, and unwraps the store's errors."""
     collecting = gc.isenabled()
     try:
         gc.disable()

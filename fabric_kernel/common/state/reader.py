@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from fabric_kernel.common.state.recipes import (
 )
 from fabric_kernel.common.state.storage import STOPS, Data
 
-Place = tuple[str, int]
+Link = tuple[str, int]
 
 
 class Failed:
@@ -40,8 +41,9 @@ class Reader:
     def __init__(self, loading: Loading) -> None:
         self._loading = loading
         self._objects: dict[str, list[Any]] = {}
-        # Equal texts become one, so that those which were one still are.
+        # Equal strings load as one object, so that `is` still holds where it did.
         self._texts: dict[str, str] = {}
+        self._modules_seen = {"__main__", "builtins"}
         self._builders: dict[str, Callable[..., Any]] = {
             name: functools.partial(build, loading)
             if build.__code__.co_varnames[:1] == ("loading",)
@@ -49,7 +51,7 @@ class Reader:
             for name, build in builders.items()
         }
 
-    def read(self, key: str, pages: list[Data], links: list[Place]) -> Any:
+    def read(self, key: str, pages: list[Data], links: list[Link]) -> Any:
         """The record's value, or a `Failed`. Records must be read in the order they were written."""
         objects: list[Any] = []
         self._objects[key] = self._objects[""] = objects
@@ -68,7 +70,7 @@ class Reader:
             self._spread_failures(pages, links, objects)
         return value if number_of_value is None else objects[number_of_value]
 
-    def _instructions(self, pages: list[Data], links: list[Place]) -> Iterator[Any]:
+    def _instructions(self, pages: list[Data], links: list[Link]) -> Iterator[Any]:
         new_links = iter(links)
         for page in pages:
             for entry in self._loading.fetcher.unpickle(page):
@@ -77,7 +79,7 @@ class Reader:
                 else:
                     yield entry
 
-    def _run(self, pages: list[Data], links: list[Place], objects: list[Any]) -> tuple[Any, int | None]:
+    def _run(self, pages: list[Data], links: list[Link], objects: list[Any]) -> tuple[Any, int | None]:
         stack: list[Any] = []
         # The number of each object on the stack that this record made.
         numbers: list[Any] = []
@@ -108,6 +110,8 @@ class Reader:
                 result, self._damaged = Failed(f"it holds {detail}"), True
             else:
                 result = self._build(detail, arguments)
+                if detail == "imported" and issubclass(type(result), type):
+                    self._adopt_constants(result)
             if operation != STEP:
                 stack.append(result)
                 numbers.append(len(objects))
@@ -118,6 +122,13 @@ class Reader:
                 self._postponed += [(numbers[-1], finish) for finish in postponed]
                 postponed.clear()
         return stack[-1], numbers[-1]
+
+    def _adopt_constants(self, kind: type) -> None:
+        """A module may know its text constants by identity, as argparse does `SUPPRESS`."""
+        for home in {str(base.__module__) for base in kind.__mro__} - self._modules_seen:
+            self._modules_seen.add(home)
+            names = list(getattr(sys.modules.get(home), "__dict__", {}).items())
+            self._texts.update({held: held for name, held in names if type(held) is str and name.isupper()})
 
     def _build(self, name: str, arguments: list[Any]) -> Any:
         if self._damaged:
@@ -134,7 +145,7 @@ class Reader:
             self._damaged = True
             return _failure(error)
 
-    def _spread_failures(self, pages: list[Data], links: list[Place], objects: list[Any]) -> None:
+    def _spread_failures(self, pages: list[Data], links: list[Link], objects: list[Any]) -> None:
         """In a cycle, an object can take hold of one that fails afterwards."""
         stack: list[int | None] = []
         edges: list[tuple[Any, int]] = []

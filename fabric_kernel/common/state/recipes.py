@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MAX_ERROR_TEXT = 4000
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 # An instruction is `(operation, count, detail)`. Anything else in a record is a constant to push.
@@ -83,10 +84,13 @@ def kind_name(kind: type) -> str:
 
 
 def explain(error: BaseException) -> str:
+    """An error on one line, whole, with the file that it names."""
     try:
-        text = " ".join(str(error).split())[:200]
-    except Exception:
-        text = ""
+        text = " ".join(str(error).split())
+    except Exception as unprintable:
+        text = f"its message raised {type(unprintable).__name__}"
+    if len(text) > MAX_ERROR_TEXT:
+        text = f"{text[: MAX_ERROR_TEXT // 2]} … {text[-MAX_ERROR_TEXT // 2 :]}"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.common.state.bindings import Bindings
+from fabric_kernel.common.state.cells import Facts, bound_names, magic_bodies
 
 NO_FILE = "<unknown>"
 
@@ -37,7 +38,7 @@ def flat_config(shell: Any) -> dict[str, Any]:
 
 
 class Session:
-    """One shell's past."""
+    """What one shell's cells have done, and the state of its process before the first of them."""
 
     def __init__(self, shell: Any, workspace: str, secret_names: list[str]) -> None:
         self.shell = shell
@@ -50,6 +51,7 @@ class Session:
         self.origins: dict[str, tuple[int | None, str]] = {}
         self.bindings = Bindings(shell)
         self.first_environment = dict(os.environ)
+        self.first_raw_environment = dict(os.environ._data)  # type: ignore[attr-defined]
         self.first_path = list(sys.path)
         self.first_filters = list(warnings.filters)
         self.first_loggers = set(logging.root.manager.loggerDict)
@@ -66,7 +68,14 @@ class Session:
             self._caches[factory] = factory()
         return self._caches[factory]
 
+    def facts(self) -> Facts:
+        """What the text of all cells so far says."""
+        facts: Facts = self.cache(Facts)
+        facts.catch_up(self.sources)
+        return facts
+
     def holds(self, path: str) -> bool:
+        """Whether an absolute path is in the workspace."""
         return (path + os.sep).startswith((self.workspace + os.sep, self.real_workspace + os.sep))
 
     def watch(self) -> None:
@@ -96,8 +105,6 @@ class Session:
         numbers = getattr(self.shell.compile, "_filename_map", {})
         if not numbers:
             return
-        from fabric_kernel.common.state.cells import bound_names, magic_bodies
-
         typed = self.shell.history_manager.input_hist_raw
         for filename, number in numbers.items():
             text = "".join(linecache.getlines(filename))

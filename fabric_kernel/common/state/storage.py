@@ -150,15 +150,16 @@ class Fetcher:
 
     def unpickle(self, data: Data, outside: Sequence[Any] = ()) -> Any:
         """`outside` are the objects that the pickler's memo began with."""
+        return self.unpickler(data, outside).load()
+
+    def unpickler(self, data: Data, outside: Sequence[Any]) -> Any:
         stream = self.read(data)
         has_paths = any(old.encode(errors="surrogatepass") in stream for old in self.old_folders)
-        if not outside and not has_paths:
-            return pickle.loads(stream)
         remember = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
         file = io.BytesIO(remember * len(outside) + stream)
         unpickler: Any = _RebasingUnpickler(file) if has_paths else _Unpickler(file)
         unpickler.outside, unpickler.rebase = iter(outside), self.rebase
-        return unpickler.load()
+        return unpickler
 
 
 class _Outside:

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from itertools import repeat
+from collections import ChainMap
+from collections.abc import Generator, Iterator
+from itertools import islice, repeat
 from typing import Any
 
-from fabric_kernel.common.state import bulk
+from fabric_kernel.common.state import bulk, subgraph
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import nans, recipe_for
-from fabric_kernel.common.state.kinds.containers import fill, fill_from, fill_in_bulk, unpickled
+from fabric_kernel.common.state.kinds.containers import (
+    fill,
+    fill_from,
+    fill_in_bulk,
+    frozen,
+    new_dict,
+    new_list,
+    new_tuple,
+    unpickled,
+)
+from fabric_kernel.common.state.kinds.instances import new_instance
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     DROP,
@@ -34,6 +45,15 @@ PAGE_BYTES = 2 << 20
 # Reducers that invent new objects without end would otherwise fill the memory.
 MAX_DEPTH = 2_000_000
 MAX_UNMADE = 250_000
+# A record that has followed this many objects one by one, and stored little, starts again with subgraphs.
+MANY_OBJECTS = 2000
+LITTLE_DATA = 2 << 20
+MAX_SUBGRAPHS = 32
+# Attempts at subgraphs end after this many, or once they have wasted this many times the largest's bytes.
+MAX_ATTEMPTS = 24
+MAX_WASTE = 3
+# The builders of the objects that a subgraph may start at.
+SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_tuple, frozen)
 
 
 @dataclasses.dataclass
@@ -62,18 +82,34 @@ class Writer:
         self._failed: dict[int, str] = {}
         # Ids mean something only while their objects live.
         self._alive: list[Any] = []
+        self._subgraphs: list[subgraph.Subgraph] = []
 
     def write(self, key: str, value: Any) -> Record:
         """A value that holds something unmovable is still written, for the objects that others share."""
+        try:
+            return self._write(key, value, with_subgraphs=False)
+        except bulk.ManySmallObjects:
+            pass  # Leaving the block frees the first try's references, which would make objects look shared.
+        return self._write(key, value, with_subgraphs=True)
+
+    def _write(self, key: str, value: Any, with_subgraphs: bool) -> Record:
         self._record = record = Record(key)
+        self._may_restart = not with_subgraphs and len(self._subgraphs) < MAX_SUBGRAPHS
+        self._attempts_left = MAX_ATTEMPTS if with_subgraphs else 0
+        self._wasted_bytes: list[int] = []
         self._page: list[Any] = []
-        self._page_bytes = self._made = 0
+        self._page_bytes = self._made = self._segments = 0
         self._own_places: dict[int, tuple[str, int]] = {}
         self._link_numbers: dict[int, int] = {}
         self._unmade: dict[int, tuple[Recipe, int]] = {}
         self._edges: list[int] = []
         self._seeds: list[int] = []
-        places_before = len(self._places)
+        places_before, alive_before, subgraphs_before = (
+            len(self._places),
+            len(self._alive),
+            len(self._subgraphs),
+        )
+        memo_before, failed_before = len(self._saving.memo), len(self._failed)
         try:
             self._walk(value)
             self._end_page()
@@ -81,6 +117,15 @@ class Writer:
             while len(self._places) > places_before:
                 self._places.popitem()
             self._saving.store.take_count()
+            del self._subgraphs[subgraphs_before:]
+            if isinstance(error, bulk.ManySmallObjects):
+                # What reducers noted, such as which connection came first, was about the abandoned record.
+                while len(self._saving.memo) > memo_before:
+                    self._saving.memo.popitem()
+                while len(self._failed) > failed_before:
+                    self._failed.popitem()
+                del self._alive[alive_before:]
+                raise
             return Record(key, failure=f"it could not be saved ({explain(error)})")
         if self._seeds:
             direct = id(value) in self._failed
@@ -118,7 +163,8 @@ class Writer:
                 if identity in places or identity in own_places:
                     self._link(child)
                 elif recipe := self._begin(child):
-                    stack.append((0 if recipe.build is optional else identity, self._follow(child, recipe)))
+                    follow = self._follow_subgraph if self._attempts_left else self._follow
+                    stack.append((0 if recipe.build is optional else identity, follow(child, recipe)))
                     break
             else:
                 stack.pop()
@@ -126,6 +172,10 @@ class Writer:
                 self._end_page()
             if len(stack) > MAX_DEPTH or len(self._unmade) > MAX_UNMADE or self._made > self._max_objects:
                 raise TooLarge("its objects are nested without end")
+            if self._may_restart and self._made - self._segments > MANY_OBJECTS:
+                self._may_restart = False
+                if self._saving.store.size < LITTLE_DATA and len(stack) < MANY_OBJECTS // 8:
+                    raise bulk.ManySmallObjects
 
     def _begin(self, value: Any) -> Recipe | None:
         self._alive.append(value)
@@ -139,7 +189,7 @@ class Writer:
                 if known == known_before:
                     raise Unmovable(f"a {type(value).__name__} that is needed to make itself")
             else:
-                recipe = recipe_for(self._saving, value)
+                recipe = self._recipe_for(value)
         except STOPS:
             raise
         except BaseException as error:
@@ -151,6 +201,59 @@ class Writer:
             return None
         self._unmade[id(value)] = recipe, known
         return recipe
+
+    def _recipe_for(self, value: Any) -> Recipe:
+        for each in self._subgraphs:
+            if id(value) in each.inside:
+                return each.recipe_for(value)
+        return recipe_for(self._saving, value)
+
+    def _follow_subgraph(self, value: Any, recipe: Recipe) -> Iterator[Any]:
+        """Like `_follow`, but first tries to pickle all that `value` leads to at once."""
+        if recipe.build in SUBGRAPH_ROOTS and value is not recipe:
+            unmade = self._unmade.pop(id(value))
+            if (packed := self._try_subgraph(value)) and (yield from self._add_subgraph(packed, value)):
+                recipe = packed.recipe_for(value)
+            elif id(value) in self._places:
+                self._link(value)
+                return
+            self._unmade[id(value)] = unmade
+        yield from self._follow(value, recipe)
+
+    def _try_subgraph(self, value: Any) -> subgraph.Subgraph | None:
+        known: subgraph.Known = [
+            self._places,
+            self._unmade,
+            self._saving.fixtures,
+            *(each.inside for each in self._subgraphs),
+        ]
+        packed, size = subgraph.pack(self._saving, value, known)
+        self._attempts_left -= 1
+        self._wasted_bytes.append(0 if packed else size)
+        if sum(self._wasted_bytes) > MAX_WASTE * max(self._wasted_bytes):
+            self._attempts_left = 0
+        return packed
+
+    def _add_subgraph(self, packed: subgraph.Subgraph, root: Any) -> Generator[Any, None, bool]:
+        """Writes what is outside it. Then the subgraph follows, unless that failed or led back inside."""
+        written, failures, attempts = len(self._places), len(self._seeds), self._attempts_left
+        self._attempts_left = 0
+        yield from packed.outside
+        newly_written = islice(reversed(self._places), len(self._places) - written)
+        leads_back = any(
+            identity in packed.inside and subgraph.has_identity(packed.inside[identity][1])
+            for identity in newly_written
+        )
+        if leads_back or len(self._seeds) > failures:
+            self._page.append((DROP, len(packed.outside), None))
+            return False
+        self._attempts_left = attempts
+        yield from (packed.seeded, packed.inside[id(root)][0], packed.store(self._saving.store))
+        self._page += [(MAKE, len(packed.outside) + 3, subgraph.unpack_subgraph.__name__), (DROP, 1, None)]
+        self._places[id(packed)] = (self._record.key, self._made)
+        self._made += 1
+        self._subgraphs.append(packed)
+        return True
 
     def _follow(self, value: Any, recipe: Recipe) -> Iterator[Any]:
         """Yields each object that must be pushed, and writes the instructions in between."""
@@ -185,7 +288,11 @@ class Writer:
             return
         for segment in bulk.segments(items.columns):
             yield items.how
-            if packed := bulk.pack(self._saving, segment, items.copied, self._places, self._unmade):
+            inside = [each.inside for each in self._subgraphs]
+            known = ChainMap[int, Any](self._places, *inside) if inside else self._places
+            may_restart = self._may_restart and self._saving.store.size < LITTLE_DATA
+            most_shared = MANY_OBJECTS if may_restart else float("inf")
+            if packed := bulk.pack(self._saving, segment, items.copied, known, self._unmade, most_shared):
                 yield packed.data
                 yield from packed.outside
                 self._add_packed(packed, nans.places_in(segment))
@@ -211,6 +318,7 @@ class Writer:
         self._places.update(zip(map(id, packed.exports), places, strict=True))
         self._alive += packed.exports
         self._made += 1 + count
+        self._segments += 1
 
     def _link(self, value: Any) -> None:
         identity, record = id(value), self._record

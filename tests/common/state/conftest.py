@@ -23,6 +23,7 @@ PRELOADED = {
 def servers(tmp_path_factory):
     running = {}
     environment = os.environ | {"IPYTHONDIR": str(tmp_path_factory.mktemp("ipython")), "OMP_NUM_THREADS": "1"}
+    environment["PYTHONHASHSEED"] = "0"
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def server(version, needs):

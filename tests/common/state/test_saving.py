@@ -246,3 +246,30 @@ trace, text = chart.data[0], chart.to_json()"""
     (saved,) = notebook.run(setup, SAVE)
     check = "assert chart.to_json() == text and trace.x.sum() == 3\ntrace.name = 'n'"
     notebook.run(load(saved), check, "assert chart.to_dict()['data'][0]['name'] == 'n'")
+
+
+def test_hashes_of_text_are_named_only_where_they_change_and_matter(notebook):
+    (plain,) = notebook.run("words = ['a']", SAVE, python="3.10")
+    (hashed,) = notebook.run("bucket = hash('a') % 7", SAVE, python="3.10")
+    assert notebook.run(load(hashed), python="3.10")[0]["notices"] == []
+    quiet, named = (notebook.run(load(saved))[0]["notices"] for saved in (plain, hashed))
+    assert quiet == [] and "PYTHONHASHSEED" in named[0]
+
+
+def test_the_time_zone_and_a_pinned_variable_follow_through_a_machine_that_has_them_too(notebook):
+    home = {"TZ": "JST-9", "THREADS": "1", "MODE": "fast", "REGION": "north"}
+    setup = """import os, time
+time.tzset()
+os.environ['THREADS'] = '1'; os.environ.update(MODE='fast'); os.environ.setdefault('REGION', 'x')
+def never_called(): os.environ['REGION'] = 'south'"""
+    (saved,) = notebook.run(setup, SAVE, environment=home)
+    _, saved = notebook.run(load(saved), SAVE, environment={"MODE": "fast"})
+    check = """assert time.localtime(0).tm_hour == 9
+assert [os.environ.get(name) for name in ('THREADS', 'MODE', 'REGION')] == ['1', 'fast', None]"""
+    assert notebook.run(load(saved), check)[0]["notices"] == []
+
+
+def test_a_load_error_is_shown_whole(notebook):
+    setup = "class R:\n    def __reduce__(self): return open, ('gone/' * 60 + 'end.arrow',)\nr = R()"
+    (saved,) = notebook.run(setup, SAVE)
+    assert "gone/" * 60 + "end.arrow" in notebook.run(load(saved))[0]["not_carried"][0]["reason"]

@@ -9,6 +9,7 @@ from typing import Any
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one registers its types)
     arrays,
+    arrow,
     classes,
     concurrency,
     containers,
@@ -24,6 +25,7 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     layouts,
     memory,
     nans,
+    omissions,
     science,
     standard,
     tensors,
@@ -50,7 +52,7 @@ def _find_reducers(kind: type) -> list[Reducer]:
     return found
 
 
-def _reducers_for(saving: Saving, kind: type) -> list[Reducer]:
+def reducers_for(saving: Saving, kind: type) -> list[Reducer]:
     key = ("reducers", id(kind))
     if key not in saving.memo:
         saving.memo[key] = _find_reducers(kind), kind
@@ -61,7 +63,7 @@ def recipe_for(saving: Saving, value: Any) -> Recipe:
     """Raises if the object can't be carried."""
     if fixture := saving.fixtures.get(id(value)):
         return fixture
-    for reduce in _reducers_for(saving, type(value)):
+    for reduce in reducers_for(saving, type(value)):
         if recipe := reduce(saving, value):
             return recipe
     return instances.reduce_instance(saving, value)
@@ -70,7 +72,7 @@ def recipe_for(saving: Saving, value: Any) -> Recipe:
 def is_ordinary(saving: Saving, kind: type) -> bool:
     """Whether pickle would treat instances as we do, running none of their code."""
     return (
-        not _reducers_for(saving, kind)
+        not reducers_for(saving, kind)
         and kind not in copyreg.dispatch_table
         and layouts.layout_of(saving, kind).is_ordinary
     )

@@ -175,3 +175,22 @@ def _vectorized(saving: Saving, function: Any) -> Recipe:
     # `_ufunc` is a cache of things that can't be saved.
     names = vars(function) | {"_ufunc": {}}
     return Recipe(new_instance, type(function), steps=[(add_attributes, *chain(*names.items()))])
+
+
+def small_array(shape: tuple[int, ...], dtype: Any, data: bytes) -> Any:
+    return sys.modules["numpy"].ndarray(shape, dtype, data).copy()
+
+
+@builder
+def small_array_maker() -> Callable[..., Any]:
+    return small_array
+
+
+def small_array_arguments(saving: Saving, values: Any) -> tuple[Any, ...] | None:
+    """What `small_array` needs, if the array owns plain, writable memory in C order."""
+    dtype, flags = values.dtype, values.flags
+    if not (flags.owndata and flags.carray and dtype.isbuiltin == 1 and dtype.kind in "biufc"):
+        return None
+    if "torch" in sys.modules:
+        saving.memo.setdefault(("memory", start_of(values), values.nbytes), values)
+    return values.shape, dtype, values.tobytes()

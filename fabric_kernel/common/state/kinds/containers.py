@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
+from fabric_kernel.common.state.kinds import set_order
 from fabric_kernel.common.state.recipes import ATOMS, Items, Recipe, Unmovable, builder, call_method, reducer
 from fabric_kernel.common.state.storage import Data, Stream, size_of
 
@@ -31,12 +32,21 @@ def pairs(how: str, mapping: Any) -> Items:
     return Items(how, (listed(dict.keys(mapping)), listed(dict.values(mapping))), copied=True)
 
 
-def members(items: Any) -> Items:
-    column = listed(items)
-    # The order of a set of text differs in every process.
-    if len(column) < SLICE // 2 and set(map(type, column)) == {str}:
-        column.sort()
-    return Items("set", (column,), copied=True)
+def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
+    """The step that fills a set, and those that then put it in its order."""
+    members, layout = set_order.describe(items)
+    ordering = (
+        [(keep_set_order, *layout[:3], saving.store.put(layout[3]))] if layout and len(members) > 1 else []
+    )
+    return Items("ordered set" if ordering else "set", (members,), copied=True), ordering
+
+
+@builder
+def keep_set_order(
+    loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
+) -> None:
+    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
+    loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
 
 
 @builder
@@ -64,6 +74,8 @@ def frozen(loading: Loading, items: Any) -> Any:
     if not isinstance(items, set):
         return tuple(items)
     result = frozenset(items)
+    if ("members", id(items)) in loading.memo:
+        loading.memo["members", id(result)] = loading.memo.pop(("members", id(items)))
 
     def verify() -> None:
         if len(result) != len(items) or not all(map(result.__contains__, items)):
@@ -86,12 +98,14 @@ def _dict(saving: Saving, value: dict[Any, Any]) -> Recipe:
 
 @reducer("builtins.set")
 def _set(saving: Saving, value: set[Any]) -> Recipe:
-    return Recipe(new_set, steps=[members(value)])
+    filling, ordering = set_steps(saving, value)
+    return Recipe(new_set, steps=[filling, *ordering])
 
 
 @reducer("builtins.frozenset")
 def _frozenset(saving: Saving, value: frozenset[Any]) -> Recipe:
-    return Recipe(frozen, Recipe(new_set, steps=[members(value)]))
+    filling, ordering = set_steps(saving, value)
+    return Recipe(frozen, Recipe(new_set, steps=[filling]), steps=ordering)
 
 
 @reducer("builtins.tuple")
@@ -137,8 +151,10 @@ def _fill(loading: Loading, target: Any, how: str, items: Any) -> None:
             for position, item in enumerate(items, start):
                 flat[position] = item
         loading.memo["filled", id(target)] = start + len(items)
-    elif how == "set":
-        _fill_hashed(loading, target, how, items, items)
+    elif how in ("set", "ordered set"):
+        if how == "ordered set":
+            loading.memo.setdefault(("members", id(target)), []).extend(items)
+        _fill_hashed(loading, target, "set", items, items)
     else:
         _fill_hashed(loading, target, how, items[: len(items) // 2], items[len(items) // 2 :])
 
@@ -166,6 +182,7 @@ def _fill_hashed(loading: Loading, target: Any, how: str, keys: Any, values: Any
         loading.later(lambda: _rehash(target, how, *loading.memo.pop(slot)))
     loading.memo[slot][0].extend(keys)
     loading.memo[slot][1].extend(values)
+    # A key's own `__hash__` may raise anything while it is half made. `_rehash` reports what still fails.
     with contextlib.suppress(Exception):
         _insert(target, how, keys, values)
 
@@ -192,7 +209,8 @@ def stored_bytearray(loading: Loading, data: Data) -> bytearray:
 
 @builder
 def stored_text(loading: Loading, data: Data) -> str:
-    return loading.fetcher.read(data).decode(errors="surrogatepass")
+    text = loading.fetcher.read(data).decode(errors="surrogatepass")
+    return loading.fetcher.rebase(text)
 
 
 @reducer("builtins.bytes")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import platform
 import sys
 from typing import Any
@@ -73,7 +74,7 @@ def _frame(saving: Saving, frame: Any) -> Recipe:
 
 @builder
 def rebase_strings(loading: Loading, strings: Any) -> None:
-    """Paths in a column must go on matching those in lists and dicts."""
+    """For snapshots from before Arrow arrays rebased their own paths."""
     import pyarrow.compute
 
     name = "_pa_array" if hasattr(strings, "_pa_array") else "_data"
@@ -86,13 +87,6 @@ def rebase_strings(loading: Loading, strings: Any) -> None:
         setattr(strings, name, pyarrow.chunked_array([moved], column.type))
 
 
-@reducer("pandas.ArrowStringArray", subclasses=True)
-def _strings(saving: Saving, strings: Any) -> Recipe:
-    recipe = reduce_instance(saving, strings)
-    recipe.steps.append((rebase_strings,))
-    return recipe
-
-
 @builder
 def check_polars_paths(loading: Loading, data: Any) -> None:
     for column in data.get_columns() if hasattr(data, "get_columns") else [data]:
@@ -101,14 +95,17 @@ def check_polars_paths(loading: Loading, data: Any) -> None:
 
 
 @builder
-def polars_with_bytecode(kind: Any, version: str, state: bytes) -> Any:
+def polars_with_bytecode(loading: Loading, kind: Any, version: str, state: bytes) -> Any:
     if version != platform.python_version():
         raise Unmovable(f"it holds a Python function that Polars runs only on Python {version}")
-    return polars_plan(kind, state)
+    return polars_plan(loading, kind, state)
 
 
 @builder
-def polars_plan(kind: Any, state: bytes) -> Any:
+def polars_plan(loading: Loading, kind: Any, state: bytes) -> Any:
+    for old in loading.fetcher.old_folders:
+        if os.fsencode(old + os.sep) in state:
+            loading.notice(f"a lazy plan still reads from the old workspace, {old}.")
     plan = kind.__new__(kind)
     plan.__setstate__(state)
     return plan

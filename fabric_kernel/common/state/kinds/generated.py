@@ -105,8 +105,17 @@ def new_field(*settings: Any) -> Any:
 
 @reducer("dataclasses.Field")
 def _field(saving: Saving, field: Any) -> Recipe:
-    steps = [(set_attribute, name, getattr(field, name)) for name in ("name", "type", "_field_type")]
-    return Recipe(new_field, *(getattr(field, name) for name in FIELD_SETTINGS), steps=steps)
+    # A class that has been to a worker and back, by cloudpickle, has copies of the module's markers.
+    marker = getattr(dataclasses, field._field_type.name) if field._field_type else None
+    steps = [
+        (set_attribute, *pair)
+        for pair in (("name", field.name), ("type", field.type), ("_field_type", marker))
+    ]
+    settings = [getattr(field, name) for name in FIELD_SETTINGS]
+    missing = dataclasses.MISSING
+    return Recipe(
+        new_field, *(missing if type(each) is type(missing) else each for each in settings), steps=steps
+    )
 
 
 def _is_dataclass_method(member: Any) -> bool:

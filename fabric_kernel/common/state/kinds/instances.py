@@ -11,8 +11,8 @@ from itertools import chain
 from typing import Any
 
 from fabric_kernel.common.state.context import Saving
-from fabric_kernel.common.state.kinds import references, versions
-from fabric_kernel.common.state.kinds.containers import listed, members, pairs
+from fabric_kernel.common.state.kinds import omissions, references, versions
+from fabric_kernel.common.state.kinds.containers import listed, pairs, set_steps
 from fabric_kernel.common.state.kinds.layouts import (
     VALUE_BASES,
     is_written_in_python,
@@ -140,9 +140,23 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
         return Recipe(new_instance, kind, base, *content, steps=steps)
     if base is list:
         steps.append(Items("list", (listed(list.__iter__(value)),), copied=True))
+    elif base is dict:
+        steps.append(pairs("dict", value))
     else:
-        steps.append(pairs("dict", value) if base is dict else members(set.__iter__(value)))
+        filling, ordering = set_steps(saving, value)
+        steps += [filling, *ordering]
     return Recipe(new_instance, kind, base, steps=steps)
+
+
+def constants_of(saving: Saving, kind: type) -> dict[int, str]:
+    """By id, the names of the instances that a library's class has in its own module."""
+    key = ("constants", id(kind))
+    if key not in saving.memo:
+        home = sys.modules[kind.__module__] if references.is_importable(kind.__module__) else None
+        is_library = home is not None and not references.is_local_module(saving, home)
+        names = list(vars(home).items()) if is_library else []
+        saving.memo[key] = {id(held): name for name, held in names if type(held) is kind}
+    return saving.memo[key]
 
 
 def _constant_name(saving: Saving, value: Any) -> Recipe | None:
@@ -151,13 +165,7 @@ def _constant_name(saving: Saving, value: Any) -> Recipe | None:
     if kind is object:
         found = references.search_modules(saving, value)
         return found and references.by_name(saving, *found)
-    key = ("constants", id(kind))
-    if key not in saving.memo:
-        home = sys.modules[kind.__module__] if references.is_importable(kind.__module__) else None
-        is_library = home is not None and not references.is_local_module(saving, home)
-        names = list(vars(home).items()) if is_library else []
-        saving.memo[key] = {id(held): name for name, held in names if type(held) is kind}
-    name = saving.memo[key].get(id(value))
+    name = constants_of(saving, kind).get(id(value))
     if name and (name.isupper() or kind.__module__ == "typing" or not getattr(value, "__dict__", None)):
         return references.by_name(saving, kind.__module__, name)
     return None
@@ -172,7 +180,21 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
         return from_reduction(saving, value, registered(value))
     if base:
         return _by_layout(saving, value, base)
-    recipe = from_reduction(saving, value, _harmless_reduction(value))
+    if _belongs_to_a_variable(saving, kind):
+        return _by_layout(saving, value, object)
+    try:
+        reduction, checks = omissions.guard(saving, value, harmless_reduction(value))
+    except NotImplementedError:
+        # The library has not written its pickling yet. That is no sign of anything tied to the process.
+        if not _is_all_python(kind) or kind.__module__.partition(".")[0] in (
+            *sys.stdlib_module_names,
+            "torch",
+            "__main__",
+        ):
+            raise
+        return _by_layout(saving, value, object)
+    recipe = from_reduction(saving, value, reduction)
+    recipe.steps += checks
     if parent := standard_parent(saving, kind):
         # The parent's reducer knows neither this class's constructor nor its attributes.
         if recipe.build is call and recipe.arguments[0] is kind:
@@ -182,7 +204,31 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
     return recipe
 
 
-def _harmless_reduction(value: Any) -> Any:
+def _is_all_python(kind: type) -> bool:
+    return all(map(is_written_in_python, kind.__mro__[:-1]))
+
+
+def _belongs_to_a_variable(saving: Saving, kind: type) -> bool:
+    """Whether a library made this class for an object of the notebook's, as Pint does for each registry.
+
+    Its own pickling can't name such a class, and so would bring the instance back in another.
+    """
+    key = ("belongs", id(kind))
+    if key not in saving.memo:
+        owners = (held for held in vars(kind).values() if id(held) in saving.variable_ids)
+        saving.memo[key] = (
+            any(
+                type(held).__dictoffset__ and not isinstance(held, type | types.FunctionType)
+                for held in owners
+            )
+            and not references.name_of(kind)
+            and not references.is_the_users(saving, kind)
+            and _is_all_python(kind)
+        )
+    return saving.memo[key]
+
+
+def harmless_reduction(value: Any) -> Any:
     """A careless `__getstate__` drops attributes from the live object, where it meant to from a copy."""
     if not type(value).__dictoffset__ or not _defines(type(value), "__getstate__"):
         return value.__reduce_ex__(PROTOCOL)
@@ -230,6 +276,6 @@ def _global(saving: Saving, value: Any, name: str) -> Recipe:
         return references.by_name(saving, *found)
     if recipe := references.by_replaced_name(saving, value):
         return recipe
-    if all(map(is_written_in_python, type(value).__mro__[:-1])):
+    if _is_all_python(type(value)):
         return _by_layout(saving, value, object)
     raise Unmovable(f"a {type(value).__name__} called {name}, which no module has")

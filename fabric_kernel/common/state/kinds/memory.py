@@ -45,6 +45,15 @@ def _view(saving: Saving, view: memoryview) -> Recipe:
     return Recipe(memory_view, view.obj, start, size, view.format, view.shape, step, view.readonly)
 
 
+def mapped_paths() -> set[str]:
+    """The files that this process has mapped into memory. Only Linux tells."""
+    try:
+        with open("/proc/self/maps", errors="surrogateescape") as regions:
+            return {region.rstrip("\n").split(None, 5)[-1] for region in regions}
+    except FileNotFoundError:
+        return set()
+
+
 def _mapped_file(memory: mmap.mmap) -> tuple[str, int, bool]:
     """The path ("" for none), the offset in it, and whether writes reach it."""
     address = address_of(memory)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from fabric_kernel.common.state.process import (
     environment,
     libraries,
     loggers,
+    machine,
     modules,
     own_modules,
     patches,
@@ -24,6 +24,7 @@ from fabric_kernel.common.state.storage import STOPS, Store
 
 BEFORE_VARIABLES = [
     *environment.ASPECTS,
+    *machine.ASPECTS,
     modules.IMPORTS,
     shell.EXTENSIONS,
     *libraries.EARLY,
@@ -93,8 +94,10 @@ def undo_later_changes(loading: Loading, keys: set[str]) -> None:
     """Deals with what this process has and the snapshot, whose records are `keys`, says nothing of."""
     for aspect in AFTER_VARIABLES:
         if aspect.reset and aspect.is_present() and f"%{aspect.name}" not in keys:
-            with contextlib.suppress(Exception):
+            try:
                 aspect.reset(sys.modules[aspect.module])
+            except Exception as error:
+                loading.notice(f"{aspect.name} could not be reset ({explain(error)}).")
     session = loading.session
     # Capturing stores nothing.
     present = Saving(session, cast(Store, None), variables_of(session), whole=True)

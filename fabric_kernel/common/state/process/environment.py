@@ -32,6 +32,20 @@ class _Past:
         self.raw: dict[Any, Any] = {}
         self.changes: dict[str, str | None] = {}
         self.secrets: set[str] = set()
+        # Variables that came with a load, and so are the notebook's even if this machine had the same value.
+        self.loaded: set[str] = set()
+
+
+def _pinned(session: Session) -> dict[str, str]:
+    """What cells assigned, which follows them even where it is the value that the process inherited."""
+    pinned = {name: os.environ[name] for name in session.cache(_Past).loaded if name in os.environ}
+    now, first = os.environ._data, session.first_raw_environment  # type: ignore[attr-defined]
+    for name in session.facts().environment.keys() & os.environ.keys():
+        key = os.environ.encodekey(name)
+        # An assignment that really ran stores a new object, but Python shares those of one character.
+        if now[key] is not first.get(key) or len(now[key]) < 2:
+            pinned[name] = os.environ[name]
+    return {name: pinned[name] for name in sorted(pinned) if name not in UNCARRIED}
 
 
 def _changes(session: Session) -> dict[str, str | None]:
@@ -40,7 +54,7 @@ def _changes(session: Session) -> dict[str, str | None]:
         now, first = dict(os.environ), session.first_environment
         names = [name for name in first | now if now.get(name) != first.get(name) and name not in UNCARRIED]
         past.changes, past.raw = {name: now.get(name) for name in names}, dict(raw)
-    return past.changes
+    return past.changes | _pinned(session)
 
 
 def _dotenv_names(session: Session) -> set[str]:
@@ -77,9 +91,9 @@ def _secrets(session: Session) -> dict[str, str]:
 
 def _forwarded(session: Session) -> set[str]:
     values = (
-        place.get(name, "")
+        environment.get(name, "")
         for name in session.secret_names
-        for place in (os.environ, session.first_environment)
+        for environment in (os.environ, session.first_environment)
     )
     return {value for value in values if len(value) >= SHORTEST_SECRET}
 
@@ -120,6 +134,10 @@ def _apply_environment(loading: Loading, carried: dict[str, Any]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    past = session.cache(_Past)
+    past.loaded = (set() if loading.replace else past.loaded) | {
+        name for name, value in carried.items() if isinstance(value, str)
+    }
     if os.environ.get("TZ") != zone and hasattr(time, "tzset"):
         time.tzset()
 

@@ -7,7 +7,6 @@ import importlib
 import os
 from typing import Any
 
-from fabric_kernel.common.state.cells import facts_of
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds import references
 from fabric_kernel.common.state.kinds.functions import is_from_notebook
@@ -31,7 +30,7 @@ def _home(module: Any) -> str:
 
 
 def _apply_imports(loading: Loading, imports: dict[str, Any]) -> None:
-    facts_of(loading.session).add(imports["facts"])
+    loading.session.facts().add(imports["facts"])
     loading.homes.update(imports.get("homes", {}))
     for name in imports["modules"]:
         try:
