@@ -23,7 +23,17 @@ from fabric_kernel.providers import Machine
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.cli_providers import LiveSandbox, Starter, destroy_after_a_killed_host, is_live
-from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, run, use_engine
+from tests.support.engines import (
+    BARE_IMAGE,
+    KERNEL_IMAGE,
+    PYTHON_IMAGE,
+    REGISTRY,
+    point_at,
+    rootless_podman,
+    run,
+    use_engine,
+)
+from tests.support.far_account import far_account, visible_folder
 from tests.support.standins import registry as registry_program
 from tests.support.standins.programs import Program
 
@@ -252,6 +262,29 @@ class TestDocker(DockerLikeTests):
 
 class TestPodman(DockerLikeTests):
     name = real = "podman"
+
+
+class TestRootlessPodman(Starter):
+    @pytest.fixture
+    def target(self, monkeypatch):
+        with rootless_podman(PYTHON_IMAGE) as (environment, account):
+            point_at(monkeypatch, environment)
+            monkeypatch.setattr(os, "getuid", lambda: account.pw_uid)
+            yield Target("podman", image=PYTHON_IMAGE)
+
+    async def test_setup_and_cells_write_as_the_user_and_no_limit_is_ignored(self, start):
+        with visible_folder() as root:
+            os.chown(root, os.getuid(), far_account().pw_gid)
+            sandbox = await start(workspace(root), setup=("touch /usr/installed by-setup",))
+            assert await sandbox.through_link("id -u; ls /usr/installed; touch /workspace/by-cell") == (
+                "0\n/usr/installed"
+            )
+            assert {path.name: path.stat().st_uid for path in root.iterdir()} == dict.fromkeys(
+                ["by-setup", "by-cell"], os.getuid()
+            )
+        # The account has no session, so no cgroup is delegated to it.
+        with pytest.raises(UsageError, match="can't enforce --memory"):
+            await start(memory=300 * MEGABYTE)
 
 
 class TestApple(ContainerTests):

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,12 +20,13 @@ from fabric_kernel.errors import (
     UnavailableError,
     UsageError,
 )
+from fabric_kernel.providers.kubernetes import pods
 from fabric_kernel.providers.kubernetes import provider as kubernetes
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import open_provider
 from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.cluster import private_cluster
-from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, point_at, run
+from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, point_at, put_on_path, run
 
 MEGABYTE = 1 << 20
 
@@ -41,6 +44,19 @@ spec:
       image: {PYTHON_IMAGE}
       securityContext: {{readOnlyRootFilesystem: true}}
       volumeMounts: [{{name: scratch, mountPath: /scratch}}]
+"""
+
+
+# What admission webhooks do to a pod: a mesh puts its proxy first, and GKE mounts drivers and signs it.
+WEBHOOKS = f"""\
+import json, sys
+pod = json.load(sys.stdin)
+pod["metadata"]["annotations"]["autopilot.gke.io/warden-version"] = "1"
+pod["spec"]["volumes"].append({{"name": "drivers", "emptyDir": {{}}}})
+pod["spec"]["containers"][0]["volumeMounts"].append({{"name": "drivers", "mountPath": "/usr/local/nvidia"}})
+proxy = {{"name": "mesh", "image": "{BARE_IMAGE}", "command": ["sleep", "600"]}}
+pod["spec"]["containers"].insert(0, proxy)
+json.dump(pod, sys.stdout)
 """
 
 
@@ -100,6 +116,50 @@ class TestKubernetes(Starter, ProviderContract):
         await other.destroy(sandbox.machine)
         assert "deleted" in await cause_of_end(sandbox)
 
+    async def test_a_restricted_namespace_gets_a_pod_with_a_home_and_a_name(self, start, shown):
+        kubectl("create", "namespace", "strict")
+        kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+        kubectl("wait", "--for=create", "serviceaccount/default", "--namespace=strict")
+        sandbox = await start(namespace="strict", image=PYTHON_IMAGE)
+        assert "do not run as root" in shown
+        script = "id -u; touch ~/.rc && python3 -c 'import getpass; print(getpass.getuser())'"
+        assert await sandbox.through_link(script) == "1000\nfabric"
+
+    async def test_a_pod_that_webhooks_changed_has_what_cells_need(self, start, tmp_path, monkeypatch):
+        (tmp_path / "webhooks.py").write_text(WEBHOOKS)
+        real = shutil.which("kubectl")
+        changed = f'{sys.executable} -S {tmp_path}/webhooks.py | {real} "$@"'
+        script = f'case " $* " in *" create "*) {changed};; *) exec {real} "$@";; esac'
+        point_at(monkeypatch, put_on_path(tmp_path, "kubectl", script))
+        monkeypatch.setattr(pods, "_MOST_DISK_ON_AUTOPILOT", "100Mi")
+        sandbox = await start(image=PYTHON_IMAGE)
+
+        pod = json.loads(kubectl("get", "pod", sandbox.machine.id, "--output=json"))
+        mesh, ours = pod["spec"]["containers"]
+        assert (mesh["name"], ours["resources"]["requests"]) == ("mesh", {"ephemeral-storage": "100Mi"})
+        assert pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
+        script = "head -c 70000000 /dev/zero > /dev/shm/batch && echo $LD_LIBRARY_PATH ${PATH##*:}"
+        assert await sandbox.through_link(script) == "/usr/local/nvidia/lib64 /usr/local/nvidia/bin"
+
+    async def test_the_lease_outlasts_the_login_and_its_loss_is_told(self, start, shown, own_config):
+        sandbox = await start(image=BARE_IMAGE)
+        provider, machine = sandbox.provider, sandbox.machine
+        await provider.renew(machine, 300)
+        config = Path(os.environ["KUBECONFIG"])
+        logged_in = config.read_text()
+        kubectl("config", "set-credentials", "admin", "--token=expired")
+        try:
+            await provider.renew(machine, 9000)
+            await provider.close()
+            for _ in range(2):
+                with pytest.raises(AuthError, match="Log in to the cluster again"):
+                    await provider.renew(machine, 300)
+        finally:
+            config.write_text(logged_in)
+        assert sum("can't renew the lease" in line for line in shown.lines) == 1
+        left = await sandbox.sh("read now _ < /proc/uptime; echo $(($(cat /fabric/lease) - ${now%.*}))")
+        assert 8000 < int(left) <= 9000
+
     async def test_a_pod_ends_itself_when_its_lease_runs_out(self, start, provider):
         sandbox = await start(image=BARE_IMAGE)
         try:
@@ -158,7 +218,7 @@ class TestKubernetes(Starter, ProviderContract):
                 await start(**options)
 
     async def test_a_host_killed_in_mid_create_leaves_nothing(self, provider, tmp_path):
-        assert not await destroy_after_a_killed_host(provider, "create", tmp_path)
+        assert not await destroy_after_a_killed_host(provider, "--output=name", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ class Starter:
 
     @pytest.fixture
     async def start(self, target, shown, tmp_path):
-        """Makes a `Box` with these options, and cleans up after a failure as Fabric does."""
+        """Makes a sandbox with these options, and cleans up after a failure as Fabric does."""
         boxes = []
 
         async def start(request=None, **options):

@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.support.far_account import far_account
 from tests.support.needs import CACHE, missing, need_program
 
 KERNEL_IMAGE = "localhost/fabric-test:kernel"
@@ -217,6 +218,34 @@ exec {network["ENTER_ENGINE_NETWORK"]} {podman} \\
             yield environment
         finally:
             run(environment, "podman", "rm", "--all", "--force", "--time=0", check=False)
+
+
+@contextlib.contextmanager
+def rootless_podman(image):
+    """Yields the variables for a `podman` with one image that runs as another account, and that account."""
+    account, podman = far_account(), need_program("podman")
+    need_program("newuidmap")
+    with engine_folder() as (folder, _):
+        (folder / "containers.conf").write_text(_PODMAN_SETTINGS)
+        network = _private_network(folder)
+        os.chown(folder, account.pw_uid, account.pw_gid)
+        script = f"""\
+cd {folder}
+exec {network["ENTER_ENGINE_NETWORK"]} \\
+  setpriv --reuid={account.pw_uid} --regid={account.pw_gid} --clear-groups \\
+  env -i PATH=/usr/sbin:/usr/bin HOME={folder} XDG_RUNTIME_DIR={folder} \\
+  CONTAINERS_CONF={folder}/containers.conf {podman} "$@"
+"""
+        environment = put_on_path(folder, "podman", script)
+        try:
+            with subprocess.Popen(
+                ["docker", "save", image], env=os.environ | _shared("docker"), stdout=subprocess.PIPE
+            ) as archive:
+                run(environment, "podman", "load", stdin=archive.stdout)
+            yield environment, account
+        finally:
+            run(environment, "podman", "rm", "--all", "--force", "--time=0", check=False)
+            run(environment, "podman", "system", "migrate", check=False)  # Ends its pause process.
 
 
 _running = contextlib.ExitStack()

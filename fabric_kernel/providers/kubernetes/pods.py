@@ -32,6 +32,29 @@ done
 echo 'its lease ran out' > /dev/termination-log
 """
 
+# Runs before each command, since a pod's spec can neither extend the image's PATH nor test its home folder.
+SET_ENVIRONMENT = f"""\
+if [ -d /usr/local/nvidia ]; then
+  export PATH="$PATH:/usr/local/nvidia/bin"
+  export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}/usr/local/nvidia/lib64"
+fi
+if [ ! -w "${{HOME:-}}" ] && [ -w {FOLDER} ]; then export HOME={FOLDER}/user; mkdir -p "$HOME"; fi
+id -un > /dev/null 2>&1 || export USER="${{USER:-fabric}}"
+exec "$@"
+"""
+
+_ANNOTATIONS = {
+    # Autoscalers would evict the pod to empty a node, and nothing would start it again.
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    # A mesh's proxy then ends with the lease, and does not keep the pod's resources held.
+    "sidecar.istio.io/nativeSidecar": "true",
+    "config.alpha.linkerd.io/proxy-enable-native-sidecar": "true",
+}
+_MESH_PROXIES = ("istio-proxy", "linkerd-proxy")
+_UNPRIVILEGED_USER = 1000
+_MOST_DISK_ON_AUTOPILOT = "10Gi"
+
 _HOPELESS = re.compile(
     "ErrImage.*|ImagePullBackOff|InvalidImageName|CreateContainer.*Error|RunContainerError"
 )
@@ -54,7 +77,8 @@ def manifest(
     pod = {**copy.deepcopy(template), "apiVersion": "v1", "kind": "Pod"}
     given = pod.get("metadata") or {}
     labels = {**(given.get("labels") or {}), **tags}
-    pod["metadata"] = {"name": name, "labels": labels, "annotations": given.get("annotations") or {}}
+    annotations = {**_ANNOTATIONS, **(given.get("annotations") or {})}
+    pod["metadata"] = {"name": name, "labels": labels, "annotations": annotations}
 
     spec = pod.setdefault("spec", {})
     spec["restartPolicy"] = "Never"
@@ -71,6 +95,10 @@ def manifest(
     container["args"] = [str(math.ceil(lease))]
     container.setdefault("securityContext", {"allowPrivilegeEscalation": False})
     container.setdefault("volumeMounts", []).append({"name": "fabric", "mountPath": FOLDER})
+    if not _mounts(container, "/dev/shm"):
+        # The default holds 64 MB, which kills the workers of a data loader.
+        spec["volumes"].append({"name": "fabric-shm", "emptyDir": {"medium": "Memory"}})
+        container["volumeMounts"].append({"name": "fabric-shm", "mountPath": "/dev/shm"})
 
     resources = gpu_limit(target.gpu) if target.gpu else {}
     if target.cpus:
@@ -82,10 +110,48 @@ def manifest(
     return pod
 
 
+def restrict(pod: Pod) -> None:
+    """Add what the `restricted` Pod Security level demands. The template's own settings stay."""
+    spec = pod["spec"]
+    wanted = {
+        "runAsNonRoot": True,
+        "runAsUser": _UNPRIVILEGED_USER,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    spec["securityContext"] = wanted | (spec.get("securityContext") or {})
+    for container in (*spec["containers"], *(spec.get("initContainers") or ())):
+        wanted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        container["securityContext"] = wanted | (container.get("securityContext") or {})
+
+
+def request_disk(pod: Pod, admitted: Pod) -> None:
+    """GKE Autopilot evicts a pod that writes more than it asked for, which by default is 1 GiB.
+
+    `admitted` is the pod as the cluster would store it. Elsewhere a request could keep it off small nodes.
+    """
+    resources = pod["spec"]["containers"][0]["resources"]
+    on_autopilot = any(
+        key.startswith("autopilot.gke.io/") for key in admitted["metadata"].get("annotations", ())
+    )
+    if on_autopilot and "ephemeral-storage" not in resources["requests"] | resources["limits"]:
+        for kind in ("requests", "limits"):
+            resources[kind]["ephemeral-storage"] = _MOST_DISK_ON_AUTOPILOT
+
+
 def sandbox_container(pod: Pod) -> str:
-    chosen = pod["metadata"].get("annotations", {}).get("kubectl.kubernetes.io/default-container")
-    names = [container["name"] for container in pod["spec"]["containers"]]
-    return chosen if chosen in names and not _is_ours(pod) else names[0]
+    """The name of the container that runs cells. A service mesh may have put its own first."""
+    containers = pod["spec"]["containers"]
+    default = pod["metadata"].get("annotations", {}).get("kubectl.kubernetes.io/default-container")
+
+    def rank(container: dict[str, Any]) -> tuple[bool, ...]:
+        name = container["name"]
+        return _is_ours(pod) and _mounts(container, FOLDER), name == default, name not in _MESH_PROXIES
+
+    return max(containers, key=rank)["name"]
+
+
+def _mounts(container: Mapping[str, Any], path: str) -> bool:
+    return any(mount["mountPath"].rstrip("/") == path for mount in container.get("volumeMounts", ()))
 
 
 def is_running(pod: Pod) -> bool:

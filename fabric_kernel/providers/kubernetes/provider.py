@@ -1,4 +1,4 @@
-"""The calls to `kubectl`."""
+"""The `kubernetes` provider: makes, reaches and deletes pods through `kubectl`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
     ConflictError,
@@ -24,8 +25,9 @@ from fabric_kernel.errors import (
     UsageError,
 )
 from fabric_kernel.providers.cli_base import CliProvider
-from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Request
+from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Host, Listing, Machine, Request
 from fabric_kernel.providers.kubernetes import pods
+from fabric_kernel.providers.kubernetes.lease import LeaseStream
 from fabric_kernel.providers.kubernetes.pods import Pod
 
 START_SECONDS = 1800.0
@@ -36,6 +38,11 @@ AUTOSCALER_SECONDS = 30.0
 _POD_OPTIONS = frozenset({"image", "cpus", "memory", "gpu", "pod_template"})
 _NODE_IS_COMING = {"TriggeredScaleUp", "Nominated"}
 _HOME = f"{pods.FOLDER}/home"
+_WRAPPER = ("sh", "-c", pods.SET_ENVIRONMENT, "sh")
+
+
+class _PodSecurityError(ProviderError):
+    """The namespace's Pod Security level refused the pod."""
 
 
 class KubernetesProvider(CliProvider):
@@ -50,12 +57,13 @@ class KubernetesProvider(CliProvider):
     symptoms = (
         ("AlreadyExists", ConflictError, "Delete that pod."),
         ("exceeded quota", QuotaError, "Ask for less, or stop another sandbox."),
+        ("failed quota", ProviderError, "Meet that rule with options or --pod-template."),
+        ("violates PodSecurity", _PodSecurityError, "Change that in --pod-template."),
         (
-            "failed quota|violates PodSecurity",
-            ProviderError,
-            "Meet that rule with options or --pod-template.",
+            "Unauthorized|must be logged in|(getting|provide) credentials",
+            AuthError,
+            "Log in to the cluster again.",
         ),
-        ("Unauthorized|must be logged in|getting credentials", AuthError, "Log in to the cluster again."),
         ("cannot [a-z]+ resource", AuthError, "Fabric needs to create, get, list, delete and exec pods."),
         ("namespaces .* not found", UsageError, "Give another --namespace."),
         (
@@ -71,6 +79,11 @@ class KubernetesProvider(CliProvider):
             "See that the cluster can be reached: `kubectl cluster-info`.",
         ),
     )
+
+    def __init__(self, target: Target, host: Host) -> None:
+        super().__init__(target, host)
+        self._leases: dict[str, LeaseStream] = {}
+        self._warned_of_login = False
 
     def check_options(self) -> None:
         if self.target.network not in (None, True):
@@ -90,7 +103,7 @@ class KubernetesProvider(CliProvider):
             raise UsageError(f"--pod attaches to a pod as it is, so it can't take {flag}. Leave one out.")
 
     async def create(self, request: Request) -> Machine:
-        machine = Machine(request.id, await self._current_runtime(), persistent=self.target.pod is not None)
+        machine = Machine(request.id, await self._current_scope(), persistent=self.target.pod is not None)
         machine.handle["pod"] = self.target.pod or request.id
         if not machine.persistent:
             machine.home = _HOME
@@ -101,16 +114,32 @@ class KubernetesProvider(CliProvider):
                 raise self._bad_template("its spec needs lists of containers and volumes") from None
             if template.get("metadata", {}).get("namespace") not in (None, machine.handle.get("namespace")):
                 raise UsageError("The pod template names another namespace. Give that one as --namespace.")
+            await self._fit_to_cluster(machine, pod)
             # The name is ours alone, so a conflict means that an earlier try's reply was lost.
             with contextlib.suppress(ConflictError):
-                arguments = (*self._scope(machine), *_creation(machine), "--filename=-")
+                arguments = (*self._scope(machine), *_creation(machine), "--filename=-", "--output=name")
                 await self.call_to_create(*arguments, stdin=json.dumps(pod).encode())
         pod = await self._wait_until_running(machine)
         machine.handle.update(container=pods.sandbox_container(pod), uid=pod["metadata"]["uid"])
+        if not machine.persistent:
+            await self._open_lease(machine)
         return machine
 
-    async def _current_runtime(self) -> dict[str, str]:
-        """Recorded, so that `kubectl config use-context` can't send later calls to another cluster."""
+    async def _fit_to_cluster(self, machine: Machine, pod: Pod) -> None:
+        """Change the manifest to suit the cluster's admission rules, which a dry run shows."""
+        dry_run = (*self._scope(machine), "create", "--dry-run=server", "--filename=-", "--output=json")
+        try:
+            admitted = await self.call_json(*dry_run, stdin=json.dumps(pod).encode())
+        except _PodSecurityError:
+            pods.restrict(pod)
+            admitted = await self.call_json(*dry_run, stdin=json.dumps(pod).encode())
+            self.host.reporter.notice(
+                "This namespace enforces restricted Pod Security, so cells and --setup do not run as root."
+            )
+        pods.request_disk(pod, admitted)
+
+    async def _current_scope(self) -> dict[str, str]:
+        """The context and namespace to record, so that `kubectl config use-context` can't lose the pod."""
         try:
             config = await self.call_json(*self._scope(), "config", "view", "--minify", "--output=json")
         except UnavailableError:
@@ -170,14 +199,14 @@ class KubernetesProvider(CliProvider):
         try:
             events = await self.call_json(*self._scope(machine), "get", "events", about, "--output=json")
         except AuthError:
-            return True  # Not allowed to know, so wait.
+            return True  # The user may not read events, so an autoscaler can't be ruled out.
         return any(event.get("reason") in _NODE_IS_COMING for event in events["items"])
 
     def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
         flags = ["--stdin", *(["--tty"] if terminal else [])]
         if container := machine.handle.get("container"):
             flags.append(f"--container={container}")
-        return [*self._scope(machine), "exec", *flags, _pod_name(machine), "--"]
+        return [*self._scope(machine), "exec", *flags, _pod_name(machine), "--", *_WRAPPER]
 
     async def attach(self, machine: Machine) -> None:
         pod = await self._get(machine)
@@ -191,28 +220,55 @@ class KubernetesProvider(CliProvider):
     async def renew(self, machine: Machine, seconds: float) -> None:
         if machine.persistent:
             return
+        if (lease := self._leases.get(machine.id)) and await lease.renew(math.ceil(seconds)):
+            return
+        await self._close_lease(machine.id)
         script = ("sh", "-c", pods.RENEW, "sh", str(math.ceil(seconds)))
         try:
             await self.call(*self.exec_arguments(machine, terminal=False), *script)
+        except AuthError as error:
+            if not self._warned_of_login:
+                self._warned_of_login = True
+                self.host.reporter.warn(
+                    f"Fabric can't renew the lease of the pod {self._describe(machine)}, which ends with its "
+                    f"variables when that runs out. {error}"
+                )
+            raise
         except ProviderError:
             await self.attach(machine)
             raise
+        self._warned_of_login = False
+        await self._open_lease(machine)
+
+    async def _open_lease(self, machine: Machine) -> None:
+        lease = await LeaseStream.open(self.command(*self.exec_arguments(machine, terminal=False)))
+        if self._leases.setdefault(machine.id, lease) is not lease:
+            await lease.close()  # Two renewals ran at once.
+
+    async def _close_lease(self, sandbox_id: str) -> None:
+        if lease := self._leases.pop(sandbox_id, None):
+            await lease.close()
+
+    async def close(self) -> None:
+        for sandbox_id in tuple(self._leases):
+            await self._close_lease(sandbox_id)
 
     async def destroy(self, machine: Machine) -> None:
+        await self._close_lease(machine.id)
         if machine.persistent or self.target.pod:
             return
         if not machine.handle:
             await self.wait_for_creation(*_creation(machine))
-            machine = Machine(machine.id, await self._current_runtime())
+            machine = Machine(machine.id, await self._current_scope())
         # By label, never by name: a pod that Fabric did not make for this sandbox can't match.
         selector = "--selector=" + ",".join(f"{tag}={value}" for tag, value in self.tags(machine.id).items())
         await self.call(*self._scope(machine), "delete", "pods", selector, "--wait=false", "--now")
 
     async def list(self) -> Sequence[Listing]:
-        place = Machine("", await self._current_runtime())
+        scope = Machine("", await self._current_scope())
         selector = f"--selector={OWNER_TAG}={self.host.owner},{ID_TAG}"
-        found = await self.call_json(*self._scope(place), "get", "pods", selector, "--output=json")
-        return [_listing(pod, place) for pod in found["items"] if not pods.is_being_deleted(pod)]
+        found = await self.call_json(*self._scope(scope), "get", "pods", selector, "--output=json")
+        return [_listing(pod, scope) for pod in found["items"] if not pods.is_being_deleted(pod)]
 
     async def _get(self, machine: Machine) -> Pod | None:
         arguments = ("get", "pod", _pod_name(machine), "--ignore-not-found", "--output=json")
@@ -220,21 +276,21 @@ class KubernetesProvider(CliProvider):
 
     def _scope(self, machine: Machine | None = None) -> Sequence[str]:
         handle = machine.handle if machine else {}
-        place = {key: handle.get(key) or getattr(self.target, key) for key in ("context", "namespace")}
-        return [f"--{key}={value}" for key, value in place.items() if value]
+        scope = {key: handle.get(key) or getattr(self.target, key) for key in ("context", "namespace")}
+        return [f"--{key}={value}" for key, value in scope.items() if value]
 
     def _describe(self, machine: Machine) -> str:
         return "/".join(filter(None, [machine.handle.get("namespace"), _pod_name(machine)]))
 
 
-def _listing(pod: Pod, place: Machine) -> Listing:
-    handle = {**place.handle, "pod": pod["metadata"]["name"], "container": pods.sandbox_container(pod)}
+def _listing(pod: Pod, scope: Machine) -> Listing:
+    handle = {**scope.handle, "pod": pod["metadata"]["name"], "container": pods.sandbox_container(pod)}
     status = "stopped" if pods.why_ended(pod) else "running" if pods.is_running(pod) else "starting"
     return Listing(Machine(pod["metadata"]["labels"][ID_TAG], handle, home=_HOME), status)
 
 
 def _creation(machine: Machine) -> Sequence[str]:
-    """Shows the id on the command line, where `destroy` can see that the call still runs."""
+    """Arguments of `create` that hold the sandbox's id, so that `destroy` can find a call that still runs."""
     return ("create", f"--field-manager={machine.id}")
 
 
