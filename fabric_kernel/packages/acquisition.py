@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from fabric_kernel.common.packages.installer import InstallError
 from fabric_kernel.errors import SnapshotError
-from fabric_kernel.packages.entries import Entry
+from fabric_kernel.packages.entries import Entry, public
 from fabric_kernel.packages.installation import Installation
 from fabric_kernel.packages.sources import HostCopies, SandboxIndex, Source
 from fabric_kernel.snapshots import Store
@@ -29,7 +30,20 @@ class Want(NamedTuple):
 
     def requirement(self, version: str = "") -> Requirement:
         exact = as_version(version or self.entry.version)
-        return Requirement(f"{self.entry.name}{f'=={exact}' if exact else self.limits}")
+        builds_left_out = "".join(f",{limit}" for limit in self.limits if "+" in limit.version)
+        return Requirement(f"{self.entry.name}{f'=={exact}{builds_left_out}' if exact else self.limits}")
+
+
+def _is_cpu_build(entry: Entry) -> bool:
+    return entry.version.partition("+")[2].startswith("cpu")
+
+
+def _for_a_gpu(want: Want) -> Want:
+    """The same release in any build but the one for processors alone."""
+    if not _is_cpu_build(want.entry):
+        return want
+    entry = dataclasses.replace(want.entry, version=public(want.entry.version), digest="", chunks=())
+    return Want(entry, want.limits & f"!={want.entry.version}")
 
 
 def as_version(text: str) -> Version | None:
@@ -60,24 +74,27 @@ class Acquirer:
         sources: list[Source],
         present: dict[str, Entry],
         store: Store | None,
+        *,
+        gpu: bool,
     ) -> None:
         self.got: dict[str, Entry] = {}
         """What waits in the sandbox for a commit, or is the very entry in `present` if none is nearer."""
         self.copied: set[str] = set()
         self.problems: dict[str, str] = {}
         self._installation, self._sources, self._present, self._store = installation, sources, present, store
+        self._gpu = gpu
 
     async def acquire(self, wants: list[Want]) -> None:
         """Each ends in `got` or in `problems`."""
+        wants = [_for_a_gpu(want) if self._gpu else want for want in wants]
         for want in wants:
             self.got.pop(want.entry.name, None)
             self.problems.pop(want.entry.name, None)
         for source in self._sources:
             await self._together(source, wants)
         for want in self._open(wants):
-            public = not want.entry.private
             # Once a namesake has been seen, every other version on that index is one too.
-            if public and want.entry.name not in self.problems and await self._instead(want):
+            if not want.entry.private and want.entry.name not in self.problems and await self._instead(want):
                 continue
             if not await self._copy(want.entry):
                 self.problems.setdefault(want.entry.name, self._why_not(want.entry))
@@ -105,7 +122,7 @@ class Acquirer:
 
     def _may_ask(self, source: Source, want: Want) -> bool:
         entry = want.entry
-        if entry.private and (entry.chunks or not entry.digest or not isinstance(source, HostCopies)):
+        if entry.private and (entry.chunks or not isinstance(source, HostCopies)):
             return False
         return source.may_have(want.requirement())
 
@@ -113,8 +130,12 @@ class Acquirer:
         wanted = want.entry
         if not (entry := found.get(wanted.name)):
             return False
+        if self._gpu and _is_cpu_build(entry):
+            return False
         described = wanted.marks or wanted.digest
-        if entry.private != wanted.private or (described and not wanted.is_same_project(entry)):
+        if (described or wanted.private) and not (
+            entry.private == wanted.private and wanted.is_same_project(entry)
+        ):
             self.problems[wanted.name] = "the package of that name on the index is another project"
             return False
         self.got[wanted.name] = entry
@@ -174,6 +195,8 @@ class Acquirer:
             return f"it is a private package that could not be copied ({entry.uncopied})"
         if entry.private:
             return "it is a private package" + ("" if entry.digest else " with compiled code")
-        if all(source.unusable for source in self._sources if not isinstance(source, HostCopies)):
-            return "no package index can be reached"
-        return "the package index has no version for that Python and platform"
+        indexes = [source for source in self._sources if not isinstance(source, HostCopies)]
+        if all(source.unusable for source in indexes):
+            return " and ".join(dict.fromkeys(source.complaint for source in indexes))
+        kind = "GPU build" if self._gpu else "version"
+        return f"no package index has a {kind} of it for that Python and platform"

@@ -25,7 +25,7 @@ _ESSENTIAL = {"ipykernel": "ipykernel>={}.{}".format(*OLDEST_IPYKERNEL), "pyzmq"
 
 async def build_there(installation: Installation, platform: Platform, needs: list[str], online: bool) -> None:
     await _gather(platform, needs, installation.send, [SandboxIndex(installation)] if online else [])
-    await installation.step("commit_base", name=platform.base_name(needs))
+    await installation.commit_base(platform.base_name(needs))
 
 
 async def build_here(bases: Path, platform: Platform, needs: list[str]) -> None:

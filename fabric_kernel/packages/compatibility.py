@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterable, Iterator
 
 from packaging import tags
@@ -33,13 +34,19 @@ def fits(distribution: Distribution, platform: Platform) -> bool:
     )
 
 
-def requirements_on(platform: Platform, lines: Iterable[str]) -> Iterator[Requirement]:
-    """Those that apply there. A garbled one is left out."""
+def requirements_on(platform: Platform, lines: Iterable[str], extra: str = "") -> Iterator[Requirement]:
+    """Those that apply there, or that `extra` adds, without labels such as `+cpu`. Bad lines are skipped."""
+    markers = _markers(platform)
     for line in lines:
         with contextlib.suppress(ValueError, KeyError, RecursionError):
             requirement = Requirement(line)
-            if not requirement.marker or requirement.marker.evaluate(_markers(platform)):
-                requirement.specifier = SpecifierSet(str(requirement.specifier).replace("===", "=="))
+            marker = requirement.marker
+            applies = not marker or marker.evaluate(markers)
+            if extra:
+                applies = not applies and marker is not None and marker.evaluate(markers | {"extra": extra})
+            if applies:
+                limits = re.sub(r"(==[^,+]*)\+[^,]*", r"\1", str(requirement.specifier).replace("===", "=="))
+                requirement.specifier = SpecifierSet(limits)
                 yield requirement
 
 

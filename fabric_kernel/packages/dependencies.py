@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from fabric_kernel.common.packages.distribution import canonical
 from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.packages.acquisition import Acquirer, Want, as_version
 from fabric_kernel.packages.compatibility import requirements_on
-from fabric_kernel.packages.entries import Entry, parse_entries
+from fabric_kernel.packages.entries import Entry, parse_entries, public
 from fabric_kernel.packages.environment import Environment
 from fabric_kernel.packages.sources import HostCopies, HostIndex, SandboxIndex, Source
 from fabric_kernel.snapshots import Store
@@ -26,47 +27,77 @@ _NAMES_SHOWN = 3
 class Outcome(NamedTuple):
     installed: list[Entry]
     notices: list[str]
-    change: Any
-    """What a running kernel needs to see it, in the sandbox's own words. None if nothing changed."""
+    """On what was installed, but not as it was at the source."""
+    problems: dict[str, str]
+    """By name, for what could not be installed: the reason and the fix."""
+    change: packages_requests.Change | None
 
 
 class Follower:
     """For one use. `known` is all that the manifest or catalog holds: the host gives nothing else."""
 
     def __init__(
-        self, environment: Environment, known: dict[str, Entry], store: Store | None, of_host: bool = False
+        self,
+        environment: Environment,
+        known: dict[str, Entry],
+        store: Store | None,
+        home_sites: Sequence[str] = (),
     ) -> None:
-        self._environment, self._known, self._store, self._of_host = environment, known, store, of_host
+        """`home_sites` are the folders of this computer that the notebook could import from at first."""
+        self._environment, self._known, self._store = environment, known, store
+        self._home_sites = home_sites
         self._present: dict[str, Entry] = {}
         self._looked_for: set[str] = set()
+        self._fixed: set[str] = set()
+        self._required: Sequence[Requirement] = ()
+        self._constraints: Sequence[Requirement] = ()
         self._chosen: dict[str, Want] = {}
         """The notebook's own packages that must change, and the dependencies that those turn out to need."""
 
-    async def install(self, roots: list[Entry], present: dict[str, Entry], fixed: set[str]) -> Outcome:
-        """`present` tells of the names in `fixed`, which no dependency may move to another version."""
+    async def install(self, roots: list[Entry], *, any_version: bool = False) -> Outcome:
+        """Install those of `roots` that are not there. With `any_version`, the sandbox's own will do."""
+        self._fixed = {entry.name for entry in roots}
+        await self._look_for(self._with_needs(self._fixed))
+        for entry in roots:
+            here = self._present.get(entry.name)
+            if not (here and any_version) and not entry.is_met_by(here):
+                self._chosen[entry.name] = Want(entry)
+        return await self._install(list(self._chosen.values()))
+
+    async def satisfy(self, required: Sequence[Requirement], constraints: Sequence[Requirement]) -> Outcome:
+        """Install what these requirements lack."""
+        self._required, self._constraints = required, constraints
+        names = {canonical(requirement.name) for requirement in required}
+        self._known = {name: Entry(name) for name in names} | self._known
+        await self._look_for(self._with_needs(names))
+        return await self._install(await self._unmet({}, {}))
+
+    async def _install(self, wants: list[Want]) -> Outcome:
+        if not wants:
+            return Outcome([], [], {}, None)
         environment = self._environment
-        self._present, self._looked_for = dict(present), set(fixed)
-        self._chosen = {entry.name: Want(entry) for entry in roots}
+        requested = [want.entry.name for want in wants if want.entry.installed]
         with environment.installation() as installation:
-            allowed, workspace = set(self._known), environment.workspace if self._of_host else None
+            allowed, platform = set(self._known), environment.platform
             own = await asyncio.to_thread(
-                HostCopies, environment.platform, installation.send, allowed, workspace
+                HostCopies, platform, installation.send, allowed, self._home_sites, environment.workspace
             )
             sources: list[Source] = [SandboxIndex(installation)] if environment.online else []
-            sources += [own, HostIndex(environment.platform, installation.send, allowed)]
-            acquirer = Acquirer(installation, sources, self._present, self._store)
-            wants = [*self._chosen.values(), *await self._sure_dependencies(roots)]
+            sources += [own, HostIndex(platform, installation.send, allowed)]
+            for source in sources:
+                source.share_outages(environment.outages)
+            acquirer = Acquirer(installation, sources, self._present, self._store, gpu=environment.gpu)
+            wants += self._sure_dependencies()
             for _ in range(_MAX_DEPTH):
                 environment.reporter.progress(f"Installing {listing(want.entry.name for want in wants)}")
                 await acquirer.acquire(wants)
-                if not (wants := await self._unmet(acquirer, fixed)) or len(self._chosen) > _MAX_WANTED:
+                wants = await self._unmet(acquirer.got, acquirer.problems)
+                if not wants or len(self._chosen) > _MAX_WANTED:
                     break
             got = {name: acquirer.got[name] for name in self._chosen if name in acquirer.got}
             new = [entry for name, entry in got.items() if entry is not self._present.get(name)]
-            requested = [entry.name for entry in roots if entry.installed]
-            names = [entry.name for entry in new]
-            change = await installation.step("commit", names=names, requested=requested) if new else None
-        return Outcome(new, await self._account(acquirer, got), change)
+            change = await installation.commit([entry.name for entry in new], requested) if new else None
+        return Outcome(new, *await self._account(acquirer, got), change)
 
     async def _look_for(self, names: Iterable[str]) -> None:
         if unseen := sorted(set(names) - self._looked_for):
@@ -75,60 +106,89 @@ class Follower:
                 await self._environment.link.call(packages_requests.present, names=unseen)
             )
 
-    async def _sure_dependencies(self, roots: list[Entry]) -> list[Want]:
-        """Those that the source knew of and the target lacks, so that one run of the installer gets all."""
-        await self._look_for(self._known if len(self._known) < _MAX_WANTED else ())
-        found: dict[str, Want] = {}
-        waiting = [name for entry in roots for name in entry.needs]
+    def _with_needs(self, names: Iterable[str], *, only_absent: bool = False) -> set[str]:
+        """These names, and all that they are known to need on every platform."""
+        found = set(names)
+        waiting = list(found)
         while waiting:
-            entry = self._known.get(name := waiting.pop())
-            if entry and not (name in found or name in self._chosen or name in self._present):
-                found[name] = Want(entry)
-                waiting += entry.needs
-        return list(found.values())
+            for name in self._known.get(waiting.pop(), Entry("")).needs:
+                if name not in found and not (only_absent and name in self._present):
+                    found.add(name)
+                    waiting.append(name)
+        return found
 
-    async def _unmet(self, acquirer: Acquirer, fixed: set[str]) -> list[Want]:
+    def _sure_dependencies(self) -> list[Want]:
+        """Those that the source knew of and the target lacks, so that one run of the installer gets all."""
+        same = [name for name, want in self._chosen.items() if want.entry.version]
+        names = self._with_needs(same, only_absent=True) - self._chosen.keys()
+        return [Want(self._known[name]) for name in sorted(names) if name in self._known]
+
+    async def _unmet(self, got: dict[str, Entry], problems: dict[str, str]) -> list[Want]:
         """Choose what the chosen packages require, and return what must still be fetched for that."""
         wants = []
-        while limits := await self._unsatisfied(acquirer, fixed):
+        while limits := await self._unsatisfied(got):
             for name, allowed in limits.items():
                 entry = self._known.get(name) or Entry(name)
                 if not entry.private and not _allows(allowed, entry):
                     entry = dataclasses.replace(entry, version="", chunks=())
                 want = self._chosen[name] = Want(entry, allowed)
-                early = acquirer.got.get(name)
-                settled = _allows(allowed, early) if early else entry.version and name in acquirer.problems
-                if not settled:
-                    acquirer.got.pop(name, None)
+                early = got.get(name)
+                if not (_allows(allowed, early) if early else entry.version and name in problems):
+                    got.pop(name, None)
                     wants.append(want)
         return wants
 
-    async def _unsatisfied(self, acquirer: Acquirer, fixed: set[str]) -> dict[str, SpecifierSet]:
-        lines = [
-            line for name in self._chosen if name in acquirer.got for line in acquirer.got[name].requires
-        ]
+    async def _unsatisfied(self, got: dict[str, Entry]) -> dict[str, SpecifierSet]:
         limits: dict[str, SpecifierSet] = {}
-        for requirement in requirements_on(self._environment.platform, lines):
-            if (name := canonical(requirement.name)) not in self._chosen and name not in fixed:
+        for requirement in await self._requirements(got):
+            if (name := canonical(requirement.name)) not in self._chosen and name not in self._fixed:
                 limits[name] = limits.get(name, SpecifierSet()) & requirement.specifier
                 if requirement.url and name not in self._known:
                     self._known = self._known | {name: Entry(name, private=True)}
-        await self._look_for(limits)
+        for constraint in self._constraints:
+            if (name := canonical(constraint.name)) in limits:
+                limits[name] &= constraint.specifier
         return {
             name: allowed for name, allowed in limits.items() if not _allows(allowed, self._present.get(name))
         }
 
-    async def _account(self, acquirer: Acquirer, got: dict[str, Entry]) -> list[str]:
-        notices, stand_ins = [], {}
-        for name, (wanted, _) in self._chosen.items():
+    async def _requirements(self, got: dict[str, Entry]) -> list[Requirement]:
+        """Of the chosen packages, and of every extra that those ask for, also of a package that is there."""
+        platform = self._environment.platform
+        lines = [line for name in self._chosen if name in got for line in got[name].requires]
+        found: list[Requirement] = []
+        new = [*self._required, *requirements_on(platform, lines)]
+        seen: set[tuple[str, str]] = set()
+        while new and len(seen) < _MAX_WANTED:
+            found += new
+            await self._look_for(canonical(each.name) for each in new)
+            extras = {
+                (canonical(each.name), canonical(extra)) for each in new for extra in each.extras
+            } - seen
+            seen |= extras
+            new = [
+                requirement
+                for name, extra in sorted(extras)
+                if (entry := (got if name in self._chosen else self._present).get(name))
+                for requirement in requirements_on(platform, entry.requires, extra)
+            ]
+        return found
+
+    async def _account(self, acquirer: Acquirer, got: dict[str, Entry]) -> tuple[list[str], dict[str, str]]:
+        notices, problems, stand_ins = [], {}, {}
+        for name, (wanted, limits) in self._chosen.items():
             if not (entry := got.get(name)):
                 kept = f"{self._present[name]} is there instead" if name in self._present else ""
                 reason = acquirer.problems.get(name, "it has too many dependencies")
-                fix = kept or "Install it there with %pip"
-                notices.append(f"{wanted} could not be installed: {reason}. {fix}.")
+                fix = (
+                    kept
+                    or "Install it there with %pip or --setup, or give --python an environment that has it"
+                )
+                label = str(wanted) if wanted.version else f"{name}{limits}"
+                problems[name] = f"{label} could not be installed: {reason}. {fix}."
             elif name in acquirer.copied:
                 notices.append(f"{entry} was copied, as a private package.")
-            elif wanted.version and as_version(entry.version) != as_version(wanted.version):
+            elif wanted.version and as_version(public(entry.version)) != as_version(public(wanted.version)):
                 stand_ins[name] = [entry.version, wanted.meant or wanted.version]
                 label = self._environment.platform.label
                 notices.append(
@@ -136,7 +196,7 @@ class Follower:
                 )
         if stand_ins:
             await self._environment.link.call(packages_requests.stand_in, versions=stand_ins)
-        return notices
+        return notices, problems
 
 
 def _allows(limits: SpecifierSet, entry: Entry | None) -> bool:

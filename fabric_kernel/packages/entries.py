@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,13 @@ _TEXT_SHAPES = {
     "meant": r"[\w.!+-]{0,100}",
     "digest": r"\w{0,64}",
     "uncopied": r"[ -~]{0,200}",
+    "entry_points": r"[\s\S]{0,100000}",
 }
 _LIST_SHAPES = {
     "marks": r"\w{1,16}",
     "needs": _NAME,
     "modules": r"[\w.]{1,200}",
+    "commands": r"\w[\w.+-]{0,99}",
     "requires": r".{1,1000}",
     "chunks": r"\w{1,200}",
 }
@@ -39,9 +41,11 @@ class Entry:
     meant: str = ""
     digest: str = ""
     uncopied: str = ""
+    entry_points: str = ""
     marks: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()
     chunks: tuple[str, ...] = ()
     private: bool = False
@@ -52,11 +56,9 @@ class Entry:
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
-    def to_json(self) -> dict[str, Any]:
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            key: list(value) if isinstance(value, tuple) else value for key, value in given.items() if value
-        }
+    def to_json(self, without: Collection[str] = ()) -> dict[str, Any]:
+        given = {key: value for key, value in vars(self).items() if value and key not in without}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
 
     def is_met_by(self, present: Entry | None) -> bool:
         """Whether a sandbox that has `present` under this name needs nothing."""
@@ -65,7 +67,8 @@ class Entry:
         if self.private and (present.editable or self.digest):
             # A frozen copy must never hide the code that the user is editing.
             return present.editable or present.digest == self.digest
-        versions = {self.version, self.meant} & {present.version, present.meant} - {""}
+        ours, theirs = ({public(each.version), public(each.meant)} for each in (self, present))
+        versions = ours & theirs - {""}
         return (bool(versions) or not self.version) and (not self.private or self.is_same_project(present))
 
     def is_same_project(self, other: Entry) -> bool:
@@ -74,10 +77,15 @@ class Entry:
             return False
         if not self.digest or not self.version:
             return True
-        # It may be private and can be copied, so it takes more to believe in a likeness.
+        # A package with a digest may be private and can be copied, so shared marks are not enough.
         if self.version == other.version:
             return self.digest == other.digest
         return self.version.partition(".")[0] == other.version.partition(".")[0]
+
+
+def public(version: str) -> str:
+    """Without the label of a build, such as `+cpu` or `+cu126`."""
+    return version.partition("+")[0]
 
 
 def parse_entries(items: Any) -> dict[str, Entry]:

@@ -24,12 +24,18 @@ class Environment(NamedTuple):
     local: bool
     online: bool
     """False where the sandbox has neither a network nor a folder of wheels."""
+    gpu: bool
+    xz: bool
     reporter: Reporter
+    outages: dict[str, tuple[float, str]]
+    """By the name of a source of packages: when it last could not be reached, and why."""
 
     @contextlib.contextmanager
     def installation(self, base_for: str | None = None) -> Iterator[Installation]:
         """Into the writable layer, or into a base for the interpreter of `cells` or of the `agent`."""
+        from fabric_kernel.common.packages.blocks import DEFLATE, PLAIN, XZ, has_xz
         from fabric_kernel.packages.installation import Installation
 
+        codings = (PLAIN, PLAIN) if self.local else (DEFLATE, XZ if self.xz and has_xz() else DEFLATE)
         with self.link.channel(packages_requests.install, base_for=base_for) as channel:
-            yield Installation(channel, self.reporter, local=self.local, workspace=str(self.workspace))
+            yield Installation(channel, self.reporter, codings=codings, workspace=str(self.workspace))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,27 +15,28 @@ if TYPE_CHECKING:
     from fabric_kernel.common.packages.inventory import Inventory
     from fabric_kernel.snapshots import Store
 
-CATALOG_FORMAT = 1
-
 _copies: dict[str, tuple[str, ...]] = {}
 
 
 @functools.cache
-def host_inventory() -> Inventory:
+def host_inventory(*sites: str) -> Inventory:
+    """Of these folders, or else of this process's."""
     from fabric_kernel.common.packages.interpreter import site_folders
     from fabric_kernel.common.packages.inventory import Inventory
 
-    return Inventory(site_folders())
+    return Inventory(list(sites) or site_folders())
 
 
-def make_catalog(entries: list[dict[str, Any]], *, of_host: bool) -> dict[str, Any]:
-    """`of_host`: the notebook could import all of this computer's packages, so private ones may follow it."""
-    return {"format": CATALOG_FORMAT, "of_host": of_host, "packages": entries}
+def make_catalog(packages: Sequence[Mapping[str, Any]], home_sites: Sequence[str]) -> dict[str, Any]:
+    """`home_sites` are the folders of this computer that the notebook could import from."""
+    return {"home_sites": list(home_sites), "packages": list(packages)}
 
 
 def host_catalog() -> dict[str, Any]:
     """As `Packages.catalog`, of this process. It blocks."""
-    return make_catalog(host_inventory().catalog(), of_host=True)
+    from fabric_kernel.common.packages.interpreter import site_folders
+
+    return make_catalog(host_inventory().catalog(), site_folders())
 
 
 def host_packages(modules: list[str], store: Store) -> list[dict[str, Any]]:

@@ -45,6 +45,17 @@ async def choose_interpreter(wanted: str | None, workspace: Path, isolated: bool
     return python, _safe_to_show(needs, workspace)
 
 
+def home_sites(python: str, workspace: Path, isolated: bool) -> list[str]:
+    """That interpreter's folders of packages, unless an isolated sandbox could have written them."""
+    from fabric_kernel.common.packages.pythons import probe
+
+    if python == sys.executable:
+        return interpreter.site_folders()
+    if isolated and _is_in(Path(python), workspace):
+        return []
+    return (probe(python, os.environ) or {}).get("sites", [])
+
+
 def _other(wanted: str, workspace: Path, isolated: bool) -> tuple[str, list[Path]]:
     from fabric_kernel.common.packages.pythons import find_python
 
@@ -105,7 +116,7 @@ def _prefixes_behind(python: Path) -> list[Path]:
 
 def _wheel_folders() -> list[str]:
     named = f"{os.environ.get('PIP_FIND_LINKS', '')} {os.environ.get('UV_FIND_LINKS', '')}"
-    return [environment for environment in named.replace(",", " ").split() if os.path.isabs(environment)]
+    return [folder for folder in named.replace(",", " ").split() if os.path.isabs(folder)]
 
 
 def _is_in(path: Path, folder: Path) -> bool:
@@ -126,5 +137,5 @@ def _safe_to_show(paths: list[Path], workspace: Path) -> list[Path]:
 
 
 def is_planted_link(path: Path, workspace: Path) -> bool:
-    """Whether a path in the workspace leads out of it. A sandbox may have seen to that."""
+    """Whether a path in the workspace leads out of it, through a link that a sandbox may have made."""
     return path.is_relative_to(workspace) and not Path(os.path.realpath(path)).is_relative_to(workspace)

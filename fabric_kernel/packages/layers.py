@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from fabric_kernel.config.home import home_folder, origin_of, write_atomically
 from fabric_kernel.config.target import Target
-from fabric_kernel.packages.host_python import choose_interpreter
+from fabric_kernel.packages.host_python import choose_interpreter, home_sites
 
 ON_HOST_PYTHON = ("subprocess", "bubblewrap")
 
@@ -41,6 +42,15 @@ class Layers:
     def on_host_python(self) -> bool:
         """Whether cells run on an interpreter of this computer."""
         return self._target.provider in ON_HOST_PYTHON
+
+    async def home_sites(self) -> list[str]:
+        """The folders of this computer that cells import from and that the host may copy, uppermost first."""
+        if not self.on_host_python:
+            return []
+        isolated = self._target.provider != "subprocess"
+        python = (await self.host_interpreter())[0]
+        own = [] if isolated else sorted(map(str, self.writable.glob("*/lib/*/site-packages")))
+        return own + await asyncio.to_thread(home_sites, python, self.workspace, isolated)
 
     async def host_interpreter(self) -> tuple[str, list[Path]]:
         """The interpreter for cells, and what a sandbox must see of this computer for it to work."""

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
-import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +26,14 @@ from fabric_kernel.packages.platforms import Platform, nonsense
 from fabric_kernel.reporter import Reporter
 
 if TYPE_CHECKING:
-    from fabric_kernel.packages.catalog import Offer
     from fabric_kernel.packages.copies import Copies
+    from fabric_kernel.packages.dependencies import Outcome
+    from fabric_kernel.packages.entries import Entry
+    from fabric_kernel.packages.offer import Offer
     from fabric_kernel.snapshots import Store
+
+_REFUSAL_SECONDS = 120
+"""How long a package that could not be installed is not tried again: libraries retry imports at each call."""
 
 
 class Packages:
@@ -36,60 +42,60 @@ class Packages:
     ) -> None:
         self.stale: list[str] = []
         """What the last `follow` replaced that the kernel has loaded: only a new kernel would use it."""
+        self.missing: list[str] = []
+        """For each package that the last `follow` could not install: its name, the reason and the fix."""
         self._link, self._layers, self._target = link, layers, target
         self._local, self._reporter = local, reporter
         self._environment: Environment | None = None
         self._copies: Copies | None = None
         self._offer: Offer | None = None
+        self._refusals: dict[str, tuple[float, str]] = {}
+        self._noted_requirements = ""
         self._turn = asyncio.Lock()
 
     async def prepare(self) -> str:
         """Give cells and commands their interpreter and layers, and return its version. Harmless twice."""
         return (await self._prepared(again=True)).platform.version
 
+    async def install_requirements(self, file: str) -> None:
+        """Install what the file declares, unless the layer has it. The workspace must be there."""
+        from fabric_kernel.packages.requirements import install_requirements
+
+        environment = await self._prepared()
+        async with self._turn:
+            await install_requirements(environment, Path(file), self._noted_requirements)
+
     async def in_use(self, modules: list[str], store: Store) -> list[dict[str, Any]]:
         """For a manifest: what provides those modules or was installed by cells, with its dependencies."""
-        from fabric_kernel.packages.copies import Copies
-        from fabric_kernel.packages.entries import parse_entries
-
         await self._prepared()
-        self._copies = self._copies or Copies(self._link, self._layers.workspace)
         tops = sorted({module.partition(".")[0] for module in modules})
-        entries = parse_entries(await self._link.call(packages_requests.in_use, modules=tops))
-        return [entry.to_json() for entry in await self._copies.attach(list(entries.values()), store)]
+        return await self._with_copies(await self._link.call(packages_requests.in_use, modules=tops), store)
 
     async def follow(self, wanted: list[dict[str, Any]], store: Store) -> list[str]:
         """Install what `in_use` listed elsewhere. Returns notices of all that is not as it was there."""
         from fabric_kernel.packages.entries import parse_entries
 
-        self.stale = []
+        self.stale, self.missing = [], []
         known = parse_entries(wanted)
-        if not (roots := {name: entry for name, entry in known.items() if not entry.dependency}):
+        if not (roots := [entry for entry in known.values() if not entry.dependency]):
             return []
-        environment = await self._prepared()
         async with self._turn:
-            present = parse_entries(await self._link.call(packages_requests.present, names=list(roots)))
-            if not (
-                lacking := [entry for name, entry in roots.items() if not entry.is_met_by(present.get(name))]
-            ):
-                return []
-            from fabric_kernel.packages.dependencies import Follower
-
-            outcome = await Follower(environment, known, store).install(lacking, present, set(roots))
+            outcome = await self._install(roots, known, store)
+        self.missing = list(outcome.problems.values())
         if outcome.change:
             with contextlib.suppress(KernelDiedError):  # No kernel runs, and the next will see it all.
                 stale = await self._link.operate(packages_requests.refresh, change=outcome.change)
                 self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
-        return outcome.notices
+        return [*outcome.notices, *self.missing]
 
     async def catalog(self) -> dict[str, Any]:
-        """Every distribution here and its modules, for `offer` in a later sandbox."""
-        from fabric_kernel.packages.entries import parse_entries
-
+        """Every distribution here, for `offer` in a later sandbox."""
         await self._prepared()
-        entries = parse_entries(await self._link.call(packages_requests.catalog))
-        of_host = self._layers.on_host_python and (await self._layers.host_interpreter())[0] == sys.executable
-        return make_catalog([entry.to_json() for entry in entries.values()], of_host=of_host)
+        packages = await self._link.call(packages_requests.catalog)
+        # The host may not read an isolated layer, so what cells installed there is copied while it can be.
+        own = await self._with_copies([each for each in packages if each.get("installed")], self._store)
+        others = [each for each in packages if not each.get("installed")]
+        return make_catalog([*others, *own], await self._layers.home_sites())
 
     def are_all_on(self, target: Target, workspace_root: Path) -> bool:
         """Whether a new sandbox there would stand on these very packages, and so needs no `offer`."""
@@ -98,18 +104,67 @@ class Packages:
         return is_alike and self._layers.on_host_python and self._offer is None
 
     async def offer(self, catalog: dict[str, Any]) -> None:
-        """From now until the kernel ends, install any of these when a cell first needs it."""
-        from fabric_kernel.packages.catalog import Offer
+        """Install any of these when a process first needs it. Call it again for each new kernel."""
+        from fabric_kernel.packages.offer import Offer
 
         if self._offer is None or self._offer.catalog is not catalog:
             await self.close()
-            self._offer = Offer(await self._prepared(), catalog, self._turn)
+            self._offer = Offer(await self._prepared(), catalog, self._grant)
         await self._offer.open()
 
     async def close(self) -> None:
         if offer := self._offer:
             self._offer = None
             await offer.close()
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        """Holds the copies that a catalog names."""
+        from fabric_kernel.snapshots import Store
+
+        return Store()
+
+    async def _with_copies(
+        self, packages: list[packages_requests.Package], store: Store
+    ) -> list[dict[str, Any]]:
+        from fabric_kernel.packages.copies import Copies
+        from fabric_kernel.packages.entries import parse_entries
+
+        self._copies = self._copies or Copies(self._link, self._layers.workspace)
+        entries = await self._copies.attach(list(parse_entries(packages).values()), store)
+        return [entry.to_json() for entry in entries]
+
+    async def _install(
+        self, roots: list[Entry], known: dict[str, Entry], store: Store | None, *, any_version: bool = False
+    ) -> Outcome:
+        from fabric_kernel.packages.dependencies import Follower
+
+        offered, sites = (self._offer.known, self._offer.catalog["home_sites"]) if self._offer else ({}, ())
+        follower = Follower(await self._prepared(), offered | known, store, sites)
+        outcome = await follower.install(roots, any_version=any_version)
+        self._refusals |= {name: (time.monotonic(), problem) for name, problem in outcome.problems.items()}
+        return outcome
+
+    async def _grant(self, entries: list[Entry]) -> tuple[packages_requests.Change | None, str]:
+        """Install packages of the offer that a process waits for."""
+        from fabric_kernel.packages.dependencies import listing
+
+        change = None
+        async with self._turn:
+            oldest = time.monotonic() - _REFUSAL_SECONDS
+            self._refusals = {name: each for name, each in self._refusals.items() if each[0] > oldest}
+            if wanted := [entry for entry in entries if entry.name not in self._refusals]:
+                outcome = await self._install(wanted, {}, self._store, any_version=True)
+                change, names = outcome.change, {entry.name for entry in wanted}
+                installed = listing(str(entry) for entry in outcome.installed if entry.name in names)
+                said = (
+                    [f"Installed {installed}, which the notebook had before it moved."] if installed else []
+                )
+                if said := [*said, *outcome.notices, *outcome.problems.values()]:
+                    self._reporter.notice(" ".join(said))
+        return change, " ".join(
+            self._refusals[each.name][1] for each in entries if each.name in self._refusals
+        )
 
     async def _prepared(self, *, again: bool = False) -> Environment:
         if self._environment and not again:
@@ -130,18 +185,28 @@ class Packages:
             if role in interpreters:
                 platform = Platform.of(interpreters[role])
                 environment = Environment(
-                    self._link, platform, self._layers.workspace, self._local, online, self._reporter
+                    link=self._link,
+                    platform=platform,
+                    workspace=self._layers.workspace,
+                    local=self._local,
+                    online=online,
+                    gpu=found["gpu"] and not self._layers.on_host_python,
+                    xz=found["xz"],
+                    reporter=self._reporter,
+                    outages={},
                 )
                 if needs := _needs(role, interpreters[role], has_uv):
                     names[role] = await self._ensure_base(environment, role, needs, bases)
         # bubblewrap hides pip's settings, which may hold logins.
         defaults = mirrors(os.environ) if self._target.provider == "bubblewrap" else {}
-        await self._link.call(packages_requests.activate, bases=names, defaults=defaults)
+        self._noted_requirements = await self._link.call(
+            packages_requests.activate, bases=names, defaults=defaults
+        )
         self._environment = environment
         return environment
 
     async def _ensure_base(
-        self, environment: Environment, role: str, needs: list[str], there: list[Any]
+        self, environment: Environment, role: str, needs: list[str], there: list[str]
     ) -> str:
         name = environment.platform.base_name(needs)
         if (self._layers.base / name).is_dir() if self._local else name in there:
@@ -157,9 +222,8 @@ class Packages:
         return name
 
 
-def _needs(role: str, facts: dict[str, Any], has_uv: bool) -> list[str]:
+def _needs(role: str, facts: packages_requests.InterpreterFacts, has_uv: bool) -> list[str]:
     if role == "agent":
         return ["pyzmq", "xxhash"]
-    has = facts["has"] if isinstance(facts.get("has"), list) else []
-    can_install = has_uv or facts.get("pip_wheel")
-    return [name for name in ("ipykernel", "xxhash", *([] if can_install else ["pip"])) if name not in has]
+    installer = [] if has_uv or facts["pip_wheel"] else ["pip"]
+    return [name for name in ("ipykernel", "xxhash", *installer) if name not in facts["has"]]

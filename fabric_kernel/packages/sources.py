@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from fabric_kernel.common.packages.installer import Installer, InstallError
 from fabric_kernel.common.packages.interpreter import bundled_pip
 from fabric_kernel.common.packages.inventory import distributions_in
 from fabric_kernel.packages.compatibility import fits, requirements_on, uv_flags
-from fabric_kernel.packages.entries import Entry, parse_entries
+from fabric_kernel.packages.entries import Entry
 from fabric_kernel.packages.host import host_inventory
 from fabric_kernel.packages.host_python import is_planted_link, uv_program
 from fabric_kernel.packages.installation import Installation
@@ -29,9 +30,11 @@ Deliver = Callable[[Sequence[Distribution]], Awaitable[dict[str, Entry]]]
 
 _UNUSABLE = re.compile(
     r"connection broken|error sending request|request failed after|dns error|network is unreachable|"
-    r"has no pip|no module named pip|can't run",
+    r"no package index is set|has no pip|no module named pip|can't run",
     re.IGNORECASE,
 )
+_UNTRUSTED = re.compile(r"certificate.verify.failed|invalid peer certificate", re.IGNORECASE)
+_OUTAGE_SECONDS = 120
 
 
 class Source(ABC):
@@ -39,6 +42,15 @@ class Source(ABC):
     """It has no network or no installer, so asking again would only take time."""
     complaint = ""
     """One line on its last failure."""
+
+    _outages: dict[str, tuple[float, str]] | None = None
+
+    def share_outages(self, outages: dict[str, tuple[float, str]]) -> None:
+        """Learn from earlier installations that it can't be reached, and tell later ones."""
+        self._outages = outages
+        since, complaint = outages.get(type(self).__name__, (0, ""))
+        if complaint and time.monotonic() - since < _OUTAGE_SECONDS:
+            self.unusable, self.complaint = True, complaint
 
     async def fetch(self, requirements: Sequence[str], *, dependencies: bool = False) -> dict[str, Entry]:
         """Raises `InstallError` unless all can be had."""
@@ -48,6 +60,11 @@ class Source(ABC):
             self.unusable = bool(_UNUSABLE.search(str(error)))
             said = " ".join(str(error).strip().rpartition("ERROR:")[2].split())
             self.complaint = "no package index can be reached" if self.unusable else said[-200:]
+            if _UNTRUSTED.search(str(error)):
+                self.unusable = True
+                self.complaint = "the package index's certificate is not trusted (set PIP_CERT to its file)"
+            if self.unusable and self._outages is not None:
+                self._outages[type(self).__name__] = (time.monotonic(), self.complaint)
             raise
 
     @abstractmethod
@@ -66,16 +83,14 @@ class SandboxIndex(Source):
         self._installation = installation
 
     async def _fetch(self, requirements: Sequence[str], dependencies: bool) -> dict[str, Entry]:
-        step = self._installation.step("fetch", requirements=list(requirements), dependencies=dependencies)
-        return parse_entries(await step)
+        return await self._installation.fetch(requirements, dependencies=dependencies)
 
     async def build(self, requirement: str) -> dict[str, Entry]:
         """Runs the package's own build code, in the sandbox."""
-        return parse_entries(await self._installation.step("fetch", requirements=[requirement], build=True))
+        return await self._installation.fetch([requirement], build=True)
 
     async def versions(self, name: str, near: str) -> list[str]:
-        found = await self._installation.step("versions", name=name, near=near)
-        return [str(version)[:100] for version in found[:5000]] if isinstance(found, list) else []
+        return [version[:100] for version in (await self._installation.versions(name, near))[:5000]]
 
 
 class HostSource(Source):
@@ -124,12 +139,15 @@ class HostCopies(HostSource):
         platform: Platform,
         deliver: Deliver,
         allowed: set[str] | None = None,
+        home_sites: Sequence[str] = (),
         workspace: Path | None = None,
     ) -> None:
-        """Packages that may be private are given only to a notebook whose `workspace` is named."""
+        """Packages that may be private are given only from `home_sites`, which the notebook started with."""
         super().__init__(platform, deliver, allowed)
-        self._workspace = workspace
+        self._home_sites, self._workspace = home_sites, workspace
         self._installed = host_inventory().visible()
+        if home_sites:
+            self._installed |= host_inventory(*home_sites).visible()
 
     def may_have(self, requirement: Requirement) -> bool:
         return super().may_have(requirement) and self._own(requirement) is not None
@@ -164,8 +182,16 @@ class HostCopies(HostSource):
         except ValueError:
             return None
 
+    def _is_linked_from_home(self, own: Distribution) -> bool:
+        """`setup.py develop` keeps a project's metadata beside its code."""
+        return own.editable and any(
+            own.info == each.info for site in self._home_sites for each in distributions_in(site)
+        )
+
     def _may_give(self, own: Distribution) -> bool:
-        if self._workspace is None:
+        if self._workspace is None or (
+            own.site not in self._home_sites and not self._is_linked_from_home(own)
+        ):
             # Without `allowed`, the names are Fabric's own needs.
             return not own.maybe_private or (self._allowed is None and not own.editable)
         sources = own.sources().values() if own.editable else ()

@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 
 from fabric_kernel.providers.contract import Request
-from fabric_kernel.providers.kept import KeptProvider, harmless_environment
+from fabric_kernel.providers.kept import KeptProvider
 
-_OF_THE_USER = (
-    *("HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY"),
-    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR", "IPYTHONDIR", "FABRIC_HOME"),
-    *("PYTHONPATH", "CONDA_PREFIX", "JAVA_HOME", "CUDA_HOME", "CUDA_VISIBLE_DEVICES"),
-)
+# With these, ipykernel would end with Jupyter's server, and a detached sandbox must outlive that.
+_OF_THE_HOST_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
 
 
 class SubprocessProvider(KeptProvider):
@@ -20,6 +17,4 @@ class SubprocessProvider(KeptProvider):
     isolated = False
 
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
-        return [], harmless_environment() | {
-            name: os.environ[name] for name in _OF_THE_USER if name in os.environ
-        }
+        return [], {name: value for name, value in os.environ.items() if name not in _OF_THE_HOST_KERNEL}

@@ -1,8 +1,11 @@
 import json
+import random
 
 import pytest
 from packaging.version import Version
 
+from fabric_kernel.common.packages import blocks
+from fabric_kernel.common.packages.archive import Member
 from fabric_kernel.common.packages.installer import fetched_into
 from fabric_kernel.packages import host_catalog, host_packages
 from fabric_kernel.packages.acquisition import by_nearness
@@ -170,6 +173,43 @@ async def test_a_manifest_cannot_make_the_host_fetch_a_url_or_give_its_own_code(
     )
     assert elsewhere.asked == []
     assert not [path for path in sandboxes.host_index.asked if path.endswith(".tar.gz")]
+
+
+async def test_extras_follow_and_builds_suit_the_machine(sandboxes, tmp_path):
+    source = await sandboxes.start()
+    with Sshd(python=need_python("3.12")) as host:
+        (host.folder / "bin/nvidia-smi").touch(0o755)
+        target = await sandboxes.start(host.target)
+        for index in (source.index, target.index):
+            index.add("tensors", "1.0+cpu", requires=["kit[blas]", "own==2.0+cpu"])
+            index.add("own", "2.0+cpu")
+            index.add("kit", "1.0", requires=["blas[Fast_Math]; extra == 'blas'", "unasked; extra == 'fft'"])
+            index.add("blas", "1.0", requires=["simd; extra == 'fast-math'"])
+            index.add("simd", "1.0")
+            index.add("only-cpu", "1.0+cpu")
+        target.index.add("tensors", "1.0", requires=["kit[blas]", "own==2.0+cpu"])
+        target.index.add("own", "2.0+cu126")
+        await source.install("tensors only-cpu")
+        assert await target.shell("pip install -q own==2.0+cu126 kit 2>&1 | grep ERROR") == ""
+
+        wanted = await source.in_use("own")
+        assert [entry["name"] for entry in wanted] == ["blas", "kit", "only-cpu", "own", "simd", "tensors"]
+        [refusal] = await target.follow(wanted)
+        assert refusal.startswith("only-cpu 1.0+cpu could not be installed: no package index has a GPU build")
+        assert await target.run(VERSIONS.format("tensors, own, blas, simd")) == "1.0 2.0+cu126 1.0 1.0"
+        await sandboxes.stop(target)
+
+
+@pytest.mark.parametrize("coding", [blocks.PLAIN, blocks.DEFLATE, blocks.XZ])
+def test_files_come_out_of_blocks_whole(coding, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
+    draw = random.Random(1)
+    files = {f"f{size}/x": draw.randbytes(size) for size in (100, 0, 1, 99, 250, 37)}
+    members = [Member(name, data, len(data), executable=len(data) == 250) for name, data in files.items()]
+    for content in blocks.cut(members):
+        blocks.write(blocks.encode(content, coding), str(tmp_path))
+    assert {name: (tmp_path / name).read_bytes() for name in files} == files
+    assert [name for name in files if (tmp_path / name).stat().st_mode & 0o100] == ["f250/x"]
 
 
 def test_a_download_cannot_claim_files_outside_its_folder(tmp_path):

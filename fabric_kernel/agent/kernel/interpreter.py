@@ -15,7 +15,7 @@ from fabric_kernel.common.layout import Layout
 
 _LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 # Nothing that is read while Python and ipykernel start.
-_READ_LATER = ("PIP_", "UV_")
+_READ_LATER = ("PIP_", "UV_", "PATH", "IPYTHONDIR", "MPLCONFIGDIR")
 # With one hash seed in every kernel, `hash` and the order of sets mean the same after any move or restore.
 _DEFAULTS = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYTHONHASHSEED": "0"}
 
@@ -72,6 +72,6 @@ def start_ahead(layout: Layout) -> Interpreter | None:
     layer, env = Layer(layout.layer, facts, None), dict(os.environ)
     try:
         layer.make(None)
-        return Interpreter(layer.python, env | layer.environment(env, layout.workspace), layout.workspace)
+        return Interpreter(layer.python, env | layer.environment(env, layout), layout.workspace)
     except OSError:
         return None  # The usual way meets it again, and can tell the user.

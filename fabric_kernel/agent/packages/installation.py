@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import tempfile
 import zipfile
-from typing import Any
 
 from fabric_kernel.common.files.threads import in_thread
-from fabric_kernel.common.packages import archive, placement
+from fabric_kernel.common.packages import archive, blocks, placement
 from fabric_kernel.common.packages.distribution import Distribution
 from fabric_kernel.common.packages.installer import Installer, InstallError, fetched_into
-from fabric_kernel.common.packages.inventory import entry_for
+from fabric_kernel.common.packages.inventory import entry_with_requirements
+from fabric_kernel.common.requests.packages import Change, Package, StepAnswer
 from fabric_kernel.common.wire.channel import Channel
 
 
 class Staging:
-    """The host sends `{"step": METHOD, ...}` and gets each method's result, or `{"failure": TEXT}`."""
+    """The host sends `{"step": METHOD, ...}` and gets a `StepAnswer` with that method's result."""
 
     def __init__(self, channel: Channel, installer: Installer, scratch: str, destination: str) -> None:
         """`destination` is a layer's site-packages, or the folder of bases."""
@@ -27,20 +27,27 @@ class Staging:
     async def serve(self) -> None:
         while request := await self._channel.receive_json():
             try:
-                answer = {"value": await getattr(self, request.pop("step"))(**request)}
+                answer = StepAnswer(value=await getattr(self, request.pop("step"))(**request))
             except (InstallError, zipfile.BadZipFile) as error:
-                answer = {"failure": str(error)}
+                answer = StepAnswer(failure=str(error))
             await self._channel.send_json(answer)
 
-    async def fetch(self, requirements: list[str], **how: bool) -> list[dict[str, Any]]:
+    async def fetch(self, requirements: list[str], **how: bool) -> list[Package]:
         found = await self._installer.fetch(requirements, self._new_folder(), **how)
         return await in_thread(self._keep, found)
 
     async def versions(self, name: str, near: str) -> list[str]:
         return await self._installer.versions(name, near)
 
-    async def receive(self) -> list[dict[str, Any]]:
-        """An archive follows, and an empty message ends it."""
+    async def receive_blocks(self) -> list[Package]:
+        """Blocks of files follow, and an empty message ends them."""
+        prefix = self._new_folder()
+        while block := await self._channel.receive():
+            await in_thread(blocks.write, block, prefix)
+        return await in_thread(self._keep, fetched_into(prefix))
+
+    async def receive_archive(self) -> list[Package]:
+        """A zip file follows, and an empty message ends it."""
         prefix = self._new_folder()
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             while data := await self._channel.receive():
@@ -48,16 +55,12 @@ class Staging:
             await in_thread(archive.unpack, file, prefix)
         return await in_thread(self._keep, fetched_into(prefix))
 
-    async def commit(self, names: list[str], requested: list[str]) -> dict[str, Any]:
-        """Returns what a running kernel must know of the change."""
+    async def commit(self, names: list[str], requested: list[str]) -> Change:
         chosen = [self._staged[name] for name in names]
-        change = {
-            "modules": {found.name: found.modules() for found in chosen},
-            "native": [found.name for found in chosen if not found.pure],
-            "path_files": [
-                file.name for found in chosen for file in found.files() if file.name[-4:] == ".pth"
-            ],
-        }
+        change = Change(
+            modules={found.name: found.modules() for found in chosen},
+            native=[found.name for found in chosen if not found.pure],
+        )
         # Outlasts an interrupt: the scratch folder must not go while files are half moved.
         await in_thread(placement.place_in_layer, chosen, self._destination, requested)
         return change
@@ -70,6 +73,6 @@ class Staging:
     def _new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self._scratch)
 
-    def _keep(self, found: list[Distribution]) -> list[dict[str, Any]]:
+    def _keep(self, found: list[Distribution]) -> list[Package]:
         self._staged |= {distribution.name: distribution for distribution in found}
-        return [entry_for(distribution) | {"requires": distribution.requires} for distribution in found]
+        return list(map(entry_with_requirements, found))

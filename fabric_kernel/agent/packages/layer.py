@@ -11,9 +11,15 @@ import shlex
 import zlib
 from typing import Any
 
-from fabric_kernel.common.layout import WORKSPACE_VARIABLE
+from fabric_kernel.agent.packages.finder import CATALOG, OFFER_VARIABLE
+from fabric_kernel.common.layout import WORKSPACE_VARIABLE, Layout
 
 _FORMAT = 1
+_FINDER = "_fabric_offer"
+
+
+def offer_folder(layout: Layout) -> str:
+    return os.path.join(layout.private, "offer")
 
 
 def _site_of(prefix: str, facts: dict[str, Any]) -> str:
@@ -22,7 +28,7 @@ def _site_of(prefix: str, facts: dict[str, Any]) -> str:
     return os.path.join(prefix, "lib", f"{name}{minor}{facts['threads']}", "site-packages")
 
 
-def _launcher(python: str, arguments: str) -> str:
+def launcher(python: str, arguments: str) -> str:
     """A shell script, because a `#!` line can't hold a space."""
     return f'#!/bin/sh\nexec {shlex.quote(python)} {arguments} "$@"\n'
 
@@ -37,6 +43,7 @@ class Layer:
         self.bin = os.path.join(self.prefix, "bin")
         self.python = os.path.join(self.bin, "python")
         self.site = _site_of(self.prefix, facts)
+        self.finder = os.path.join(self.prefix, "fallback", f"{_FINDER}.py")
         self.base = base
         self.sites: list[str] = [self.site, *filter(None, [base]), *facts["sites"]]
         """Where distributions are, the uppermost first."""
@@ -53,30 +60,48 @@ class Layer:
         settings = (
             f"home = {os.path.dirname(real)}\ninclude-system-site-packages = false\nversion = {version}\n"
         )
-        _write(os.path.join(self.prefix, "pyvenv.cfg"), settings)
+        write_file(os.path.join(self.prefix, "pyvenv.cfg"), settings)
         # Its name sorts last, so that editable installs in this layer come before what is beneath.
-        _write(os.path.join(self.site, "zz-fabric-layers.pth"), self._path_file(fallback))
-        with open(os.path.join(os.path.dirname(__file__), "fallback.py"), encoding="utf-8") as source:
-            program = source.read()
-        _write(os.path.join(fallback, "pip-wheel"), self.facts["pip_wheel"])
-        for name in ("pip", "uv"):
-            _write(os.path.join(fallback, f"{name}.py"), program)
+        write_file(os.path.join(self.site, "zz-fabric-layers.pth"), self._path_file(fallback))
+        write_file(os.path.join(fallback, "pip-wheel"), self.facts["pip_wheel"])
+        for name, module in (("pip", "fallback"), ("uv", "fallback"), (_FINDER, "finder")):
+            with open(os.path.join(os.path.dirname(__file__), f"{module}.py"), "rb") as source:
+                write_file(os.path.join(fallback, f"{name}.py"), source.read())
+        if os.path.exists(pip_settings := os.path.join(self.facts["prefixes"][0], "pip.conf")):
+            _link(pip_settings, os.path.join(self.prefix, "pip.conf"))
         for name in ("pip", "pip3"):
-            _write(os.path.join(self.bin, name), _launcher(self.python, "-m pip"), 0o755)
+            write_file(os.path.join(self.bin, name), launcher(self.python, "-m pip"), 0o755)
         own_uv = os.path.join(self.bin, "uv")
         if uv and not os.path.exists(own_uv):
             _link(uv, own_uv)
 
-    def environment(self, env: dict[str, str], workspace: str) -> dict[str, str]:
+    def environment(self, env: dict[str, str], layout: Layout) -> dict[str, str]:
         """What to change in `env` so that `python`, `pip` and `uv` mean this layer."""
-        path = [folder for folder in os.get_exec_path(env) if folder != self.bin]
+        offer = offer_folder(layout)
+        own = [self.bin, os.path.join(offer, "bin")]
+        path = [folder for folder in os.get_exec_path(env) if folder not in own]
         beneath = os.path.dirname(self.facts["executable"])
-        path = [self.bin, *([] if beneath in path else [beneath]), *path]
-        return {"PATH": os.pathsep.join(path), "VIRTUAL_ENV": self.prefix, WORKSPACE_VARIABLE: workspace}
+        return {
+            "PATH": os.pathsep.join([*own, *([] if beneath in path else [beneath]), *path]),
+            "VIRTUAL_ENV": self.prefix,
+            WORKSPACE_VARIABLE: layout.workspace,
+            OFFER_VARIABLE: offer,
+        }
+
+    def read_note(self, name: str) -> str:
+        """What `write_note` left under this name, or ""."""
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(self.prefix, name)) as file:
+            return file.read()
+        return ""
+
+    def write_note(self, name: str, text: str) -> None:
+        write_file(os.path.join(self.prefix, name), text)
 
     def _path_file(self, fallback: str) -> str:
         lines = [f"import site; site.addsitedir({folder!a})" for folder in self.sites[1:]]
         lines.append(f"import sys; {fallback!a} in sys.path or sys.path.append({fallback!a})")
+        catalog = f"os.path.join(os.environ.get({OFFER_VARIABLE!a}, os.devnull), {CATALOG!a})"
+        lines.append(f"import os; os.path.exists({catalog}) and __import__({_FINDER!a}).start_in_child()")
         return "\n".join(lines) + "\n"
 
 
@@ -84,9 +109,10 @@ def _draft(path: str) -> str:
     return f"{path}.{os.urandom(4).hex()}"
 
 
-def _write(path: str, text: str, mode: int = 0o644) -> None:
+def write_file(path: str, text: str | bytes, mode: int = 0o644) -> None:
+    """Replace the file at once, unless it already holds `text`."""
     content = os.fsencode(text)
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read() == content:
             return
     draft = _draft(path)

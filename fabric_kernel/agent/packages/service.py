@@ -8,24 +8,30 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib.util
+import json
 import os
 import shutil
 import sys
-from typing import TYPE_CHECKING, Any
+import zlib
+from typing import TYPE_CHECKING, Any, cast
 
+from fabric_kernel.agent.packages.finder import OFFER_VARIABLE
 from fabric_kernel.agent.packages.layer import Layer
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.packages import interpreter
 from fabric_kernel.common.requests import packages as packages_requests
+from fabric_kernel.common.requests.packages import InterpreterFacts, Package
 from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
-    from fabric_kernel.agent.packages.requests import Requests
+    from fabric_kernel.agent.packages.offer import Offer
     from fabric_kernel.agent.server import Agent
     from fabric_kernel.common.packages.installer import Installer
     from fabric_kernel.common.packages.inventory import Inventory
 
 _PIECE = 1 << 20
+_REQUIREMENTS, _STAND_INS = "requirements-1", "stand-ins-1.json"
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")
 
 
 class Service:
@@ -34,7 +40,7 @@ class Service:
         self._interpreters: dict[str, dict[str, Any]] = {}
         self._uv: str | None = None
         self._layer: Layer
-        self._meant: dict[str, list[str]] = {}
+        self._has_had_an_offer = False
 
     @packages_requests.inspect.handler
     async def inspect(
@@ -49,11 +55,16 @@ class Service:
             self._interpreters = {"cells": cells}
             if _abi(cells) != _abi(own) and not importlib.util.find_spec("zmq"):
                 self._interpreters["agent"] = own
-        bases = interpreter.list_folder(self._agent.layout.base)
-        return {"interpreters": self._interpreters, "bases": bases, "uv": bool(self._uv)}
+        return {
+            "interpreters": cast("dict[str, InterpreterFacts]", self._interpreters),
+            "bases": interpreter.list_folder(self._agent.layout.base),
+            "uv": bool(self._uv),
+            "gpu": self._has_gpu(),
+            "xz": importlib.util.find_spec("_lzma") is not None,
+        }
 
     @packages_requests.activate.handler
-    async def activate(self, channel: Channel, bases: dict[str, str], defaults: dict[str, str]) -> None:
+    async def activate(self, channel: Channel, bases: dict[str, str], defaults: dict[str, str]) -> str:
         agent, cells = self._agent, self._interpreters["cells"]
         folders = {role: os.path.join(agent.layout.base, name) for role, name in bases.items()}
         layer = Layer(agent.layout.layer, cells, folders.get("cells"))
@@ -62,28 +73,29 @@ class Service:
         except OSError as error:
             raise AgentError(f"Can't write the package layer {layer.prefix}: {error.strerror}.") from error
         self._layer, agent.python = layer, layer.python
-        agent.env |= defaults | agent.env | layer.environment(agent.env, agent.layout.workspace)
+        agent.env |= defaults | agent.env | layer.environment(agent.env, agent.layout)
         # The agent needs pyzmq too, but nothing that a cell could install or remove.
         if "agent" in folders:
             sys.path += {folders["agent"]}.difference(sys.path)
         elif cells["version"].startswith("{}.{}.".format(*sys.version_info)):
             sys.path += [folder for folder in layer.sites[1:] if folder not in sys.path]
+        return layer.read_note(_REQUIREMENTS)
 
     @packages_requests.in_use.handler
-    async def in_use(self, channel: Channel, modules: list[str]) -> list[dict[str, Any]]:
+    async def in_use(self, channel: Channel, modules: list[str]) -> list[Package]:
         return self._with_meant(await asyncio.to_thread(self._inventory.in_use, modules))
 
     @packages_requests.catalog.handler
-    async def catalog(self, channel: Channel) -> list[dict[str, Any]]:
+    async def catalog(self, channel: Channel) -> list[Package]:
         return self._with_meant(await asyncio.to_thread(self._inventory.catalog))
 
     @packages_requests.present.handler
-    async def present(self, channel: Channel, names: list[str]) -> list[dict[str, Any]]:
+    async def present(self, channel: Channel, names: list[str]) -> list[Package]:
         return self._with_meant(await asyncio.to_thread(self._inventory.present, names))
 
     @packages_requests.stand_in.handler
     async def stand_in(self, channel: Channel, versions: dict[str, list[str]]) -> None:
-        self._meant |= versions
+        self._layer.write_note(_STAND_INS, json.dumps(self._stand_ins() | versions))
 
     @packages_requests.pack.handler
     async def pack(self, channel: Channel, name: str, workspaces: list[str]) -> None:
@@ -106,9 +118,58 @@ class Service:
         finally:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
-    @packages_requests.wishes.handler
-    async def wishes(self, channel: Channel) -> None:
-        await self._requests.serve(channel)
+    @packages_requests.pip_install.handler
+    async def pip_install(
+        self, channel: Channel, lines: list[str], constraints: list[str], folder: str, dependencies: bool
+    ) -> str:
+        from fabric_kernel.common.packages.installer import Installer, InstallError
+
+        arguments = [] if dependencies else ["--no-deps"]
+        for flag, listed in (("-r", lines), ("-c", constraints)):
+            arguments += [flag, file := os.path.join(self._agent.layout.private, f"pip{flag}.txt")]
+            with open(file, "w", encoding="utf-8") as output:
+                output.write("\n".join(listed))
+        # Not uv, which is blind to the layers beneath and would cover the machine's own builds.
+        pip = Installer(self._layer.python, self._installer_env(), None, self._pip("cells"))
+        try:
+            await pip.install(arguments, os.path.join(self._agent.layout.workspace, folder))
+        except InstallError as error:
+            return str(error) or "pip failed"
+        return ""
+
+    @packages_requests.link_project.handler
+    async def link_project(
+        self, channel: Channel, folder: str, name: str, version: str, scripts: dict[str, str]
+    ) -> None:
+        from fabric_kernel.common.packages.placement import link_in_layer
+
+        project = os.path.normpath(os.path.join(self._agent.layout.workspace, folder))
+        await asyncio.to_thread(link_in_layer, project, self._layer.site, name, version, scripts)
+
+    @packages_requests.note_requirements.handler
+    async def note_requirements(self, channel: Channel, digest: str) -> None:
+        self._layer.write_note(_REQUIREMENTS, digest)
+
+    @packages_requests.offer.handler
+    async def offer(self, channel: Channel) -> None:
+        packages = json.loads(zlib.decompress(await channel.receive() or b""))
+        if not self._has_had_an_offer:
+            self._has_had_an_offer = True
+            await asyncio.to_thread(self._remove_outdated_copies, packages)
+        await self._offer.serve(channel, packages, await asyncio.to_thread(self._inventory.visible))
+
+    def _remove_outdated_copies(self, offered: list[Package]) -> None:
+        """An earlier sandbox may have left a copy of a private package that has since been edited."""
+        from fabric_kernel.common.packages.placement import remove_from_layer
+
+        visible = self._inventory.visible()
+        outdated = [
+            copy
+            for package in offered
+            if package.get("private") and "digest" in package and (copy := visible.get(package["name"]))
+            if copy.site == self._layer.site and copy.is_copy and copy.digest() != package["digest"]
+        ]
+        remove_from_layer(outdated, self._layer.site)
 
     @functools.cached_property
     def _inventory(self) -> Inventory:
@@ -117,22 +178,39 @@ class Service:
         return Inventory(self._layer.sites, self._layer.site)
 
     @functools.cached_property
-    def _requests(self) -> Requests:
-        from fabric_kernel.agent.packages.requests import Requests
+    def _offer(self) -> Offer:
+        from fabric_kernel.agent.packages.offer import Offer
 
-        return Requests(self._agent.layout)
+        return Offer(self._agent.layout, self._layer)
+
+    def _has_gpu(self) -> bool:
+        tool = shutil.which("nvidia-smi", path=self._agent.env.get("PATH"))
+        return bool(tool) or any(map(os.path.exists, _GPU_DEVICES))
 
     def _installer(self, base_for: str | None) -> Installer:
         from fabric_kernel.common.packages.installer import Installer
 
-        facts = self._interpreters[base_for or "cells"]
-        pip = [os.path.join(facts["pip_wheel"], "pip")] if facts["pip_wheel"] else ["-m", "pip"]
+        facts = self._interpreters[role := base_for or "cells"]
         python = facts["executable"] if base_for else self._layer.python
-        return Installer(python, self._agent.env, self._uv, pip)
+        return Installer(
+            python, self._installer_env(), self._uv, self._pip(role), prefix=facts["prefixes"][0]
+        )
 
-    def _with_meant(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _installer_env(self) -> dict[str, str]:
+        """Without the offer: a wish from an installer would wait for the installation that it is part of."""
+        return {name: value for name, value in self._agent.env.items() if name != OFFER_VARIABLE}
+
+    def _pip(self, role: str) -> list[str]:
+        wheel = self._interpreters[role]["pip_wheel"]
+        return [os.path.join(wheel, "pip")] if wheel else ["-m", "pip"]
+
+    def _stand_ins(self) -> dict[str, list[str]]:
+        return json.loads(self._layer.read_note(_STAND_INS) or "{}")
+
+    def _with_meant(self, entries: list[Package]) -> list[Package]:
+        stand_ins = self._stand_ins()
         for entry in entries:
-            here, meant = self._meant.get(entry["name"], ("", ""))
+            here, meant = stand_ins.get(entry["name"], (None, ""))
             if here == entry["version"]:
                 entry["meant"] = meant
         return entries

@@ -1,4 +1,4 @@
-"""Distributions as one zip file, laid out like an environment. The same files always give the same bytes."""
+"""Copies of distributions, laid out like an environment. A snapshot holds each as a zip file."""
 
 from __future__ import annotations
 
@@ -8,20 +8,32 @@ import json
 import os
 import posixpath
 import shutil
+import stat
 import zipfile
-from collections.abc import Iterable, Sequence
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.layout import WORKSPACE_VARIABLE
 from fabric_kernel.common.packages.distribution import NOTE, Distribution, File
-from fabric_kernel.common.packages.editable import stamp
 
 SITE = "lib/python/site-packages"
 MAX_COPY = 100_000_000
 """The most bytes of a private package that a snapshot holds."""
 
 _FORMAT = 1
+
+
+class Member(NamedTuple):
+    name: str
+    """Relative to the environment's root."""
+    source: str | bytes
+    """The path of a file, or the content itself."""
+    size: int
+    executable: bool = False
+
+    def open(self) -> IO[bytes]:
+        return io.BytesIO(self.source) if isinstance(self.source, bytes) else open(self.source, "rb")
 
 
 def record(files: Iterable[File]) -> str:
@@ -36,40 +48,38 @@ def info_folder(files: Sequence[File]) -> str:
 
 
 def copy_of(distribution: Distribution, workspaces: Sequence[str]) -> bytes:
-    if sum(stamp(file.path)[0] for file in distribution.files()) > MAX_COPY:
+    """As a zip file. The same files always give the same bytes."""
+    listed = list(members([distribution], workspaces))
+    if sum(member.size for member in listed) > MAX_COPY:
         raise AgentError(f"it is larger than {MAX_COPY // 1_000_000} MB")
-    pack([distribution], output := io.BytesIO(), workspaces)
+    with zipfile.ZipFile(output := io.BytesIO(), "w") as archive:
+        for member in listed:
+            header = zipfile.ZipInfo(member.name)
+            header.compress_type = zipfile.ZIP_DEFLATED
+            header.external_attr = (0o755 if member.executable else 0o644) << 16
+            header._compresslevel = 1  # type: ignore[attr-defined]
+            with member.open() as content, archive.open(header, "w", force_zip64=True) as target:
+                shutil.copyfileobj(content, target, 1 << 20)
     return output.getvalue()
 
 
-def pack(
-    distributions: Iterable[Distribution],
-    output: IO[bytes],
-    workspaces: Sequence[str] = (),
-    compress: bool = True,
-) -> None:
+def members(distributions: Iterable[Distribution], workspaces: Sequence[str]) -> Iterator[Member]:
     """An editable install from one of `workspaces` keeps reading its code from the workspace."""
-    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with zipfile.ZipFile(output, "w") as archive:
+    for distribution in distributions:
+        present = [file for file in distribution.files() if os.path.isfile(file.path)]
+        info = info_folder(present)
+        made = _made_for_copy(distribution, info, workspaces) if distribution.maybe_private else {}
+        files = list({file.name: file for file in present if file.name not in made}.values())
+        for file in files:
+            facts = os.stat(file.path)
+            yield Member(_from_root(file.name), file.path, facts.st_size, bool(facts.st_mode & stat.S_IXUSR))
+        made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in made)])
+        for name, text in made.items():
+            yield Member(_from_root(name), text.encode(), len(text))
 
-        def add(name: str, content: IO[bytes], executable: bool = False) -> None:
-            member = zipfile.ZipInfo(posixpath.normpath(f"{SITE}/{name}"))
-            member.compress_type, member.external_attr = method, (0o755 if executable else 0o644) << 16
-            member._compresslevel = 1  # type: ignore[attr-defined]
-            with archive.open(member, "w", force_zip64=True) as target:
-                shutil.copyfileobj(content, target, 1 << 20)
 
-        for distribution in distributions:
-            present = [file for file in distribution.files() if os.path.isfile(file.path)]
-            info = info_folder(present)
-            made = _made_for_copy(distribution, info, workspaces) if distribution.maybe_private else {}
-            files = list({file.name: file for file in present if file.name not in made}.values())
-            for file in files:
-                with open(file.path, "rb") as content:
-                    add(file.name, content, bool(os.fstat(content.fileno()).st_mode & 0o100))
-            made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in made)])
-            for name, text in made.items():
-                add(name, io.BytesIO(text.encode()))
+def _from_root(name: str) -> str:
+    return posixpath.normpath(f"{SITE}/{name}")
 
 
 def unpack(source: IO[bytes], prefix: str) -> None:

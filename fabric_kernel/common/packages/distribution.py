@@ -22,6 +22,8 @@ OUTSIDE = "../../../"
 """How a RECORD reaches the environment's root, where scripts and data go."""
 
 _NATIVE = re.compile(r"\.(so(\.[\d.]+)?|pyd|dylib|dll)$")
+_NAME_AND_EXTRAS = re.compile(r"\s*([\w.-]+)\s*(?:\[(.*?)])?")
+_EXTRA_MARKER = re.compile(r"""\bextra\s*==\s*['"]([^'"]+)""")
 _REMADE = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
 _URL_FIELDS = ("home-page", "project-url", "download-url")
 _IDENTITY_FIELDS = (*_URL_FIELDS, "summary", "author", "author-email", "maintainer-email")
@@ -68,12 +70,22 @@ class Distribution:
 
     @cached_property
     def requires(self) -> list[str]:
-        """Its requirements, without those of extras."""
-        listed = self.field("requires-dist") or f"\n{self.read('requires.txt')}".partition("\n[")[0].split()
-        return [line for line in listed if not re.search(r";.*\bextra\b", line)]
+        """Its requirements, also those of its extras."""
+        return self.field("requires-dist") or f"\n{self.read('requires.txt')}".partition("\n[")[0].split()
+
+    def required(self, extra: str = "") -> list[tuple[str, str]]:
+        """What it requires on any platform, or what `extra` adds: each name with "", and with its extras."""
+        found = []
+        for line in self.requires:
+            wanted, _, marker = line.partition(";")
+            owners = map(canonical, _EXTRA_MARKER.findall(marker) or [""])
+            if extra in owners and (parts := _NAME_AND_EXTRAS.match(wanted)):
+                extras = ["", *re.findall(r"[\w.-]+", parts[2] or "")]
+                found += [(canonical(parts[1]), canonical(each)) for each in extras]
+        return found
 
     def required_names(self, *, everywhere: bool = False) -> list[str]:
-        """With `everywhere`, only those that depend on no platform or Python version."""
+        """Those of its extras too. With `everywhere`, only those that no marker limits."""
         lines = [line for line in self.requires if not (everywhere and ";" in line)]
         return sorted({canonical(re.split(r"[^\w.-]", line)[0]) for line in lines})
 
@@ -88,6 +100,11 @@ class Distribution:
         direct = bool(self.read("direct_url.json")) and self.read("INSTALLER").strip() != "conda"
         declared = any(line.startswith("Private ::") for line in self.field("classifier"))
         return direct or declared or self._linked or bool(self._note.get("private"))
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether Fabric made it from the files of a package that may be private."""
+        return bool(self._note)
 
     @property
     def maybe_private(self) -> bool:
@@ -146,6 +163,11 @@ class Distribution:
         text = self.read("entry_points.txt")
         sections = re.findall(r"^\[(?:console|gui)_scripts]\n((?:[^\[\n].*\n?|\n)*)", text, re.M)
         return dict(re.findall(r"^\s*(\w[\w.+-]*)\s*=\s*([\w.]+:[\w.]+)", "\n".join(sections), re.M))
+
+    def commands(self) -> list[str]:
+        """The names of the programs that it puts on the PATH."""
+        shipped = re.findall(r"^(?:\.\./)+bin/(\w[\w.+-]*),", self.read("RECORD"), re.M)
+        return sorted({*self.scripts, *shipped})
 
     @cached_property
     def _headers(self) -> dict[str, list[str]]:

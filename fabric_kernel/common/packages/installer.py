@@ -1,4 +1,4 @@
-"""Runs uv or pip to fetch distributions into a folder of their own. It never touches an environment."""
+"""Runs uv or pip to fetch distributions into a folder of their own, or pip to install into a layer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import glob
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
 from fabric_kernel.common.packages import pip_settings
@@ -40,13 +41,18 @@ class Installer:
         uv: str | None,
         pip: Sequence[str] = (),
         flags: Sequence[str] = (),
+        prefix: str = sys.prefix,
     ) -> None:
-        """Uses `uv` with `flags` if there is one, else `python` with the arguments in `pip`."""
+        """Uses `uv` with `flags` if there is one, else `python` with the arguments in `pip`.
+
+        `prefix` is the environment whose `pip.conf` counts.
+        """
         self._uv = bool(uv)
-        self._env = {**_IMPATIENT, **(pip_settings.for_uv(env) if uv else {}), **env, **_PLAIN}
+        self._env = {**_IMPATIENT, **(pip_settings.for_uv(env, prefix) if uv else {}), **env, **_PLAIN}
+        self._has_no_source = not uv and pip_settings.has_no_source(env, prefix)
         if uv:
             self._command, self._flags = [uv, "pip"], ["--quiet", "--python", python, *flags]
-            if self._env.get("UV_NO_INDEX", "").lower() in ("1", "true", "yes", "on"):
+            if pip_settings.is_on(self._env.get("UV_NO_INDEX")):
                 self._flags.append("--no-index")
         else:
             self._command, self._flags = [python, *pip], ["--disable-pip-version-check"]
@@ -55,11 +61,17 @@ class Installer:
         self, requirements: Sequence[str], prefix: str, *, dependencies: bool = False, build: bool = False
     ) -> list[Distribution]:
         """Only wheels, whose code does not run, unless `build` is set."""
+        if self._has_no_source:
+            raise InstallError("no package index is set")  # pip would take a second to say so.
         flags = [*([] if dependencies else ["--no-deps"]), *([] if build else _WHEELS_ONLY)]
         if not self._uv:
             flags += ["--quiet", "--ignore-installed", "--no-compile", "--no-warn-script-location"]
         await self._run("install", "--prefix", prefix, *flags, *requirements)
         return fetched_into(prefix)
+
+    async def install(self, arguments: Sequence[str], folder: str) -> None:
+        """Install into the environment itself. Only for a sandbox: this runs the packages' build code."""
+        await self._run("install", "--quiet", *arguments, folder=folder)
 
     async def versions(self, name: str, near: str) -> list[str]:
         """Versions with a wheel for this platform: at least the nearest on each side of `near`."""
@@ -83,17 +95,17 @@ class Installer:
             )
         return []
 
-    async def _run(self, *arguments: str, text: str = "") -> str:
+    async def _run(self, *arguments: str, text: str = "", folder: str = os.sep) -> str:
         flags = [flag for flag in self._flags if (arguments[0], flag) != ("compile", "--quiet")]
         try:
-            # In a workspace, uv and Python would obey files that a sandbox wrote.
+            # By default not in a workspace, where uv and Python would obey files that a sandbox wrote.
             child = subprocess.Popen(
                 [*self._command, *arguments, *flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=self._env,
-                cwd=os.path.abspath(os.sep),
+                cwd=os.path.abspath(folder),
             )
         except OSError as error:
             raise InstallError(f"{self._command[0]} can't run: {error.strerror}") from error

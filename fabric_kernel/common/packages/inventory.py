@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from fabric_kernel.common.packages.distribution import Distribution
 from fabric_kernel.common.packages.editable import stamp
 from fabric_kernel.common.packages.interpreter import list_folder, path_lines
+from fabric_kernel.common.requests.packages import Package
 
 _TOOLS = ("fabric-kernel", "ipykernel", "pip", "uv")
 """Every sandbox has its own, so these never follow a notebook."""
@@ -25,14 +25,24 @@ def distributions_in(site: str, root: str | None = None) -> Iterator[Distributio
                 yield from (Distribution(os.path.join(folder, info), linked=True) for info in infos)
 
 
-def entry_for(distribution: Distribution) -> dict[str, Any]:
-    """How a distribution appears in a manifest or a catalog. docs/packages.md lists the keys."""
-    entry: dict[str, Any] = {"name": distribution.name, "version": distribution.version}
-    entry |= {"marks": distribution.marks, "needs": distribution.required_names(everywhere=True)}
-    entry |= {"private": distribution.private, "editable": distribution.editable}
+def entry_for(distribution: Distribution) -> Package:
+    """How a distribution appears in a manifest."""
+    entry = Package(name=distribution.name, version=distribution.version)
+    if distribution.marks:
+        entry["marks"] = distribution.marks
+    if needs := distribution.required_names(everywhere=True):
+        entry["needs"] = needs
+    if distribution.private:
+        entry["private"] = True
+    if distribution.editable:
+        entry["editable"] = True
     if distribution.maybe_private and distribution.pure:
         entry["digest"] = distribution.digest()
-    return {key: value for key, value in entry.items() if value}
+    return entry
+
+
+def entry_with_requirements(distribution: Distribution) -> Package:
+    return {**entry_for(distribution), "requires": distribution.requires}
 
 
 class Inventory:
@@ -56,7 +66,7 @@ class Inventory:
         self._read = read
         return visible
 
-    def in_use(self, modules: list[str]) -> list[dict[str, Any]]:
+    def in_use(self, modules: list[str]) -> list[Package]:
         """What provides those modules or was installed by the notebook, and then what those depend on."""
         visible = self.visible()
         imported = {module for module in modules if not module.startswith("_")}
@@ -64,24 +74,34 @@ class Inventory:
         providers = {name for name, distribution in visible.items() if distribution.provides(imported)}
         machinery = _closure(["ipykernel"], visible) | {"xxhash"}
         chosen = ((providers - machinery) | installed).difference(_TOOLS)
-        entries = []
-        for name in sorted(_closure(chosen, visible)):
-            roles = {"installed": name in installed, "dependency": name not in chosen}
-            entries.append(entry_for(visible[name]) | {role: True for role in roles if roles[role]})
-        return entries
+        return [
+            {**entry_for(visible[name]), "installed": name in installed, "dependency": name not in chosen}
+            for name in sorted(_closure(chosen, visible))
+        ]
 
-    def present(self, names: list[str]) -> list[dict[str, Any]]:
+    def present(self, names: list[str]) -> list[Package]:
         """Those that are here. An editable install whose sources are gone is not."""
         found = filter(None, map(self.visible().get, names))
-        return [entry_for(each) for each in found if not each.editable or each.sources()]
+        return [entry_with_requirements(each) for each in found if not each.editable or each.sources()]
 
-    def catalog(self) -> list[dict[str, Any]]:
-        offered = (found for name, found in sorted(self.visible().items()) if name != "fabric-kernel")
-        return [entry_for(found) | {"modules": found.modules()} for found in offered]
+    def catalog(self) -> list[Package]:
+        visible = self.visible()
+        installed = self._installed_by_notebook(visible)
+        return [
+            {
+                **entry_with_requirements(found),
+                "installed": name in installed,
+                "modules": found.modules(),
+                "commands": found.commands(),
+                "entry_points": found.read("entry_points.txt"),
+            }
+            for name, found in sorted(visible.items())
+            if name not in ("fabric-kernel", "pip")
+        ]
 
     def _installed_by_notebook(self, visible: dict[str, Distribution]) -> set[str]:
         layer = [found for found in visible.values() if found.site == self._layer]
-        required = {name for found in layer for name in found.required_names()}
+        required = {name for found in layer for name, _ in found.required()}
         return {
             found.name
             for found in layer
@@ -92,9 +112,10 @@ class Inventory:
 
 
 def _closure(names: Iterable[str], visible: dict[str, Distribution]) -> set[str]:
-    found, waiting = set(), list(names)
+    found, waiting = set(), [(name, "") for name in names]
     while waiting:
-        if (name := waiting.pop()) in visible and name not in found:
-            found.add(name)
-            waiting += visible[name].required_names()
-    return found
+        name, extra = wanted = waiting.pop()
+        if name in visible and wanted not in found:
+            found.add(wanted)
+            waiting += visible[name].required(extra)
+    return {name for name, _ in found}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Mapping
 
 _FILES = (
@@ -16,13 +17,33 @@ _UV_NAMES = {
     "PIP_FIND_LINKS": "UV_FIND_LINKS",
     "PIP_NO_INDEX": "UV_NO_INDEX",
     "PIP_CERT": "SSL_CERT_FILE",
+    "PIP_CLIENT_CERT": "SSL_CLIENT_CERT",
+    "PIP_PROXY": "ALL_PROXY",
     "PIP_TRUSTED_HOST": "UV_INSECURE_HOST",
 }
+_OF_UV = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 
 
-def for_uv(env: Mapping[str, str]) -> dict[str, str]:
-    """Variables that make uv look where pip would."""
-    settings = {_UV_NAMES[name]: value for name, value in _read(env).items()}
+def is_on(value: str | None) -> bool:
+    return (value or "").lower() in ("1", "true", "yes", "on")
+
+
+def has_no_source(env: Mapping[str, str], prefix: str) -> bool:
+    """Whether pip is told to ask no index, and has no folder of wheels either."""
+    settings = _read(env, prefix)
+    return is_on(settings.get("PIP_NO_INDEX")) and "PIP_FIND_LINKS" not in settings
+
+
+def names_in_use(env: Mapping[str, str]) -> list[str]:
+    """The settings that tell pip or uv where to find packages or how to get there, as variables' names."""
+    return [name for name in _read(env) if name != "PIP_NO_INDEX"] + [name for name in _OF_UV if name in env]
+
+
+def for_uv(env: Mapping[str, str], prefix: str = sys.prefix) -> dict[str, str]:
+    """Variables that make uv look where the pip of the environment at `prefix` would, and trust the same."""
+    settings = {_UV_NAMES[name]: value for name, value in _read(env, prefix).items()}
+    # A company's certificate is in the system's store. Older releases of uv know only the second name.
+    settings |= {"UV_SYSTEM_CERTS": "1", "UV_NATIVE_TLS": "1"}
     if "UV_DEFAULT_INDEX" in env:
         settings.pop("UV_INDEX_URL", None)
     # pip only warns of a folder that is missing, where uv fails.
@@ -45,10 +66,11 @@ def mirrors(env: Mapping[str, str]) -> dict[str, str]:
     return shared
 
 
-def _read(env: Mapping[str, str]) -> dict[str, str]:
+def _read(env: Mapping[str, str], prefix: str = sys.prefix) -> dict[str, str]:
     """By the name of pip's variable for each."""
     chosen = env.get("PIP_CONFIG_FILE", "")
-    files = [] if chosen == os.devnull else [*map(os.path.expanduser, _FILES), chosen]
+    own = [f"{env.get('XDG_CONFIG_HOME', os.devnull)}/pip/pip.conf", f"{prefix}/pip.conf", chosen]
+    files = [] if chosen == os.devnull else [*map(os.path.expanduser, _FILES), *own]
     settings: dict[str, str] = {}
     if files := list(filter(os.path.isfile, files)):
         import configparser

@@ -6,18 +6,20 @@ import contextlib
 import csv
 import errno
 import glob
+import json
 import os
 import re
 import shutil
 import tempfile
 import time
+import urllib.parse
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fabric_kernel.common.packages.archive import info_folder, record
 from fabric_kernel.common.packages.distribution import OUTSIDE, Distribution, File
 from fabric_kernel.common.packages.inventory import distributions_in
 
-# The layer is first on PATH, and its own path may hold a space, which this line can't.
+# The layer is first on PATH. Its own path may hold a space, which a `#!` line can't.
 _SHEBANG = "#!/usr/bin/env python\n"
 _SCRATCH = ".staging-"
 _ABANDONED_AFTER = 24 * 3600
@@ -45,6 +47,29 @@ def place_in_layer(distributions: Iterable[Distribution], site: str, requested: 
             _place(distribution.files(), site, scripts, distribution.name in requested, os.replace)
 
 
+def remove_from_layer(distributions: Iterable[Distribution], site: str) -> None:
+    with _turn(site):
+        for distribution in distributions:
+            _remove(distribution)
+
+
+def link_in_layer(project: str, site: str, name: str, version: str, scripts: dict[str, str]) -> None:
+    """Write what `pip install -e` would for a pure project, whose code is in its `src` or at its top."""
+    stem, sources = name.replace("-", "_"), os.path.join(project, "src")
+    info = f"{stem}-{version}.dist-info"
+    origin = {"url": f"file://{urllib.parse.quote(project)}", "dir_info": {"editable": True}}
+    commands = "".join(f"{command} = {call}\n" for command, call in scripts.items())
+    made = {f"{OUTSIDE}bin/{command}": _script(call) for command, call in scripts.items()} | {
+        f"_{stem}.pth": f"{sources if os.path.isdir(sources) else project}\n",
+        f"{info}/direct_url.json": json.dumps(origin),
+        f"{info}/entry_points.txt": f"[console_scripts]\n{commands}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+    }
+    remove_from_layer([old for old in distributions_in(site) if old.name == name and old.site == site], site)
+    with _turn(site):
+        _place([], site, made, requested=True, transfer=os.replace)
+
+
 def place_in_base(distributions: Iterable[Distribution], draft: str, *, copy: bool = False) -> None:
     """A base holds only modules. With `copy`, the distributions stay whole where they are."""
     os.makedirs(draft, exist_ok=True)
@@ -69,7 +94,7 @@ def _place(
     requested: bool,
     transfer: Callable[[str, str], object],
 ) -> None:
-    info = info_folder(files)
+    info = info_folder([*files, *(File(name, "") for name in made)])
     made = made | {f"{info}/INSTALLER": "fabric\n"} | ({f"{info}/REQUESTED": ""} if requested else {})
     made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in (*made, f"{info}/RECORD"))])
     for name, text in made.items():
