@@ -29,6 +29,7 @@ SERVICES = {
     "files": "fabric_kernel.agent.files.service",
     "chunks": "fabric_kernel.agent.chunks.service",
     "packages": "fabric_kernel.agent.packages.service",
+    "proxy": "fabric_kernel.agent.proxy.service",
     "ports": "fabric_kernel.agent.ports",
 }
 _MAX_IDLE_CLIENTS = 8

@@ -25,7 +25,7 @@ ProviderCheck = Callable[[str], None]
 
 _OPTION_KEYS = tuple(option.field for option in OPTIONS)
 _KEYS = ("profile", "provider", "target", *_OPTION_KEYS, *SETTING_PARSERS)
-_ON_EVERY_TARGET = ("env", "network")
+_ON_EVERY_TARGET = ("env", "network", "secret")
 _RESERVED_NAMES = LOCAL_ISOLATED | {"subprocess", "host"}
 
 
@@ -58,7 +58,7 @@ class FabricFile:
     def provider(self) -> str | None:
         """Where the file wants kernels to start, if it has a wish: some options need a local sandbox."""
         needs_sandbox = any(
-            field != "env" and (field != "network" or parse_network(text) is not True)
+            field not in ("env", "secret") and (field != "network" or parse_network(text) is not True)
             for field, text in self._options
         )
         return self._provider or ("local" if self.profile or needs_sandbox else None)

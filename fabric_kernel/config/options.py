@@ -19,7 +19,7 @@ from fabric_kernel.config.quantities import (
     parse_switch,
     quoted,
 )
-from fabric_kernel.config.target import DataLink, EnvVar, Mount, Target
+from fabric_kernel.config.target import DataLink, EnvVar, Mount, Secret, Target
 from fabric_kernel.errors import UsageError, did_you_mean
 
 Pair = tuple[str, str]
@@ -63,7 +63,7 @@ OPTIONS = (
     ),
     Option(
         "network",
-        "true|false|LIST",
+        "true|false|host|LIST",
         "the network, or the only hosts allowed",
         values.parse_network,
         values.format_network,
@@ -75,6 +75,17 @@ OPTIONS = (
         values.parse_env,
         values.format_env,
         repeats=True,
+    ),
+    Option(
+        "secret",
+        "NAME@HOST[:PORT][,...]",
+        "give cells a placeholder, and requests to those hosts the value",
+        values.parse_secret,
+        values.format_secret,
+        repeats=True,
+    ),
+    Option(
+        "proxy", None, "send HTTP and HTTPS through this computer", lambda text: parse_switch(text) or None
     ),
     Option(
         "mount",
@@ -106,7 +117,7 @@ OPTIONS = (
 )
 
 _BY_FIELD = {option.field: option for option in OPTIONS}
-_PLURALS = {"mounts": "mount", "links": "link", "envs": "env"}
+_PLURALS = {"mounts": "mount", "links": "link", "envs": "env", "secrets": "secret"}
 # What Docker and the providers' SDKs call them.
 _SYNONYMS = {
     **dict.fromkeys(("timeout", "lifetime"), "ttl"),
@@ -154,6 +165,10 @@ def make_target(name: str, options: Iterable[Pair], base: Path, defaults: Target
             given[option.field] = value
     for field, items in repeated.items():
         given[field] = _last_of_each([*given.get(field, ()), *items])
+    if hidden := {each.name for each in given.get("secret", ())}:
+        given["env"] = tuple(each for each in given.get("env", ()) if each.name not in hidden)
+    if given.get("network") == "host" and provider not in ("local", "bubblewrap"):
+        given["network"] = True  # Only bubblewrap can choose between this computer's network and its own.
     if "image" in given and takes_oci_images(provider):
         given["image"] = resolve_image(given["image"])
     if os.path.dirname(given.get("python", "")) and uses_host_python(provider, given.get("image")):
@@ -169,7 +184,7 @@ def uses_host_python(provider: str, image: str | None) -> bool:
 
 def _last_of_each(items: list[Any]) -> tuple[Any, ...]:
     match items[0]:
-        case EnvVar():
+        case EnvVar() | Secret():
             return tuple({item.name: item for item in items}.values())
         case Mount() | DataLink():
             return tuple({item.destination: item for item in items}.values())
@@ -227,9 +242,9 @@ def _as_text(option: Option, value: object) -> str:
     from numbers import Real
 
     match option.field, value:
-        case ("env", EnvVar()) | ("mount", Mount()) | ("link", DataLink()):
+        case ("env", EnvVar()) | ("mount", Mount()) | ("link", DataLink()) | ("secret", Secret()):
             return option.formatter(value)
-        case _, bool() if option.field not in ("network", "gpu", "cloud"):
+        case _, bool() if option.field not in ("network", "gpu", "cloud", "proxy"):
             pass  # Or image=False would ask for an image called "False".
         case _, str() | Real():
             return str(value)
@@ -241,6 +256,10 @@ def _as_text(option: Option, value: object) -> str:
             return _as_variable(name, content)
         case "mount" | "link", [*parts]:
             return ":".join(map(str, parts))
+        case "secret", [name, [*hosts]]:
+            return f"{name}@{','.join(map(str, hosts))}"
+        case "secret", [name, str() as host]:
+            return f"{name}@{host}"
         case "network", [*hosts]:
             return ",".join(map(str, hosts)) or "false"
         case "exec", [*words]:

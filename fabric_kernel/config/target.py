@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 LOCAL_ISOLATED = frozenset({"local", "bubblewrap", "container", "docker", "podman"})
 """The providers that run on this computer and keep cells away from it."""
@@ -34,6 +35,13 @@ class EnvVar:
 
 
 @dataclass(frozen=True)
+class Secret:
+    name: str
+    hosts: tuple[str, ...]
+    """Each is `HOST` or `HOST:PORT`. Only requests to these get the value."""
+
+
+@dataclass(frozen=True)
 class Target:
     """An option that the user did not give is None or empty. Durations are seconds, sizes bytes."""
 
@@ -47,7 +55,10 @@ class Target:
     gpu: str | None = None
     ttl: float | None = None
     keep_running: float | None = None
-    network: bool | tuple[str, ...] | None = None
+    network: bool | Literal["host"] | tuple[str, ...] | None = None
+    """`host` is this computer's own network, with its loopback."""
+    secret: tuple[Secret, ...] = ()
+    proxy: bool | None = None
     env: tuple[EnvVar, ...] = ()
     mount: tuple[Mount, ...] = ()
     link: tuple[DataLink, ...] = ()
@@ -67,6 +78,43 @@ class Target:
         """The target as the user types it, without options."""
         return f"{self.provider}://{self.address}" if self.address else self.provider
 
+    @property
+    def allowed_hosts(self) -> tuple[str, ...] | None:
+        return self.network if isinstance(self.network, tuple) else None
+
+    @property
+    def list_needs_proxy(self) -> bool:
+        """Whether the host's proxy holds a `--network` list. No engine on this computer can."""
+        return self.allowed_hosts is not None and self.provider in LOCAL_ISOLATED
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the machine must get no network of its own."""
+        return self.network is False or self.list_needs_proxy
+
+    @property
+    def needs_proxy(self) -> bool:
+        """Whether some of its requests go through this computer, and so fail without it."""
+        return bool(self.secret or self.proxy) or self.list_needs_proxy
+
+    def following(self, source: Target, typed: Collection[str]) -> Target:
+        """This target for code that comes from `source`: with its secrets, and its limit on the network.
+
+        Only an option that the user `typed` for this very move lifts the limit. A `.fabric` does not.
+        """
+        own = {each.name for each in self.secret} | {each.name for each in self.env}
+        inherited = (each for each in source.secret if each.name not in own)
+        target = dataclasses.replace(self, secret=(*inherited, *self.secret))
+        if "network" in typed or not (source.network is False or source.allowed_hosts):
+            return target
+        limit = source.network
+        if self.network is False or (self.allowed_hosts and source.allowed_hosts):
+            common = [host for host in self.allowed_hosts or () if host in (source.allowed_hosts or ())]
+            limit = tuple(common) or False
+        # Without a list, `--proxy` opens every public host.
+        proxy = self.proxy if limit or "proxy" in typed else source.proxy if limit == source.network else None
+        return dataclasses.replace(target, network=limit, proxy=proxy)
+
     def given_options(self) -> dict[str, Any]:
         """The options that are set, by field name."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -82,5 +130,6 @@ class Target:
         values = {name: value for name, value in stored.items() if name in known}
         for name, kind in (("env", EnvVar), ("mount", Mount), ("link", DataLink)):
             values[name] = [kind(**item) for item in values.get(name, ())]
+        values["secret"] = [Secret(each["name"], tuple(each["hosts"])) for each in values.get("secret", ())]
         frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
         return cls(**frozen)

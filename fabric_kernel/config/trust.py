@@ -15,6 +15,7 @@ from pathlib import Path
 from fabric_kernel.config.fabric_file import FabricFile
 from fabric_kernel.config.folders import FILE_NAME, find_file, find_git_root, is_home_or_above
 from fabric_kernel.config.home import fabric_home, home_folder, write_atomically
+from fabric_kernel.config.hosts import loopback_ports
 from fabric_kernel.config.options import uses_host_python
 from fabric_kernel.config.target import LOCAL_ISOLATED, Mount, Target
 from fabric_kernel.config.text import read_text
@@ -83,6 +84,16 @@ def _target_reasons(target: Target, root: Path) -> Iterator[str]:
     for variable in target.env:
         if variable.value is None:
             yield f"forwards {variable.name}"
+        elif loopback_ports([variable.value]):
+            yield f"lets cells reach the port of this computer that {variable.name} names"
+    for secret in target.secret:
+        yield f"sends {secret.name} to {', '.join(secret.hosts)}"
+    if target.proxy:
+        yield "lets cells send requests through this computer"
+    if target.list_needs_proxy:
+        yield f"lets cells reach {', '.join(target.allowed_hosts or ())} through this computer"
+    if target.network == "host":
+        yield "lets cells reach this computer's loopback"
     for mount in target.mount:
         if reason := _mount_reason(mount, root):
             yield reason

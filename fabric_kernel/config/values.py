@@ -7,9 +7,10 @@ import posixpath
 import re
 import shlex
 from pathlib import Path
+from typing import Literal
 
 from fabric_kernel.config.quantities import SWITCHES, parse_size, quoted
-from fabric_kernel.config.target import DataLink, EnvVar, Mount
+from fabric_kernel.config.target import DataLink, EnvVar, Mount, Secret
 from fabric_kernel.errors import UsageError, did_you_mean
 
 WORKSPACE = "/workspace"
@@ -19,6 +20,7 @@ _READ_ONLY = ("ro", "readonly", "read-only")
 _ADDRESS = re.compile(
     r"(?:[^-\s/:][^\s/:]*@)?(?:\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|\w[\w.+%-]*)(?::(?P<port>[0-9]{1,5}))?"
 )
+_SECRET_HOST = r"(?:\[[0-9a-f:.]+\]|(?:\*\.[a-z0-9_-]+\.)?[a-z0-9_][a-z0-9_.-]*)(?::(?P<port>[0-9]{1,5}))?"
 
 
 def parse_provider(text: str) -> tuple[str, str | None]:
@@ -77,10 +79,14 @@ def parse_memory(text: str) -> int:
     return size
 
 
-def parse_network(text: str) -> bool | tuple[str, ...]:
+def parse_network(text: str) -> bool | Literal["host"] | tuple[str, ...]:
+    if text.lower() == "host":
+        return "host"
     if (switch := SWITCHES.get(text.lower())) is not None:
         return switch
-    hosts = [word.strip("'\"") for word in text.strip("[]").lower().replace(",", " ").split()]
+    hosts = [
+        word.strip("'\"") for word in re.sub(r"^\[(.*)\]$", r"\1", text).lower().replace(",", " ").split()
+    ]
     for host in hosts:
         # A mistyped "false" must not pass for a host.
         looks_like_host = "." in host or ":" in host or host == "localhost"
@@ -90,8 +96,32 @@ def parse_network(text: str) -> bool | tuple[str, ...]:
     return tuple(dict.fromkeys(hosts)) or False
 
 
-def format_network(network: bool | tuple[str, ...]) -> str:
-    return str(network).lower() if isinstance(network, bool) else ",".join(network)
+def format_network(network: bool | str | tuple[str, ...]) -> str:
+    return ",".join(network) if isinstance(network, tuple) else str(network).lower()
+
+
+def parse_secret(text: str) -> Secret:
+    name, _, listed = text.partition("@")
+    hosts = listed.lower().replace(",", " ").split()
+    if not hosts or not re.fullmatch(r"[A-Za-z_]\w*", name):
+        # The text is left out: it may be the secret itself.
+        raise UsageError(
+            "Write a variable's name and the hosts that may get its value, like HF_TOKEN@huggingface.co."
+        )
+    for host in hosts:
+        match = re.fullmatch(_SECRET_HOST, host)
+        if not match or not 0 < int(match["port"] or 443) < 65536:
+            fix = (
+                "Give each secret a --secret of its own."
+                if "@" in host
+                else "Write it without https:// or a path."
+            )
+            raise UsageError(f"{quoted(host)} is not a host, HOST:PORT or *.example.org. {fix}")
+    return Secret(name, tuple(dict.fromkeys(hosts)))
+
+
+def format_secret(secret: Secret) -> str:
+    return f"{secret.name}@{','.join(secret.hosts)}"
 
 
 def parse_env(text: str) -> EnvVar:

@@ -57,7 +57,7 @@ class AppleContainerProvider(ContainerProvider):
 
     async def prepare(self, name: str, image: str, recipe: Recipe) -> str | None:
         """This engine can't commit a container. Its builder has no mounts, and always has a network."""
-        if recipe.workspace or recipe.forwarded_names or self.target.network is False:
+        if recipe.workspace or recipe.forwarded_names or self.target.is_offline:
             return None
         prepared = await self.prepared_name(image, recipe)
         lines = [f"FROM {image}", f"USER {ROOT}", f"ENV HOME={HOME}", "RUN mkdir -p $HOME"]

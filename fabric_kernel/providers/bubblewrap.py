@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from fabric_kernel.config.mounts import OWN_FOLDER
-from fabric_kernel.errors import UsageError
 from fabric_kernel.providers.contract import Request
 from fabric_kernel.providers.kept import KeptProvider, harmless_environment
 
@@ -88,17 +87,12 @@ class BubblewrapProvider(KeptProvider):
     def why_unusable(self) -> str | None:
         return _problem()
 
-    def check_options(self) -> None:
-        super().check_options()
-        if isinstance(self.target.network, tuple):
-            raise UsageError("bubblewrap can't allow only some hosts. Use --network true or --network false.")
-
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
         # The cache outlasts the sandbox, so that font lists and downloaded models survive a restart.
         env = harmless_environment() | {"HOME": HOME, "XDG_CACHE_HOME": f"{OWN_FOLDER}/layer/cache"}
         env |= {name: os.environ[name] for name in _GPU_CHOICE if name in os.environ}
         command = [shutil.which("bwrap") or "bwrap", *_ISOLATION, *_system_binds(), "--as-pid-1"]
-        if self.target.network is not False:
+        if not self.target.is_offline:
             command.append("--share-net")
         command += ["--tmpfs", "/tmp", "--tmpfs", HOME, *_gpu_binds()]
         configuration = [f"/etc/{name}" for name in _CONFIGURATION]

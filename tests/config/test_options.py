@@ -20,6 +20,7 @@ def from_line(line, base):
 def test_a_target_with_every_option_survives_being_shown_as_a_command(root):
     target = from_line(
         "ssh://me@[::1]:2222 --image a/b:1 --python 3.12 --cpus 0.5 --memory 1.5GB --gpu A100 --ttl 1h30m "
+        "--secret KEY@a.example,b.example:8443 --proxy "
         "--keep-running=2.5 --network a.example,10.0.0.0/8 --env 'A=x y ' --env TOKEN --mount './d a:/d:ro' "
         "--link /scratch/x:data --setup 'echo \"é\"' --name box --identity key --ssh-config conf "
         "--exec 'srun -n 1' --context c --namespace n --pod p --pod-template pod.yaml --cloud",

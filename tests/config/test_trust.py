@@ -142,3 +142,21 @@ def test_mounts_do_not_open_the_home_folder_or_fabrics_own(load, root, monkeypat
 def test_allow_without_a_file_says_how_to_make_one(root):
     with pytest.raises(NotFoundError, match="fabric init"):
         Project.find(root).allow()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "secret: KEY@a.org",
+        "proxy: true",
+        "network: a.org",
+        "network: host",
+        "env: DB=pg://me@localhost:5432/x",
+    ],
+)
+def test_a_way_out_through_this_computer_needs_confirming(load, line):
+    project = load(line)
+    with pytest.raises(TrustError):
+        project.resolve("bubblewrap")
+    project.allow()
+    assert project.resolve("bubblewrap").given_options()

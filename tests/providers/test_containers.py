@@ -311,7 +311,6 @@ class TestApple(ContainerTests):
 @pytest.mark.parametrize(
     ("target", "complaint"),
     [
-        (Target("docker", network=("example.org",)), "true or false"),
         (Target("podman", gpu="A100"), "--gpu all"),
         (Target("docker", image="--privileged"), "not the name of an image"),
         (Target("container", gpu="1"), "can't honour --gpu"),

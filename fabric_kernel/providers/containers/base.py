@@ -17,7 +17,6 @@ from fabric_kernel.errors import (
     ProviderError,
     SandboxError,
     UnavailableError,
-    UsageError,
 )
 from fabric_kernel.providers.cli_base import CliProvider, last_lines
 from fabric_kernel.providers.containers.mounts import make_mount_points, visible_mounts
@@ -43,11 +42,6 @@ class ContainerProvider(CliProvider):
     runs_setup = True
     status_arguments: ClassVar[Sequence[str]]
     """The arguments of a call that succeeds only while the engine runs."""
-
-    def check_options(self) -> None:
-        super().check_options()
-        if isinstance(self.target.network, tuple):
-            raise UsageError(f"{self.name} can't limit the network to a list. Use --network true or false.")
 
     async def engine_problem(self) -> str | None:
         try:
@@ -142,7 +136,7 @@ class ContainerProvider(CliProvider):
             *("run", "--detach", "--init", f"--name={name}", "--entrypoint=sh", f"--env=HOME={HOME}"),
             *(f"--label={tag}={value}" for tag, value in self.tags(name).items()),
             *("--cap-drop=ALL", *(f"--cap-add={capability}" for capability in capabilities)),
-            *(["--network=none"] if self.target.network is False else []),
+            *(["--network=none"] if self.target.is_offline else []),
             *([f"--workdir={WORKSPACE}"] if has_workspace else []),
             *map(self.mount_flag, mounts),
             *flags,
@@ -195,4 +189,4 @@ class ContainerProvider(CliProvider):
 
     @property
     def _offline_hint(self) -> str:
-        return " Note that --network false holds while installing." if self.target.network is False else ""
+        return " With this --network there is none at all while installing." if self.target.is_offline else ""

@@ -1,0 +1,1 @@
+"""The sandbox's end of the proxy. It carries bytes and reads no HTTP."""
