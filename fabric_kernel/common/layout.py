@@ -10,12 +10,37 @@ from fabric_kernel.common.errors import AgentError
 WORKSPACE_VARIABLE = "FABRIC_WORKSPACE"
 # In the private folder: which folders the host wants watched, and what the kernel changed in them.
 FOLDERS_FILE, TESTIMONY_FILE = "watched-folders", "testimony"
+ISOLATED_PRIVATE = "/fabric/private"
+"""Where an isolated local sandbox sees its private folder."""
+_PROJECTS = "projects"
 
 
 def socket_folder(sandbox_id: str) -> str:
     """Socket paths allow about a hundred bytes, so it can't be under the home folder."""
     temporary = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/dev/shm")
     return os.path.join(temporary, f"{sandbox_id}-{os.getuid()}")
+
+
+def _data_folder(chosen: str | None, cache: str) -> str:
+    """The provider's choice, else one in the account's data folder, else `cache`, which is writable."""
+    usual = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    folder = os.path.abspath(chosen or os.path.join(usual, "fabric-kernel"))
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    except OSError:
+        return cache
+    return folder if os.access(folder, os.W_OK) else cache
+
+
+def _project_folder(data: str, project: str) -> str:
+    """`project` is the user's own choice if it begins with `/` or `~`, and else lies among Fabric's."""
+    if not project.startswith(("/", "~")):
+        return os.path.join(data, _PROJECTS, project)
+    folder = os.path.abspath(os.path.expanduser(project))
+    for kept in (os.path.expanduser("~"), data):
+        if os.path.join(os.path.realpath(kept), "").startswith(os.path.join(os.path.realpath(folder), "")):
+            raise AgentError(f"--dir: {folder} holds far more than a project. Name a folder in it.", "usage")
+    return folder
 
 
 class Layout(NamedTuple):
@@ -31,16 +56,27 @@ class Layout(NamedTuple):
     sockets: str
     local: bool
     """The host shares these folders, and is the one to remove them."""
+    data: str = ""
+    """On a remote machine, what Fabric keeps there that is no cache: the projects' folders."""
+    temporary_disk: bool = False
+    """What cells write outside the workspace ends with the sandbox."""
 
     @classmethod
     def from_request(cls, request: dict[str, Any]) -> Layout:
         sockets = socket_folder(request["id"])
         if shared := request.get("folders"):
-            return cls(**shared, cache=os.path.join(shared["private"], "cache"), sockets=sockets, local=True)
-        home = request["home"]
+            return cls(
+                **shared,
+                cache=os.path.join(shared["private"], "cache"),
+                sockets=sockets,
+                local=True,
+                temporary_disk=shared["private"] == ISOLATED_PRIVATE,
+            )
+        home, project = request["home"], request.get("project")
         private = os.path.join(home, "sandboxes", request["id"])
+        data = _data_folder(request.get("data"), home) if project is not None else ""
         return cls(
-            workspace=os.path.join(private, "workspace"),
+            workspace=_project_folder(data, project) if project else os.path.join(private, "workspace"),
             private=private,
             cache=home,
             base=os.path.join(home, "base"),
@@ -49,15 +85,26 @@ class Layout(NamedTuple):
             ),
             sockets=sockets,
             local=False,
+            data=data,
+            temporary_disk=bool(request.get("temporary_disk")),
         )
+
+    @property
+    def projects(self) -> str:
+        return os.path.join(self.data, _PROJECTS)
 
     @property
     def agent_socket(self) -> str:
         return os.path.join(self.sockets, "agent")
 
     def make_folders(self) -> None:
-        for folder in (self.sockets, self.private, self.workspace, self.cache):
+        for folder in (self.sockets, self.private, self.cache):
             os.makedirs(folder, mode=0o700, exist_ok=True)
+        try:
+            os.makedirs(self.workspace, mode=0o700, exist_ok=True)
+        except OSError as error:
+            cause = f"The project's folder can't be made at {self.workspace}: {error.strerror}."
+            raise AgentError(f"{cause} Choose another with --dir.", "usage") from error
         self.check_sockets_are_ours()
 
     def check_sockets_are_ours(self) -> None:

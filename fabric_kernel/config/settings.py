@@ -27,6 +27,8 @@ class Settings:
     max_workspace_size: int = 2 * _GB
     max_workspace_files: int = 50_000
     large_file: int = 500 * _MB
+    stay: tuple[str, ...] = ()
+    """Patterns for what cells write that stays on their machine."""
     allow_home: bool = False
     """Only a confirmed `.fabric` sets this, never the environment."""
     load_timeout: float = 120.0

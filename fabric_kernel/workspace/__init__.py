@@ -1,4 +1,4 @@
-"""Which files belong to a notebook, and how they stay level with each sandbox's copy.
+"""Which files belong to a notebook, and how they stay in sync with each sandbox's copy.
 
 This is imported as a kernel starts, so what only a transfer or a snapshot needs is imported on use.
 """

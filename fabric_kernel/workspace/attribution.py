@@ -6,10 +6,12 @@ import contextlib
 import itertools
 import json
 import os
-import posixpath
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fabric_kernel.common.files.databases import WAL
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.stamps import Stamp, parents
 from fabric_kernel.common.files.tracker import Changes
 from fabric_kernel.common.files.tree import Tree
@@ -21,12 +23,13 @@ _MAX_FOLDERS = 500
 _MAX_TESTIMONY = 16 << 20
 # Cells set things up as they begin, and store results as they end. People save at any time.
 _MARGIN = 10**9
-_SOURCE = frozenset(
-    ".py .pyi .pyx .r .jl .sql .sh .c .h .cc .cpp .hpp .cu .rs .go .java .js .ts .css .tex".split()  # noqa: SIM905
+# What programs write and people don't edit. A file of any other kind may be a person's.
+_OUTPUT = re.compile(
+    r"\.(bin|ckpt|pth?|safetensors|onnx|keras|pb|h5|hdf5|np[yz]|pkl|pickle|joblib|parquet|arrow|feather"
+    r"|db|sqlite3?|duckdb|log|o|so|index|data-\d+-of-\d+)$|\.tfevents\.",
+    re.IGNORECASE,
 )
-_TEXT = frozenset(
-    ".txt .md .rst .json .yaml .yml .toml .ini .cfg .conf .html .xml makefile dockerfile".split()  # noqa: SIM905
-)
+_SOURCE = re.compile(r"\.(py[ix]?|r|jl|sql|sh|cc?|cpp|h|hpp|cu|rs|go|java|js|ts|css|tex)$", re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -55,8 +58,9 @@ class Attribution:
         folders = sorted((path for path, stamp in known.items() if stamp.is_folder), key=_depth)
         watched = {"", *folders[:_MAX_FOLDERS]}
         if self._private and watched != self._watched:
+            # On a full disk, changes are judged without the witness.
             with contextlib.suppress(OSError), Tree(str(self._private)) as tree:
-                draft = tree.draft(FOLDERS_FILE, Stamp(0o644))
+                draft = Draft(tree, FOLDERS_FILE, Stamp(0o644))
                 try:
                     draft.write(json.dumps(list(watched)).encode())
                     draft.commit(FOLDERS_FILE)
@@ -66,7 +70,7 @@ class Attribution:
 
     def forget_testimony(self) -> None:
         if self._private:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # Most cells leave none.
                 os.unlink(f"{self._private}/{TESTIMONY_FILE}")
 
     def work_of(self, span: Span, changes: Changes) -> Changes:
@@ -76,27 +80,26 @@ class Attribution:
         testimony = self._hear()
 
         def is_ours(path: str) -> bool:
-            if not testimony.paths.isdisjoint((path, *parents(path))):
+            if not testimony.paths.isdisjoint((path, path + WAL, *parents(path))):
                 return True
             # What stands in a new folder goes by who made that.
             old_folder = next(itertools.filterfalse(changes.__contains__, parents(path)), "")
             if testimony.complete and old_folder in self._watched:
                 return False
-            return not self._looks_like_an_edit(path, span, changes)
+            return not self._may_be_an_edit(path, span, changes)
 
         return {path: change for path, change in changes.items() if is_ours(path)}
 
-    def _looks_like_an_edit(self, path: str, span: Span, changes: Changes) -> bool:
+    def _may_be_an_edit(self, path: str, span: Span, changes: Changes) -> bool:
         before, after = changes[path]
-        folder, name = posixpath.split(path)
-        if not after or folder in changes or not span.began + _MARGIN < after.changed < span.ended - _MARGIN:
+        if not after or not span.began + _MARGIN < after.changed < span.ended - _MARGIN:
             return False
-        kind = (posixpath.splitext(name)[1] or name).lower()
-        is_someone_elses = before is not None and not self._authorship.wrote(path, before)
-        return kind in _SOURCE or (kind in _TEXT and is_someone_elses)
+        if before is not None and self._authorship.wrote(path, before):
+            return _SOURCE.search(path) is not None
+        return _OUTPUT.search(path) is None
 
     def _hear(self) -> _Testimony:
-        """A sandbox that lies gains nothing: it could have written those files."""
+        """Read the last cell's testimony. A sandbox that lies gains nothing: it could write those files."""
         if self._private:
             with (
                 contextlib.suppress(OSError, ValueError, RecursionError),

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.common.files.stamps import Stamp, stamp_of
+from fabric_kernel.common.files.stamps import Stamp, stamp_of, with_logs
 from fabric_kernel.workspace import memory
 
 
@@ -15,7 +15,7 @@ class Write(NamedTuple):
     stamp: Stamp | None
     """None for a deletion."""
     created: bool
-    """Before cells began on it, there was no such path."""
+    """The path did not exist before the cells' first write."""
 
 
 class Authorship:
@@ -39,7 +39,7 @@ class Authorship:
         return self._unchanged(self._writes.copy())
 
     def inherited(self) -> dict[str, Write]:
-        """The same of the notebook's earlier kernels."""
+        """The writes of the notebook's earlier kernels that nobody has changed since."""
         stored = memory.recall(self._root, self._topic)
         return self._unchanged(
             {
@@ -59,6 +59,7 @@ class Authorship:
 
 
 def look(root: Path, path: str) -> Stamp | None:
+    """The path's stamp, or None if it is absent or out of reach."""
     with contextlib.suppress(OSError):
-        return stamp_of(os.lstat(f"{root}/{path}"))
+        return with_logs(stamp_of(os.lstat(full := f"{root}/{path}")), full)
     return None

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TypeVar, cast
 
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
-from fabric_kernel.common.files.sender import CREDENTIALS, OUTWARD, reason_of
-from fabric_kernel.common.files.stamps import Stamp
+from fabric_kernel.common.files.content import Content
+from fabric_kernel.common.files.receiver import DISK_FULL
+from fabric_kernel.common.files.sender import CREDENTIALS, OUTWARD, UNSTEADY, reason_of
+from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.snapshots import ChunkWriter, FileEntry, Manifest, Store
@@ -25,18 +27,25 @@ T = TypeVar("T")
 _MAX_NAMED = 200
 _SMALL_BATCH = 1 << 20
 _ASKED_AT_ONCE = 2000
+_DATABASE_ATTEMPTS = 5
+_LATEST_TIME = (1 << 63) - 1
 
 
 class _Reader:
-    def __init__(self, file: IO[bytes], check: Callable[[int], None]) -> None:
+    def __init__(self, content: Content, check: Callable[[int], None]) -> None:
         self.size = 0
-        self._file, self._check = file, check
+        self._content, self._check = content, check
 
     def read(self, count: int) -> bytes:
-        data = self._file.read(count)
+        data = self._content.read(count)
         self.size += len(data)
         self._check(len(data))
         return data
+
+
+def _file_entry(path: str, stamp: Stamp, size: int, chunks: list[str]) -> FileEntry:
+    modified = max(-_LATEST_TIME, min(stamp.modified, _LATEST_TIME))
+    return FileEntry(path, "file", stamp.mode & 0o777, size, modified, chunks)
 
 
 class Archivist:
@@ -44,6 +53,8 @@ class Archivist:
 
     def __init__(self, workspace: Workspace, store: Store) -> None:
         self.workspace, self.store = workspace, store
+        self.open_files: set[str] = set()
+        """Those read while open for writing. If they are mapped, they can change and keep their stamps."""
         self._stopped = threading.Event()
         self._bytes = 0
         self._small: dict[str, bytes] = {}
@@ -82,18 +93,24 @@ class Archivist:
             return FileEntry(path, "folder", stamp.mode & 0o777), stamp
         if stamp.is_link:
             return FileEntry(path, "link", 0o777, target=tree.read_link(path)), stamp
-        file, stamp = tree.open(path)
-        with file:
-            reader = _Reader(file, self.advance)
-            if 0 < stamp.size <= CHUNK_SIZE and (data := reader.read(stamp.size)):
-                chunks = [address(data)]
-                self._small[chunks[0]] = data
-                self._small_size += len(data)
-                if self._small_size > _SMALL_BATCH:
-                    self._store_small(writer)
-            else:
-                chunks = writer.put_file(cast("IO[bytes]", reader))
-        return FileEntry(path, "file", stamp.mode & 0o777, reader.size, stamp.modified, chunks), stamp
+        for _ in range(_DATABASE_ATTEMPTS):
+            with Content(tree, path) as content:
+                chunks, size = self._store(writer, content)
+                if tree.writers.hold(content.file.fileno()):
+                    self.open_files.add(path)
+                if not content.is_database or content.is_steady():
+                    return _file_entry(path, content.stamp, size, chunks), content.stamp
+        raise OSError(0, UNSTEADY)
+
+    def _store(self, writer: ChunkWriter, content: Content) -> tuple[list[str], int]:
+        reader = _Reader(content, self.advance)
+        if not (0 < content.size <= CHUNK_SIZE and (data := reader.read(content.size))):
+            return writer.put_file(cast("IO[bytes]", reader)), reader.size
+        self._small[chunk := address(data)] = data
+        self._small_size += len(data)
+        if self._small_size > _SMALL_BATCH:
+            self._store_small(writer)
+        return [chunk], reader.size
 
     def _store_small(self, writer: ChunkWriter) -> None:
         """Asking the store costs more than reading a small file, so it is asked about many at once."""
@@ -101,18 +118,32 @@ class Archivist:
             writer.accept(chunk, self._small[chunk])
         self._small, self._small_size = {}, 0
 
-    def keep_safe(self, tree: Tree, paths: Iterable[str], why: str) -> tuple[str | None, dict[str, Stamp]]:
-        """Put these files in a safety snapshot. Returns its id, and the versions that it holds."""
+    def keep_safe(
+        self,
+        tree: Tree,
+        paths: Iterable[str],
+        why: str,
+        is_output: Callable[[str, Stamp], bool] | None = None,
+    ) -> tuple[str | None, dict[str, Stamp]]:
+        """Put these files in a safety snapshot. Returns its id, and the versions that it holds.
+
+        No limit evicts a version from the store unless `is_output` says that the user's code wrote it.
+        """
         entries, stamps = [], {}
         with self.writing() as writer:
             for path in paths:
-                with contextlib.suppress(OSError):
+                try:
                     if (stamp := tree.stamp(path)) and not stamp.is_folder:
                         entry, stamps[path] = self.entry(tree, writer, path, stamp)
                         entries.append(entry)
+                except OSError as error:  # The caller replaces only what has been saved.
+                    if error.errno in DISK_FULL:
+                        raise
         if not entries:
             return None, {}
-        note = {"reason": why, "partial": True}
+        is_output = is_output or self.workspace.authorship.wrote
+        irreplaceable = [path for path, stamp in stamps.items() if not is_output(path, stamp)]
+        note = {"reason": why, "partial": True, "irreplaceable": irreplaceable}
         manifest = Manifest(kind="safety", workspace=str(self.workspace.root), files=entries, note=note)
         self.store.add(manifest)
         return manifest.id, stamps
@@ -134,9 +165,7 @@ class _Capture(Archivist):
                 stamp = stamps[path]
                 try:
                     if path in unchanged:
-                        entry = FileEntry(
-                            path, "file", stamp.mode & 0o777, stamp.size, stamp.modified, unchanged[path]
-                        )
+                        entry = _file_entry(path, stamp, stamp.size, unchanged[path])
                     elif stamp.is_file and rules.withholds(path, tree.start_of(path)):
                         problems[path] = CREDENTIALS
                         continue
@@ -154,6 +183,7 @@ class _Capture(Archivist):
                         continue
                 entries.append(entry)
         whole = [entry for entry in entries if entry.kind == "file" and entry.size == stamps[entry.path].size]
+        whole = [entry for entry in whole if entry.path not in self.open_files]
         if not len(whole) == len(unchanged) == remembered:
             memory.remember(workspace.root, "chunks", {e.path: (stamps[e.path], e.chunks) for e in whole})
         workspace.authorship.save()
@@ -190,6 +220,7 @@ class _Capture(Archivist):
         if len(left_out) > _MAX_NAMED:
             left_out = list({path.rpartition("/")[0] + "/*" if "/" in path else "*" for path in left_out})
         problems = dict.fromkeys(left_out[:_MAX_NAMED], limits.OVER_THE_LIMIT)
+        problems |= {path: TOO_DEEP for path, stamp in stamps.items() if stamp.hides_content(path)}
         if len(left_out) > _MAX_NAMED or not complete:
             problems["(more files)"] = limits.OVER_THE_LIMIT
         return stamps, problems

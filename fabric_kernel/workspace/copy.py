@@ -6,7 +6,7 @@ import contextlib
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.target import DataLink
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fabric_kernel.workspace.reports import Copied, SyncReport, TransferReport
 
 PathLike = str | os.PathLike[str]
+Missing = Literal["fetch", "delete"]
+"""What becomes of the files whose absence on the host has paused sync."""
 _PIECE = 1 << 20
 
 
@@ -35,7 +37,7 @@ def open_copy(
 ) -> Copy:
     """`shared` means that the sandbox sees the host's folder itself, and the host its `private` one.
 
-    Another process that opens the same `state_folder` goes on where this one was, and sends nothing again.
+    All who sync one folder on a machine open the same `state_folder`, so that nothing is sent twice.
     """
     if shared:
         from fabric_kernel.workspace.shared import SharedCopy
@@ -51,20 +53,29 @@ class Copy(ABC):
         self.workspace, self.link, self.reporter = workspace, link, reporter
 
     @abstractmethod
-    async def start(self) -> int:
-        """Give the sandbox the workspace, and return the bytes sent."""
+    async def start(self, *, resumed: bool = False) -> int:
+        """Give the sandbox the workspace, and return the bytes sent.
+
+        If another process started the sandbox, it is `resumed`, and a failure to send is only a notice.
+        """
 
     @abstractmethod
-    async def before_cell(self) -> None:
-        """Every edit saved before this call is in the sandbox after it. With none, it does not suspend."""
+    async def before_cell(self, code: str = "") -> None:
+        """Send every edit saved so far, and the notebooks that `code` names. With none, never suspend."""
 
     @abstractmethod
     def after_cell(self) -> None:
         """Never blocks. What the cell wrote comes home in the background."""
 
     @abstractmethod
-    async def sync(self) -> SyncReport:
-        """Move everything that differs, both ways. Files come home even if sending then fails."""
+    async def sync(self, missing: Missing | None = None, *, leaving: bool = False) -> SyncReport:
+        """Move everything that differs, both ways. Files come home even if sending fails.
+
+        For a user who is `leaving` the sandbox, a failure to send is only a notice.
+        """
+
+    async def bring_home_now(self) -> None:  # noqa: B027
+        """Fetch the files that a running cell has finished, without waiting for them to come to rest."""
 
     @abstractmethod
     async def close(self) -> None:

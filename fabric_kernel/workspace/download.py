@@ -8,10 +8,11 @@ import os
 import posixpath
 
 from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import Item, Outcome, Receiver
 from fabric_kernel.common.files.rules import CONTROL, SECRET, is_control
 from fabric_kernel.common.files.stamps import Stamp, malformed
-from fabric_kernel.common.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.reports import Copied, Transferred, TransferReport

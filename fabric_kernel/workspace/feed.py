@@ -1,54 +1,65 @@
-"""Hears from the agent which paths have changed in the sandbox."""
+"""Hears from the agent which paths have changed in the sandbox, and what changed them."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 from fabric_kernel.common.files.rules import Rules
-from fabric_kernel.common.files.stamps import Stamp, malformed, parse_stamp
+from fabric_kernel.common.files.stamps import Stamp, parse_stamp
 from fabric_kernel.common.files.tree import check_path
 from fabric_kernel.common.requests import files as files_requests
+from fabric_kernel.common.requests.files import Cause, News, WatchOrder
 from fabric_kernel.errors import FabricError, TransferError
 from fabric_kernel.link import Link
+from fabric_kernel.link.answers import checked
 from fabric_kernel.workspace.failures import explained
 
-SYNC_HAS_ENDED = "The workspace is no longer kept level with this sandbox."
+SYNC_HAS_ENDED = "The workspace is no longer synced with this sandbox."
 _MAX_PENDING = 1_000_000
+
+Pending = dict[str, Stamp | None]
+"""By path, its stamp, or None if it is gone."""
 
 
 class Feed:
     def __init__(self, link: Link, rules: Rules, on_news: Callable[[], None]) -> None:
         self.name = os.urandom(6).hex()
-        self.pending: dict[str, Stamp | None] = {}
+        self.pending: Pending = {}
         """What the agent last said of each path that has not been dealt with."""
+        self.causes: dict[str, Cause] = {}
+        self.new_folder: str | None = None
+        """The identity of the machine's folder, from when the agent gives it until the ledger has it."""
+        self.has_losses = False
+        """Paths may have vanished there that no cell deleted."""
         self.failure: FabricError | None = None
+        self._unlisted: Cause = "other"
         self._on_news = on_news
         self._channel = link.channel(files_requests.watch, name=self.name, rules=rules.arguments)
         self._asked = self._answered = 0
         self._heard = asyncio.Event()
-        self._busy = self._owes_word = False
         self._task = asyncio.create_task(self._listen())
 
-    def cell_began(self) -> None:
-        self._owes_word = False
+    def cause(self, path: str) -> Cause:
+        return self.causes.get(path, self._unlisted)
 
-    def cell_ended(self) -> None:
-        """Files that were held back as half-written may now come. This costs nothing if there are none."""
-        self._owes_word = not self._busy
-        if self._busy:
-            self._busy = False
-            self._channel.send_nowait(b"{}")
+    def settle(self, path: str) -> None:
+        """Take a path that has been dealt with out of `pending`."""
+        self.pending.pop(path, None)
+        self.causes.pop(path, None)
 
-    def ask_for_scan(self) -> None:
+    def set_in_cell(self, in_cell: bool) -> None:
+        """The agent blames changes on a cell only while one runs, and reports them all as it ends."""
+        self._order({"cell": in_cell})
+
+    def ask_for_look(self, *, scan: bool) -> None:
         self._asked += 1
-        self._busy = False
-        self._channel.send_nowait(b'{"scan": %d}' % self._asked)
+        self._order({"look": self._asked, "scan": True} if scan else {"look": self._asked})
 
-    async def scanned(self) -> None:
-        """Wait until `pending` holds all that had changed when a scan was last asked for."""
+    async def looked(self) -> None:
+        """Wait until `pending` holds all that had changed when a look was last asked for."""
         wanted = self._asked
         while self._answered < wanted:
             if self.failure:
@@ -62,28 +73,28 @@ class Feed:
         self._task.cancel()
         self._channel.close()
 
+    def _order(self, order: WatchOrder) -> None:
+        self._channel.send_nowait(json.dumps(order).encode())
+
     async def _listen(self) -> None:
         try:
             with explained():
                 while (news := await self._channel.receive_json()) is not None:
-                    self._take(news)
+                    self._take(checked(news, News))
                     self._heard.set()
         except FabricError as error:
             self.failure = error
         self.close()
 
-    def _take(self, news: Any) -> None:
-        try:
-            for path, stamp in news.get("changes", ()):
-                self.pending[check_path(path)] = parse_stamp(stamp)
-            self._answered = max(self._answered, int(news.get("scanned", 0)))
-        except (AttributeError, TypeError, ValueError, OverflowError):
-            raise malformed("a list of changes") from None
+    def _take(self, news: News) -> None:
+        if "folder" in news:
+            self.new_folder, self._unlisted = news["folder"][:100], news.get("unlisted", "other")
+            self.has_losses = True
+        for path, stamp, cause in news.get("changes", ()):
+            self.pending[check_path(path)], self.causes[path] = parse_stamp(stamp), cause
+            self.has_losses |= stamp is None and cause != "cell"
+        self._answered = max(self._answered, news.get("looked", 0))
         if len(self.pending) > _MAX_PENDING:
             raise TransferError("Cells wrote over a million files in the workspace. Keep those outside it.")
-        if news.get("busy"):
-            self._busy = True
-            if self._owes_word:
-                self.cell_ended()
         if self.pending:
             self._on_news()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from fabric_kernel.common.files.databases import DUCKDB_LOG, database_of
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import Item, Outcome, Receiver
-from fabric_kernel.common.files.rules import IGNORED, Rules
+from fabric_kernel.common.files.rules import Rules
 from fabric_kernel.common.files.sender import UNSTEADY
 from fabric_kernel.common.files.stamps import Stamp, malformed
-from fabric_kernel.common.files.tree import Draft, Tree
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.workspace.ledger import Ledger
 
 
@@ -14,13 +16,6 @@ def why_it_stays(rules: Rules, path: str, is_folder: bool) -> str | None:
     if rules.returns(path, is_folder):
         return None
     return f"it is {rules.why_not_sent(path, is_folder) or 'protected on this computer'}"
-
-
-def is_replaceable(rules: Rules, ledger: Ledger, path: str, present: Stamp) -> bool:
-    """Whether the host's version is as it was when the sandbox last had it, or was made without it."""
-    if path in ledger.synced:
-        return present == ledger.host(path)
-    return present.is_file and present.changed < ledger.began and rules.why_not_sent(path) == IGNORED
 
 
 class Homecoming(Receiver):
@@ -54,6 +49,8 @@ class Homecoming(Receiver):
         self.arrivals[path] = present, item.stamp
         if item.stamp == self._ledger.sandbox(path):
             return Outcome(path, self._ledger.host(path))
+        if path.endswith(DUCKDB_LOG) and self._has_changed_here(database_of(path)):
+            raise OSError(0, "its database has changed on this computer")
         if present is None:
             return self.overwrite(item, draft, None)
         known = path in self._ledger.synced
@@ -71,6 +68,10 @@ class Homecoming(Receiver):
         if draft is None:
             raise OSError(0, "a file or a link on this computer has that name")
         return Outcome(path, conflict=self._set_aside(path, draft))
+
+    def _has_changed_here(self, path: str) -> bool:
+        before = self.arrivals[path][0] if path in self.arrivals else self.tree.stamp(path)
+        return before is not None and before != self._ledger.host(path)
 
     def _set_aside(self, path: str, draft: Draft) -> str:
         """A cell that keeps writing the file keeps updating one copy, for as long as nobody touches that."""

@@ -14,7 +14,7 @@ _FORMAT = 1
 
 
 def recall(root: Path, topic: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Absent or damaged.
         stored = json.loads(_path(root, topic).read_bytes())
         if stored["format"] == _FORMAT:
             return dict(stored["facts"])
@@ -22,7 +22,7 @@ def recall(root: Path, topic: str) -> dict[str, Any]:
 
 
 def remember(root: Path, topic: str, facts: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # A full disk must not fail a cell.
         home_folder("files")
         content = {"format": _FORMAT, "origin": origin_of(root), "facts": facts}
         write_atomically(_path(root, topic), json.dumps(content).encode())

@@ -39,6 +39,9 @@ class Notices:
             self._told.update((path, SECRET) for path in new)
             self._reporter.notice(how_to_send(new))
 
+    def parted_links(self, paths: Iterable[str]) -> None:
+        self.about(paths, "Other hard links to these keep the earlier content: ")
+
     def problems(self, heading: str, problems: dict[str, str], advice: str = "") -> None:
         by_reason: dict[str, list[str]] = {}
         for path, reason in problems.items():

@@ -1,37 +1,44 @@
-"""Keeps a remote sandbox's copy of the workspace level with the host's folder."""
+"""Keeps the project's folder on a remote machine in sync with the host's."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import shlex
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.common.files.rules import Rules
+from fabric_kernel.common.files.rules import Rules, is_notebook
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.requests import files as files_requests
+from fabric_kernel.config.log import log
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import ConfigError, FabricError, SandboxError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
-from fabric_kernel.workspace.copy import Copy
+from fabric_kernel.workspace import usage
+from fabric_kernel.workspace.conflicts import retire_old_copies
+from fabric_kernel.workspace.copy import Copy, Missing
+from fabric_kernel.workspace.deletions import absence_at_home
 from fabric_kernel.workspace.failures import explained
-from fabric_kernel.workspace.feed import SYNC_HAS_ENDED, Feed
-from fabric_kernel.workspace.inbound import Inbound, Pending
+from fabric_kernel.workspace.feed import SYNC_HAS_ENDED, Feed, Pending
+from fabric_kernel.workspace.inbound import Inbound
 from fabric_kernel.workspace.ledger import Ledger, Synced
+from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.outbound import Outbound
 from fabric_kernel.workspace.reports import Copied, SyncReport
 from fabric_kernel.workspace.workspace import Workspace
 
 
 class _Watchers(NamedTuple):
-    """Both sides' watchers, which hold for one version of `.fabricignore`."""
+    """Both sides' watchers, which hold for one version of `.fabricignore` and one folder on the host."""
 
     version: tuple[int, ...]
     rules: Rules
     outbound: Outbound
     feed: Feed
+    inbound: Inbound
 
 
 class RemoteCopy(Copy):
@@ -48,70 +55,81 @@ class RemoteCopy(Copy):
         super().__init__(workspace, link, reporter)
         self._links = links
         self._ledger = Ledger(state_folder)
-        self._inbound = Inbound(workspace, link, self._ledger)
         self._watchers: _Watchers | None = None
         self._turn = asyncio.Lock()
         self._examining = asyncio.Lock()
         self._pulling: asyncio.Task[None] | None = None
-        self._news = False
-        self._sending_failed = False
-        self._closed = False
+        self._news = self._in_cell = self._has_sent = self._sending_failed = self._closed = False
 
-    async def start(self) -> int:
+    async def start(self, *, resumed: bool = False) -> int:
         report = SyncReport()
         with explained():
             async with self._foreground():
-                resumed = bool(self._ledger.synced)
+                resumed = resumed or bool(self._ledger.synced)
                 if self._links:
-                    await self.link.call(
-                        files_requests.link, links=[(one.path, one.destination) for one in self._links]
-                    )
-                watchers = await self._current()
+                    await self._make_links()
                 try:
-                    await self._push(watchers, report)
-                except (TransferError, SandboxError) as error:
+                    if not resumed:  # The user works in this very folder, so it is not about to come back.
+                        await self._accept_absence("fetch")
+                    await self._push(await self._current(), report)
+                except (ConfigError, TransferError, SandboxError) as error:
                     # A sandbox that is resumed may hold work, which must be able to come home.
                     if not resumed:
                         raise
                     self._tell(error)
+                    await self._current(default_rules=True)
+                await self._note_usage()
         return report.bytes
 
-    async def before_cell(self) -> None:
+    async def before_cell(self, code: str = "") -> None:
+        await self.workspace.carry_notebooks(code)
         await self._catch_up()
-        if self._watchers:
-            self._watchers.feed.cell_began()
+        self._set_in_cell(True)
 
     def after_cell(self) -> None:
-        if self._watchers:
-            self._watchers.feed.cell_ended()
+        self._set_in_cell(False)
 
-    async def sync(self) -> SyncReport:
+    async def sync(self, missing: Missing | None = None, *, leaving: bool = False) -> SyncReport:
         report = SyncReport()
         with explained():
             async with self._foreground():
-                await self._sync_once(report)
+                if missing:
+                    await self._accept_absence(missing)
+                await self._sync_once(report, leaving)
                 if report.conflicts:  # Each side has yet to get the other's conflict copies.
-                    await self._sync_once(report)
+                    await self._sync_once(report, leaving)
+                await self._note_usage()
         return report
+
+    async def bring_home_now(self) -> None:
+        if (watchers := self._watchers) and not watchers.feed.failure:
+            with explained():
+                async with self._foreground():
+                    watchers.feed.ask_for_look(scan=False)
+                    await self._pull(watchers, SyncReport(), everything=False)
 
     async def close(self) -> None:
         self._closed = True
         await self._stop_pulling()
         async with self._turn:
-            self._drop_watchers()
+            if self._watchers:
+                self._watchers.feed.close()
+                self._watchers.outbound.close()
+                self._watchers = None
         await asyncio.to_thread(self.workspace.authorship.save)
 
     async def _catch_up(self) -> None:
         watchers = self._watchers
         if self._closed or watchers is None:
             return
-        unchanged = watchers.version == self.workspace.rules_version() and not watchers.feed.failure
-        if unchanged and not self._examining.locked() and watchers.outbound.quiet():
+        usual = watchers.version == self.workspace.version() and not watchers.feed.failure
+        usual = usual and not watchers.feed.has_losses and not watchers.outbound.waiting
+        if usual and not self._examining.locked() and watchers.outbound.quiet():
             return
         try:
             with explained():
                 # Most such changes are those of files that came home, and no reason to stop the rest.
-                if unchanged and not await self._edits(watchers):
+                if usual and not self._ledger.is_behind() and not await self._edits(watchers):
                     return
                 async with self._foreground():
                     await self._push(await self._current(), SyncReport())
@@ -122,70 +140,128 @@ class RemoteCopy(Copy):
                 raise
             self._tell(error)
 
+    def _set_in_cell(self, in_cell: bool) -> None:
+        self._in_cell = in_cell
+        if self._watchers:
+            self._watchers.feed.set_in_cell(in_cell)
+
     @contextlib.asynccontextmanager
     async def _by_hand(self, writes: bool) -> AsyncIterator[Copied]:
         await self._catch_up()
         copied: Copied = {}
         async with self._foreground():
+            if as_cell := writes and not self._in_cell:
+                self._set_in_cell(True)
             try:
                 yield copied
             finally:
                 self._note(copied)
-                self.after_cell()
+                if as_cell:
+                    self.after_cell()
 
     def _note(self, copied: Copied) -> None:
+        if (watchers := self._watchers) is None:
+            return
         synced: dict[str, Synced | None] = {}
         for path, (theirs, ours, original) in copied.items():
-            if ours and self._watchers and self._watchers.rules.returns(path, theirs.is_folder):
+            if ours and (watchers.rules.returns(path, theirs.is_folder) or is_notebook(path)):
                 synced[path] = Synced(ours, theirs)
-                self.workspace.carry(self._watchers.rules, path, theirs.is_folder)
-            else:
-                self._inbound.postpone(path, theirs, original)
+                self.workspace.carry(watchers.rules, path, theirs.is_folder)
+            watchers.inbound.note_copied(path, theirs, original)
         self._ledger.update(synced)
+
+    async def _make_links(self) -> None:
+        folders = tuple(f"{one.destination}/" for one in self._links)
+        sent = {
+            path: self._ledger.sandbox(path) for path in self._ledger.synced if f"{path}/".startswith(folders)
+        }
+        links = [(one.path, one.destination) for one in self._links]
+        await self.link.call(files_requests.link, links=links, sent=sent)
+        self._ledger.update(dict.fromkeys(sent))
 
     @contextlib.asynccontextmanager
     async def _foreground(self) -> AsyncIterator[None]:
         await self._stop_pulling()
+        waiting = "Waiting for another notebook's sync of this project"
         try:
-            async with self._turn:
-                await in_thread(self._ledger.refresh)
+            async with self._turn, self._ledger.locked(lambda: self.reporter.progress(waiting)):
                 yield
         finally:
             self._on_news()
 
-    async def _current(self) -> _Watchers:
-        version, old = self.workspace.rules_version(), self._watchers
+    async def _current(self, *, default_rules: bool = False) -> _Watchers:
+        """With `default_rules`, any watchers will do: a broken `.fabricignore` keeps no result from home."""
+        version, old = self.workspace.version(), self._watchers
         if self._closed:
             raise TransferError(SYNC_HAS_ENDED)
-        if old and old.version == version and not old.feed.failure:
+        if old and (default_rules or old.version == version) and not old.feed.failure:
             return old
-        rules = self.workspace.rules(self._links)
+        rules = self.workspace.rules(self._links, with_ignore_file=not default_rules)
         async with self._examining:
-            self._drop_watchers()
             for path, last_synced in self._ledger.synced.items():
                 self.workspace.carry(rules, path, last_synced.host.is_folder)
-            outbound = Outbound(self.workspace, self.link, self._ledger, rules)
             feed = Feed(self.link, rules, self._on_news)
-            self._watchers = _Watchers(version, rules, outbound, feed)
-        # A new watch lists all that is there. What it leaves out may have been deleted.
-        # What went along with the agent, as when the machine's disk was cleared, no cell has deleted.
-        if not self.link.revived:
+            # A new watch lists all that is there. What it leaves out may have been deleted.
             feed.pending.update(dict.fromkeys(self._ledger.synced))
-        feed.ask_for_scan()
+            if old:
+                feed.causes.update({p: c for p, c in old.feed.causes.items() if not old.feed.pending.get(p)})
+                old.feed.close()
+                old.outbound.close()
+            if self._in_cell:
+                feed.set_in_cell(True)
+            feed.ask_for_look(scan=True)
+            outbound = Outbound(self.workspace, self.link, self._ledger, rules)
+            inbound = Inbound(self.workspace, self.link, self._ledger, rules, feed, old and old.inbound)
+            self._watchers = _Watchers(() if default_rules else version, rules, outbound, feed, inbound)
         return self._watchers
 
-    def _drop_watchers(self) -> None:
-        if self._watchers:
-            self._watchers.feed.close()
-            self._watchers.outbound.close()
-            self._watchers = None
+    async def _check_home(self) -> None:
+        """Raise if the host's folder lacks files that probably nobody deleted."""
+        if absence := await in_thread(absence_at_home, self.workspace, self._ledger):
+            raise absence.as_error(self.link.workspace)
+
+    async def _check_machine(self, feed: Feed) -> None:
+        """Wait for the agent's news, and empty the ledger if it is about another folder than the agent's."""
+        ledger = self._ledger
+        await feed.looked()
+        found, feed.new_folder = feed.new_folder, None
+        if found and found != ledger.facts.get("machine"):
+            ledger.update(dict.fromkeys(ledger.synced) if "machine" in ledger.facts else {}, machine=found)
+            if self._has_sent:
+                folder = shlex.quote(
+                    f"{self.link.workspace}/{self.workspace.relative_folder}".removesuffix("/.")
+                )
+                self.reporter.notice(
+                    "The project's folder on the machine was removed or replaced, so its files are sent "
+                    f"again. Cells still run in the old one: run `%cd {printable(folder)}`."
+                )
+
+    async def _accept_absence(self, missing: Missing) -> None:
+        """Go on with the host's folder as it is, and fetch or delete the files that it lacks."""
+        ledger = self._ledger
+        while (absence := await in_thread(absence_at_home, self.workspace, ledger)) and absence.paths:
+            if missing == "delete":
+                self.workspace.forced |= dict.fromkeys(absence.paths)
+                continue
+            ledger.update(dict.fromkeys(absence.paths))
+            self.reporter.notice(f"{absence.reason}. The files that the machine still has come home.")
+            if self._watchers:
+                self._watchers.feed.close()  # The next watch lists them.
 
     async def _edits(self, watchers: _Watchers) -> Pending:
         async with self._examining:
             return await in_thread(watchers.outbound.edits) if watchers is self._watchers else {}
 
     async def _push(self, watchers: _Watchers, report: SyncReport) -> bool:
-        edits = await self._edits(watchers)
+        await self._check_home()
+        await watchers.outbound.retry_closed()
+        edits = await self._edits(watchers)  # While the agent scans its own folder.
+        await self._check_machine(watchers.feed)
+        watchers.inbound.forget_losses()
+        if self._ledger.changed:
+            edits = await self._edits(watchers)
+        if None in edits.values():  # A drive can go while it is being read.
+            await self._check_home()
         try:
             watchers.outbound.check_limits(edits)
         except TransferError:
@@ -196,33 +272,41 @@ class RemoteCopy(Copy):
         if edits:
             await watchers.outbound.push(edits, watchers.feed, report)
         self.workspace.notices.credentials(watchers.rules)
-        self._sending_failed = False
+        self._sending_failed, self._has_sent = False, True
         return bool(edits)
 
-    async def _sync_once(self, report: SyncReport) -> None:
+    async def _sync_once(self, report: SyncReport, leaving: bool) -> None:
+        failure: FabricError | None = None
+        rescan = True
         try:
             watchers = await self._current()
             watchers.outbound.suspect_everything()
-            watchers.feed.ask_for_scan()  # Both sides scan at once.
-            pushed = await self._push(watchers, report)
+            watchers.feed.ask_for_look(scan=True)
+            rescan = await self._push(watchers, report)
         except (ConfigError, TransferError, SandboxError) as error:
-            self._sending_failed = not isinstance(error, ConfigError)
-            await self._pull_everything(report, rescan=True)
-            raise
-        await self._pull_everything(report, rescan=pushed)
-
-    async def _pull_everything(self, report: SyncReport, rescan: bool) -> None:
-        if watchers := self._watchers:
-            if rescan:
-                watchers.feed.ask_for_scan()
-            await watchers.feed.scanned()
-            await self._pull(watchers, report, everything=True)
+            failure, self._sending_failed = error, not isinstance(error, ConfigError)
+            watchers = await self._current(default_rules=True)
+        if rescan:
+            watchers.feed.ask_for_look(scan=True)
+        await self._pull(watchers, report, everything=True)
+        if failure and not leaving:
+            raise failure
+        if failure:
+            self._tell(failure)
 
     async def _pull(self, watchers: _Watchers, report: SyncReport, everything: bool) -> None:
+        await self._check_home()
+        await self._check_machine(watchers.feed)
         try:
-            await self._inbound.pull(watchers.rules, watchers.feed.pending, report, everything)
+            await watchers.inbound.pull(report, everything)
         finally:
             watchers.outbound.suspect(report.conflicts)
+        await retire_old_copies(self.workspace, report)
+
+    async def _note_usage(self) -> None:
+        if watchers := self._watchers:
+            staying = [stamp for stamp, _ in watchers.inbound.staying.values()]
+            await in_thread(usage.record, self._ledger, staying, self.link.workspace)
 
     def _on_news(self) -> None:
         self._news = True
@@ -232,16 +316,18 @@ class RemoteCopy(Copy):
 
     async def _pull_in_background(self) -> None:
         try:
-            async with self._turn:
-                with explained():
-                    while self._news and (watchers := self._watchers):
-                        await watchers.feed.scanned()
+            with explained():
+                while self._news:
+                    async with self._turn, self._ledger.locked():
                         self._news = False
-                        await in_thread(self._ledger.refresh)
-                        await self._pull(watchers, SyncReport(), everything=False)
+                        if self._watchers:
+                            await self._pull(self._watchers, SyncReport(), everything=False)
         except FabricError as error:
             if not self.link.failure:
                 self.workspace.notices.once(f"Files from the sandbox did not come home. {error}")
+        except Exception:
+            log.exception("Bringing files home failed")
+            self.workspace.notices.once("Files from the sandbox did not come home. Run `%fabric sync`.")
         finally:
             self._pulling = None
 

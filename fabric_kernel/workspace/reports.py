@@ -39,6 +39,8 @@ class SyncReport:
     deleted: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     skipped: Skipped = field(default_factory=list)
+    left_behind: Skipped = field(default_factory=list)
+    """What exists only in the sandbox, and would be lost with its disk."""
     bytes: int = 0
 
 

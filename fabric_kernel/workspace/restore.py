@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.files.content import Content
+from fabric_kernel.common.files.databases import DUCKDB_LOG, MAGIC, database_of
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import DISK_FULL
 from fabric_kernel.common.files.rules import IGNORED, SECRET, is_control, is_notebook
 from fabric_kernel.common.files.sender import OUTWARD, reason_of
 from fabric_kernel.common.files.stamps import Stamp, parents
-from fabric_kernel.common.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.errors import NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import FileEntry, Store
 from fabric_kernel.workspace import limits, memory
@@ -33,18 +36,25 @@ async def restore(
     written: set[str],
     choice: str | Sequence[str],
     partial: bool,
+    changed: list[str],
 ) -> RestoredFiles:
     if choice == "none":
         return RestoredFiles()
-    job = _Restore(workspace, store, entries, choice)
+    job = _Restore(workspace, store, entries, choice, changed)
     report = await job.run(lambda tree: job.restore(tree, written, partial), "Restoring files")
     workspace.notices.problems("Not restored", job.problems)
+    workspace.notices.parted_links(job.parted_links)
     return report
 
 
 class _Restore(Archivist):
     def __init__(
-        self, workspace: Workspace, store: Store, entries: Sequence[FileEntry], choice: str | Sequence[str]
+        self,
+        workspace: Workspace,
+        store: Store,
+        entries: Sequence[FileEntry],
+        choice: str | Sequence[str],
+        changed: list[str],
     ) -> None:
         super().__init__(workspace, store)
         try:
@@ -52,6 +62,8 @@ class _Restore(Archivist):
         except AgentError:
             raise SnapshotError("The snapshot names a path outside the workspace. Use another.") from None
         self.problems: dict[str, str] = {}
+        self.parted_links: list[str] = []
+        self._changed = changed
         self._rules = workspace.rules()
         self._forced = choice != "cells"
         named = [] if choice in ("cells", "all") else [choice] if isinstance(choice, str) else choice
@@ -75,11 +87,37 @@ class _Restore(Archivist):
                 with self._trying(path):
                     if self._is_due(tree, path, stamp := tree.stamp(path)):
                         changes[path] = stamp
+        self._join_databases(tree, changes, present)
         with contextlib.ExitStack() as drafts:
             self._apply(tree, changes, drafts)
+        self.parted_links = tree.parted_links
         authorship.save()
         self._report.skipped = skipped(self.problems)
         return self._report
+
+    def _join_databases(
+        self, tree: Tree, changes: dict[str, Stamp | None], present: dict[str, Stamp]
+    ) -> None:
+        """Rewind a database and its logs together or not at all. Older snapshots hold SQLite's logs too."""
+        known = self._entries.keys() | present.keys()
+        groups: dict[str, list[str]] = {}
+        for path in known:
+            is_log = (database := database_of(path)) != path and database in known
+            if is_log and (path.endswith(DUCKDB_LOG) or self._is_sqlite(database)):
+                groups.setdefault(database, [database]).append(path)
+        kept = self._report.kept
+        for members in groups.values():
+            is_rewound = not changes.keys().isdisjoint(members) and set(members).isdisjoint(kept)
+            for path in members:
+                with self._trying(path):
+                    if is_rewound and ((stamp := tree.stamp(path)) or path in self._entries):
+                        changes[path] = stamp
+                    elif changes.pop(path, None):
+                        kept.append(path)
+
+    def _is_sqlite(self, path: str) -> bool:
+        chunks = self._entries[path].chunks[:1] if path in self._entries else []
+        return any(data.startswith(MAGIC) for data in self.store.read(chunks))
 
     def _present(self) -> dict[str, Stamp]:
         """What a snapshot taken now would hold. One that is over the limits was never in any."""
@@ -140,12 +178,13 @@ class _Restore(Archivist):
             return stamp.is_folder
         if entry.kind == "link":
             return stamp.is_link and tree.inner_target(entry.path, tree.read_link(entry.path)) == entry.target
-        if not stamp.is_file or stamp.size != entry.size or (stamp.mode ^ entry.mode) & 0o377:
+        if not stamp.is_file or (stamp.mode ^ entry.mode) & 0o377:
             return False
         if self._remembered.get(entry.path) == [list(stamp), entry.chunks]:
             return True
-        with tree.open(entry.path)[0] as file:
-            return all(file.read(len(data)) == data for data in self.store.read(entry.chunks))
+        with Content(tree, entry.path) as content:
+            pieces = self.store.read(entry.chunks)
+            return content.size == entry.size and all(content.read(len(data)) == data for data in pieces)
 
     def _apply(self, tree: Tree, changes: dict[str, Stamp | None], cleanup: contextlib.ExitStack) -> None:
         """Every new version is written out first, so a full disk or a damaged snapshot changes nothing."""
@@ -155,11 +194,11 @@ class _Restore(Archivist):
                 with self._trying(path):
                     drafts[path] = self._draft(tree, entry, cleanup)
         replaced = [path for path, stamp in changes.items() if stamp and not stamp.is_folder]
-        saved = self.keep_safe(tree, replaced, "before a restore")[1] if replaced else {}
+        saved = self.keep_safe(tree, replaced, "before a restore", self._is_output)[1] if replaced else {}
         for path in replaced:
             if saved.get(path) != tree.stamp(path):
                 self.problems[path] = "its present version could not be saved first"
-        due = [path for path in changes if path not in self.problems]
+        due = sorted(path for path in changes if path not in self.problems)
         for path in reversed(due):
             entry, before = self._entries.get(path), changes[path]
             if before and (not entry or before.is_folder != (entry.kind == "folder")):
@@ -174,6 +213,9 @@ class _Restore(Archivist):
                     tree.make_folder(path, self._entries[path].mode)
                     self._done(path, changes[path], tree.stamp(path))
 
+    def _is_output(self, path: str, stamp: Stamp) -> bool:
+        return path in self._writes and self._writes[path].stamp == stamp
+
     def _draft(self, tree: Tree, entry: FileEntry, cleanup: contextlib.ExitStack) -> Draft:
         if entry.kind == "link" and (
             not entry.target or tree.inner_target(entry.path, entry.target) != entry.target
@@ -182,7 +224,7 @@ class _Restore(Archivist):
         # It waits in the nearest folder that exists, and its time is now: to other tools this is an edit.
         nearest = next((p + "/" for p in parents(entry.path) if (s := tree.stamp(p)) and s.is_folder), "")
         stamp = Stamp(stat.S_IFREG | entry.mode, entry.size)
-        draft = tree.draft(nearest, stamp, entry.target if entry.kind == "link" else None)
+        draft = Draft(tree, nearest, stamp, entry.target if entry.kind == "link" else None)
         cleanup.callback(draft.discard)
         for data in self.store.read(entry.chunks) if entry.kind == "file" else ():
             draft.write(data)
@@ -195,7 +237,9 @@ class _Restore(Archivist):
             self.workspace.authorship.record(path, before, after)
         if after:
             self.workspace.carry(self._rules, path, after.is_folder)
+        self.workspace.forced[path] = after
         if (stamp := after or before) and not stamp.is_folder:
+            self._changed.append(path)
             report = self._report
             (report.added if not before else report.restored if after else report.removed).append(path)
 

@@ -18,7 +18,7 @@ from fabric_kernel.errors import ConfigError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.attribution import Attribution, Span
-from fabric_kernel.workspace.copy import Copy
+from fabric_kernel.workspace.copy import Copy, Missing
 from fabric_kernel.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -44,11 +44,12 @@ class SharedCopy(Copy):
         self._uploads = 0
         self._rules_version: tuple[int, ...] | None = None
 
-    async def start(self) -> int:
+    async def start(self, *, resumed: bool = False) -> int:
         self._look_in_thread(None)
         return 0
 
-    async def before_cell(self) -> None:
+    async def before_cell(self, code: str = "") -> None:
+        await self.workspace.carry_notebooks(code)  # For the sandbox that a handoff leads to.
         await self._catch_up()
         self._attribution.forget_testimony()
         self._cell_began = self._cell_began or time.time_ns()
@@ -62,7 +63,7 @@ class SharedCopy(Copy):
         elif not self._tracker.quiet():
             self._finish(self._look(span))
 
-    async def sync(self) -> SyncReport:
+    async def sync(self, missing: Missing | None = None, *, leaving: bool = False) -> SyncReport:
         from fabric_kernel.workspace import reports
 
         await self._catch_up()
@@ -129,7 +130,7 @@ class SharedCopy(Copy):
         tracker = self._tracker
         if (version := self.workspace.rules_version()) != self._rules_version:
             self._rules_version = version
-            with contextlib.suppress(ConfigError):  # It fails what needs it. Cells here do not.
+            with contextlib.suppress(ConfigError):  # Snapshots and handoffs report it. Cells run on.
                 self._rules = self.workspace.rules()
             tracker.touch()
         self._rules.forget_folders()

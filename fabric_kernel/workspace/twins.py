@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.workspace.reports import Original
@@ -16,7 +17,7 @@ def copy_originals(root: str, originals: dict[str, Original], stopped: threading
     stamps = {}
     with Tree(root) as tree:
         for path, original in originals.items():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # The sandbox's copy comes home instead.
                 if not stopped.is_set() and (stamp := _copy(original, tree, path, stopped)):
                     stamps[path] = stamp
     return stamps
@@ -27,7 +28,7 @@ def _copy(original: Original, tree: Tree, path: str, stopped: threading.Event) -
     with Tree(folder) as source, source.open(name)[0] as file:
         if tree.stamp(path) or source.stamp(name) != original.stamp:
             return None
-        draft = tree.draft(path, original.stamp)
+        draft = Draft(tree, path, original.stamp)
         try:
             while not stopped.is_set() and (data := file.read(1 << 20)):
                 draft.write(data)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, Rules
+from fabric_kernel.common.files.patterns import Patterns
+from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, NOTEBOOK, Rules, is_notebook
 from fabric_kernel.common.files.stamps import Stamp, parents, walk
 from fabric_kernel.config.home import private_folders
 from fabric_kernel.config.settings import Settings
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from fabric_kernel.workspace.reports import CapturedFiles, RestoredFiles
 
 _DOUBTS = "an ignore file that a cell wrote"
+_compiled = functools.lru_cache(4)(Patterns)
 
 
 class Workspace:
@@ -40,7 +43,9 @@ class Workspace:
         self.notices = Notices(reporter)
         self.authorship = Authorship(root, notebook)
         self.carried: set[str] = set()
-        """Ignored paths that travel all the same, because a cell or an upload put them in a sandbox."""
+        """What travels against the rules: ignored paths that cells or uploads wrote, and named notebooks."""
+        self.forced: dict[str, Stamp | None] = {}
+        """Versions and deletions that the user asked for, as by a restore. No open file holds them back."""
         self._ignore_file = os.path.join(root, IGNORE_FILE)
 
     @property
@@ -57,10 +62,10 @@ class Workspace:
         """What in the workspace a local sandbox must not see."""
         return private_folders(self.root)
 
-    def rules(self, links: Iterable[DataLink] = ()) -> Rules:
+    def rules(self, links: Iterable[DataLink] = (), *, with_ignore_file: bool = True) -> Rules:
         """As `.fabricignore` stands now. Raises `ConfigError` if it can't be read."""
         version = self.rules_version()
-        lines = self._ignore_lines() if version else []
+        lines = self._ignore_lines() if version and with_ignore_file else []
         return Rules(
             str(self.root),
             lines,
@@ -76,10 +81,40 @@ class Workspace:
             return ()
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def version(self) -> tuple[int, ...]:
+        """Changes when `.fabricignore` does, or when another folder takes the workspace's place."""
+        try:
+            return os.stat(self.root).st_ino, *self.rules_version()
+        except OSError:
+            return (0,)
+
+    def stays(self, path: str, is_folder: bool) -> bool:
+        """Whether `stay` in `.fabric` keeps what cells write at `path` on their machine."""
+        if not self.settings.stay:
+            return False
+        patterns = _compiled(self.settings.stay)
+        verdicts = (patterns.ignores(each, each != path or is_folder) for each in (path, *parents(path)))
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+    def deleted_here(self, path: str) -> bool:
+        """Whether the path is missing because a local cell or a command of the user's deleted it."""
+        return self.forced.get(path, False) is None or self.authorship.wrote(path, None)
+
+    async def carry_notebooks(self, code: str) -> None:
+        """From now on, send the notebooks that `code` names."""
+        if ".ipynb" in code:
+            from fabric_kernel.workspace.notebooks import named_notebooks
+
+            own = self.inside(self.notebook) or ""
+            with contextlib.suppress(ConfigError, OSError):  # Sync reports a broken ignore file or folder.
+                self.carried |= await asyncio.to_thread(
+                    named_notebooks, str(self.root), self.rules(), code, own
+                )
+
     def doubt_rules(self) -> None:
         """A cell wrote `.fabricignore`. Until the user saves it, it can't bring back a secret."""
         memory.remember(self.root, _DOUBTS, {"version": self.rules_version()})
-        with contextlib.suppress(ConfigError):
+        with contextlib.suppress(ConfigError):  # The next sync or snapshot reports it.
             if self.rules().negates:
                 self.reporter.notice(
                     f"A cell wrote {IGNORE_FILE}, so its `!` lines bring back no secrets. "
@@ -93,7 +128,8 @@ class Workspace:
             self.carry(rules, path, after.is_folder)
 
     def carry(self, rules: Rules, path: str, is_folder: bool = False) -> None:
-        if rules.why_not_sent(path, is_folder) == IGNORED:
+        reason = rules.why_not_sent(path, is_folder)
+        if reason == IGNORED or (reason == NOTEBOOK and is_notebook(path)):
             self.carried.update((path, *parents(path)))
 
     def carried_stamps(self, rules: Rules) -> dict[str, Stamp]:
@@ -135,19 +171,23 @@ class Workspace:
         choice: str | Sequence[str] = "cells",
         *,
         partial: bool = False,
+        changed: list[str] | None = None,
     ) -> RestoredFiles:
         """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
 
         `choice` is `cells`, `all`, `none`, or paths within the workspace. `written` is the snapshot's own
         list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
         A `partial` snapshot, as its note says, holds only files that were replaced. Nothing else is touched.
+        Each path joins `changed` as it changes, so that a restore that is cut short can be undone.
         """
         from fabric_kernel.workspace.restore import restore
 
         with explained():
             if partial and choice in ("cells", "all"):
                 choice = [entry.path for entry in entries]
-            return await restore(self, store, entries, set(written), choice, partial)
+            return await restore(
+                self, store, entries, set(written), choice, partial, [] if changed is None else changed
+            )
 
     def host_only_hint(self, error_text: str, sandbox_workspace: str = "") -> str | None:
         """How to bring in a missing path that exists on the host. Show it to the user, never to a sandbox."""

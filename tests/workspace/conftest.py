@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.snapshots import Store
@@ -98,9 +99,12 @@ class Bench:
 
     @contextlib.asynccontextmanager
     async def cell(self):
+        """Each round trip stands for the cell's request or reply, which keep their order with the rest."""
         await self.copy.before_cell()
+        await self.link.call(files_requests.in_use, paths=[])
         yield self.box
         self.copy.after_cell()
+        await self.link.call(files_requests.in_use, paths=[])
 
     def recoverable(self, path):
         """Every version of `path` in a safety snapshot."""

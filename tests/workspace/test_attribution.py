@@ -63,14 +63,14 @@ def test_a_restore_keeps_what_an_editor_saved_during_a_cell(project, target):
 @pytest.mark.parametrize(
     "testimony", [None, "[" * 2000, '{"paths": [[]], "complete": false}', "-> ."], ids=range(4)
 )
-async def test_with_no_witness_only_what_looks_like_an_edit_is_kept(bench, monkeypatch, testimony):
+async def test_with_no_witness_what_a_person_may_have_saved_is_kept(bench, monkeypatch, testimony):
     await bench.start(dict.fromkeys(("model.py", "config.yaml", "data.bin", "Makefile"), "1"), shared=True)
     async with bench.cell() as box:
         box.write({"metrics.json": "1", "quick.py": "1"})
     await bench.copy.sync()
     monkeypatch.setattr(attribution, "_MARGIN", -(10**9))  # All of a cell is its middle.
-    edits = ("model.py", "new.py", "config.yaml", "Makefile")
-    outputs = ("data.bin", "metrics.json", "new.txt", "clone/a.py")
+    edits = ("model.py", "new.py", "config.yaml", "Makefile", "labels.csv", "notes/new.md")
+    outputs = ("data.bin", "metrics.json", "run/model.pt")
     async with bench.cell() as box:
         box.write(dict.fromkeys(edits + outputs, "22"))
         Folder(bench.machine / "private").write({"testimony": testimony} if testimony else {})

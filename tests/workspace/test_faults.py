@@ -4,40 +4,15 @@ import asyncio
 import errno
 import json
 import stat
-import types
 
 import pytest
 
-from fabric_kernel.agent.files.service import Service
-from fabric_kernel.agent.server import Client
-from fabric_kernel.common.files.tree import Draft
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.wire import frames
-from fabric_kernel.common.wire.session import Session
 from fabric_kernel.errors import FabricError, TransferError
-from fabric_kernel.link import Link
-from fabric_kernel.link.failures import translate
+from tests.workspace.inner_link import InnerLink
 
 FILE, LINK = [stat.S_IFREG | 0o6755, 3, 1, 1], [stat.S_IFLNK, 1, 1, 1]
-
-
-class InnerLink(Link):
-    def __init__(self, folder):
-        self.failure, self.revived, self._session = None, False, Session(translate=translate)
-        agent = types.SimpleNamespace(
-            layout=types.SimpleNamespace(workspace=folder, local=False), folder=folder
-        )
-        self.service = Service(agent)
-        self.client = Client(types.SimpleNamespace(service=lambda _: self.service))
-        self._join(self._session, self.client.session)
-        self._join(self.client.session, self._session)
-
-    @staticmethod
-    def _join(source, sink):
-        def flush():
-            while data := source.take(1 << 20):
-                sink.feed(data)
-
-        source.wake = lambda: asyncio.get_running_loop().call_soon(flush)
 
 
 @pytest.fixture
@@ -104,8 +79,8 @@ async def test_no_answer_makes_the_host_write_what_it_did_not_ask_for(bench, ser
         service.download, service.pull = download, pull
         with pytest.raises(TransferError):
             await bench.copy.download("d")
-        [watch] = service._watches.values()
-        await watch._channel.send_json({"changes": [[path, [*FILE[:3], turn]] for path in asked]})
+        [watch] = service._watches.by_name.values()
+        await watch._channel.send_json({"changes": [[path, [*FILE[:3], turn], "cell"] for path in asked]})
         await asyncio.gather(bench.copy.sync(), return_exceptions=True)
         assert (bench.host.read(), bench.outside.read()) == (before, {"secret": "s"}), lie
 
@@ -189,6 +164,8 @@ async def test_a_pull_that_is_cut_short_still_names_what_it_deleted(bench, servi
         await asyncio.Future()
 
     service.pull = pull_without_end
+    await bench.copy.before_cell()
+    await bench.copy.list_files()
     (bench.box / "a").unlink()
     await bench.until(lambda: not bench.host.read())
     await bench.copy.sync()

@@ -6,18 +6,21 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.files.watch import Watch
+from fabric_kernel.agent.files.host_edits import HostEdits, remove_unchanged, rename_files
+from fabric_kernel.agent.files.project_folder import free
+from fabric_kernel.agent.files.watch import Watch, Watches
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.files import selection
+from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import DISK_FULL, Item, Outcome, Receiver
 from fabric_kernel.common.files.rules import Rules
 from fabric_kernel.common.files.sender import Sender, Source, reason_of
 from fabric_kernel.common.files.stamps import Stamp, parse_stamp
 from fabric_kernel.common.files.threads import in_thread
-from fabric_kernel.common.files.tree import Draft, Tree
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.common.wire.channel import Channel
 
@@ -25,25 +28,6 @@ if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
 
 _WHERE = "in the sandbox"
-
-
-class _HostEdits(Receiver):
-    """The host's version takes the name. A version that the host has not seen moves aside."""
-
-    def place(self, item: Item, draft: Draft | None) -> Outcome:
-        present = self.tree.stamp(item.path)
-        if present is None or (present == item.expected and (item.stamp is None or not present.is_folder)):
-            return self.overwrite(item, draft, present)
-        if item.stamp is None:
-            return Outcome(item.path, conflict=item.path)
-        if self.is_same(item, draft, present):
-            new_mode = present.is_folder and item.stamp != item.expected
-            return super().place(item, None) if new_mode else Outcome(item.path, present)
-        if present.is_folder and self.tree.remove(item.path):
-            return super().place(item, draft)
-        aside = self.conflict_name(item.path)
-        self.tree.rename(item.path, aside)
-        return super().place(item, draft)._replace(conflict=aside)
 
 
 class _SharedUpload(Receiver):
@@ -60,26 +44,28 @@ class Service:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._root = agent.layout.workspace
-        self._watches: dict[str, Watch] = {}
+        self._watches = Watches()
 
     @files_requests.watch.handler
     async def watch(self, channel: Channel, name: str, rules: dict[str, Any]) -> None:
-        watch = self._watches[name] = Watch(self._root, Rules(self._root, **rules), channel)
-        try:
-            await watch.run()
-        finally:
-            del self._watches[name]
+        await Watch(self._agent.layout, Rules(self._root, **rules), channel, name, self._watches).run()
 
     @files_requests.link.handler
-    async def link(self, channel: Channel, links: list[tuple[str, str]]) -> None:
+    async def link(self, channel: Channel, links: list[tuple[str, str]], sent: dict[str, Any]) -> None:
+        places = {}
         for typed, destination in links:
-            data, path = os.path.expanduser(typed), os.path.join(self._root, destination)
-            data = os.path.join(os.path.expanduser("~"), data)
+            data = places[destination] = os.path.join(os.path.expanduser("~"), os.path.expanduser(typed))
             if not os.path.exists(data):
                 raise selection.missing(typed, data, "on that machine to link")
+        with Tree(self._root) as tree:
+            await in_thread(remove_unchanged, tree, sent)
+        for destination, data in places.items():
+            path = os.path.join(self._root, destination)
             with _explained(destination):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 if os.path.islink(path):
+                    if os.readlink(path) == data:
+                        continue  # Another notebook of the project may be reading through it.
                     os.unlink(path)
                 elif os.path.isdir(path):
                     os.rmdir(path)
@@ -88,19 +74,47 @@ class Service:
     @files_requests.push.handler
     async def push(self, channel: Channel, watch: str) -> None:
         with Tree(self._root) as tree:
-            await self._receive(channel, _HostEdits(tree), self._watches.get(watch))
+            await self._receive(channel, HostEdits(tree), self._watches.by_name.get(watch))
+
+    @files_requests.rename.handler
+    async def rename(
+        self, channel: Channel, watch: str, renames: list[tuple[str, str, str]]
+    ) -> dict[str, Any]:
+        async with self._unwatched():
+            with Tree(self._root) as tree:
+                stamps = await in_thread(rename_files, tree, renames)
+            if own := self._watches.by_name.get(watch):
+                own.already_known(stamps)
+        return stamps
+
+    @files_requests.in_use.handler
+    async def in_use(self, channel: Channel, paths: list[str]) -> list[str]:
+        with Tree(self._root) as tree:
+            return await in_thread(lambda: list(filter(tree.is_being_written, paths)))
+
+    @files_requests.free.handler
+    async def free(self, channel: Channel, folder: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
+        return await in_thread(lambda: free(self._agent.layout, folder, at_home, dry_run=dry_run))
 
     @files_requests.pull.handler
     async def pull(self, channel: Channel, paths: dict[str, Any], steady_only: bool) -> None:
+        def wanted() -> Iterator[Source]:
+            for path in paths:
+                at_home = parse_stamp(paths[path])
+                with contextlib.suppress(OSError):  # Sending it meets the same fault, and reports it.
+                    if tree.stamp(path) == at_home:
+                        continue
+                yield Source(tree, path, path, at_home)
 
-        def differs(path: str) -> bool:
-            with contextlib.suppress(OSError):
-                return tree.stamp(path) != parse_stamp(paths[path])
-            return True
-
-        with Tree(self._root) as tree:
-            sources = (Source(tree, path, path) for path in paths if differs(path))
-            await Sender(steady_only=steady_only).send(channel, sources)
+        # Between cells, a sync takes an open file as it is: nothing says that it will ever be closed.
+        sender = Sender(steady_only=steady_only, whole_only=steady_only or bool(self._watches.in_cell))
+        try:
+            with Tree(self._root) as tree:
+                await sender.send(channel, wanted())
+        finally:
+            self._watches.open_files.update(sender.open_files)
+            for watch in self._watches.by_name.values() if sender.open_files else ():
+                watch.wake()
 
     @files_requests.upload.handler
     async def upload(
@@ -146,7 +160,7 @@ class Service:
             os.makedirs(folder, exist_ok=True)
             with Tree(folder) as tree:
                 present = tree.stamp(name)
-                draft = tree.draft(name, Stamp(present.mode if present else 0o644))
+                draft = Draft(tree, name, Stamp(present.mode if present else 0o644))
                 try:
                     async for data in channel:
                         await in_thread(draft.write, data)
@@ -163,14 +177,20 @@ class Service:
     async def _receive(self, channel: Channel, receiver: Receiver, watch: Watch | None) -> None:
         def report(outcomes: list[Outcome]) -> None:
             if watch:
-                watch.already_known({done.path: done.stamp for done in outcomes if done.stamp})
+                done = [each for each in outcomes if each.stamp or not (each.problem or each.conflict)]
+                watch.already_known({each.path: each.stamp for each in done})
             if outcomes:
                 channel.send_nowait(json.dumps(outcomes).encode())
 
-        async with contextlib.AsyncExitStack() as paused:
-            for other in list(self._watches.values()):
-                await paused.enter_async_context(other.lock)
+        async with self._unwatched():
             await receiver.receive(channel, report)
+
+    @contextlib.asynccontextmanager
+    async def _unwatched(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as paused:
+            for watch in list(self._watches.by_name.values()):
+                await paused.enter_async_context(watch.lock)
+            yield
 
     def _folder(self, cwd: str | None) -> str:
         return os.path.join(self._agent.folder, cwd or "").rstrip("/") or "/"

@@ -4,39 +4,81 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
+import os
 import time
+from typing import NamedTuple
 
+from fabric_kernel.agent.files.project_folder import identify
+from fabric_kernel.common.files.open_files import SentOpen, review
 from fabric_kernel.common.files.rules import NOTEBOOK, SECRET, Rules
-from fabric_kernel.common.files.stamps import Stamp
+from fabric_kernel.common.files.stamps import Stamp, parents
 from fabric_kernel.common.files.threads import in_thread
-from fabric_kernel.common.files.tracker import Tracker
+from fabric_kernel.common.files.tracker import Changes, Tracker
+from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.requests.files import Cause, News, WatchOrder
 from fabric_kernel.common.wire.channel import Channel
 
 _GATHER = 0.05
 _REST, _LONGEST_REST = 0.25, 60.0
 # A small file that never rests, such as a log, is still reported this often.
 _LOG_INTERVAL, _LOG_SIZE = 10.0, 1 << 20
+# A clean-up job only deletes. What deletes within this many seconds of writing is a program at work.
+_AT_WORK = 60.0
 _PAGE = 2000
+_FOLDERS_WITH_WORK = (".git", ".hg", ".svn", ".cache")
+
+
+class _Restless(NamedTuple):
+    stamp: Stamp | None
+    cause: Cause
+    first_change: float
+    last_change: float
+
+
+class Watches:
+    """What the watches of all hosts on one sandbox share."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Watch] = {}
+        self.open_files: dict[str, SentOpen] = {}
+        self.in_cell: set[str] = set()
+        """The watches whose host runs a cell or a command, or left while it did."""
+        self.work_unreported = False
+        """A watch ended before it had reported all that a cell did."""
+
+    def cell_began(self, name: str) -> None:
+        self.in_cell.add(name)
+        for watch in self.by_name.values():
+            watch.cell_began()
+
+    def cell_ended(self, name: str) -> None:
+        self.in_cell = {other for other in self.in_cell if other != name and other in self.by_name}
+        for watch in self.by_name.values():
+            watch.cell_ended()
 
 
 class Watch:
-    """The host sends `{"scan": N}` to hear of everything now, and `{}` when a cell has ended."""
-
-    def __init__(self, root: str, rules: Rules, channel: Channel) -> None:
-        self._rules = rules
+    def __init__(self, layout: Layout, rules: Rules, channel: Channel, name: str, watches: Watches) -> None:
         self.lock = asyncio.Lock()
         """Held while a host's files are written: looking would slow that, and report them back to it."""
-        self._tracker = Tracker(root, self._include, on_host=False)
-        self._channel = channel
+        self._layout, self._root, self._rules = layout, layout.workspace, rules
+        self._channel, self._name, self._watches = channel, name, watches
+        self._tracker = Tracker(self._root, self._include, on_host=False)
+        self._folder: str | None = None
         self._wake = asyncio.Event()
-        self._scan: int | None = None
-        self._cell_ended = False
-        self._restless: dict[str, tuple[Stamp | None, float, float]] = {}
+        self._order: WatchOrder = {}
+        self._hurried = False
+        self._restless: dict[str, _Restless] = {}
         self._rests: dict[str, float] = {}
-        self._said_busy = False
+        self._cell_since_look = bool(watches.in_cell) or watches.work_unreported
+        self._gone_before_cell: set[str] = set()
+        self._written_between_cells = -_AT_WORK
 
     async def run(self) -> None:
-        listening = asyncio.ensure_future(self._listen())
+        self._watches.by_name[self._name], self._watches.work_unreported = self, False
+        self._channel.listen(self._hear)
         try:
             cost = 0.0
             while True:
@@ -45,75 +87,147 @@ class Watch:
                 await self._look()
                 cost = time.monotonic() - started
         finally:
-            listening.cancel()
+            del self._watches.by_name[self._name]
+            unreported = any(change.cause == "cell" for change in self._restless.values())
+            self._watches.work_unreported = self._cell_since_look or unreported
             self._tracker.close()
 
-    def already_known(self, stamps: dict[str, Stamp]) -> None:
-        """The host has written these itself."""
-        self._tracker.known.update(stamps)
-        for path in stamps:
+    def already_known(self, stamps: dict[str, Stamp | None]) -> None:
+        """Don't report these: the host has written or deleted them itself."""
+        for path, stamp in stamps.items():
             self._restless.pop(path, None)
+            if stamp:
+                self._tracker.known[path] = stamp
+            elif (known := self._tracker.known.get(path)) and not known.is_folder:
+                del self._tracker.known[path]  # A folder stays for as long as it holds anything.
+
+    def cell_began(self) -> None:
+        if not (self._cell_since_look or self.lock.locked() or self._tracker.quiet()):
+            self._gone_before_cell = self._tracker.missing()
+            self.wake()
+        self._cell_since_look = True
+
+    def cell_ended(self) -> None:
+        if self.lock.locked() or self._restless or not self._tracker.quiet():
+            self._hurried = True
+            self.wake()
+        else:
+            self._cell_since_look = bool(self._watches.in_cell)
+
+    def wake(self) -> None:
+        self._wake.set()
 
     def _include(self, path: str, is_folder: bool) -> bool:
-        # The host will not take a new notebook or secret, but it tells the user so.
-        named = not is_folder and self._rules.why_not_sent(path) in (NOTEBOOK, SECRET)
-        return named or self._rules.returns(path, is_folder)
+        if self._rules.returns(path, is_folder):
+            return True
+        # The host takes none of these, but it tells the user that they are only here.
+        if is_folder:
+            parent, _, name = path.rpartition("/")
+            return name in _FOLDERS_WITH_WORK and self._rules.returns(parent, True)
+        return self._rules.why_not_sent(path) in (NOTEBOOK, SECRET)
 
-    async def _listen(self) -> None:
-        while (request := await self._channel.receive_json()) is not None:
-            self._scan = request.get("scan", self._scan)
-            self._cell_ended = True
-            self._wake.set()
+    def _hear(self, message: bytes) -> None:
+        order: WatchOrder = json.loads(message)
+        if "cell" in order:
+            (self._watches.cell_began if order["cell"] else self._watches.cell_ended)(self._name)
+        else:
+            self._order.update(order)
+            self._hurried = True
+            self.wake()
 
     async def _wait(self, cost: float) -> None:
-        """Until there is reason to look, and long enough that looking takes little of the machine's time."""
+        """Wait for a reason to look, and long enough that looking takes little of the machine's time."""
         loop, descriptor = asyncio.get_running_loop(), self._tracker.descriptor
         if descriptor is None:
             await self._sleep(max(1.0, 20 * cost))
             return
-        if not self._restless and not self._cell_ended:
-            loop.add_reader(descriptor, self._wake.set)
+        if not self._restless:
+            loop.add_reader(descriptor, self.wake)
             try:
-                await self._sleep(None)
+                await self._wake.wait()
             finally:
                 loop.remove_reader(descriptor)
         await self._sleep(min(max(_GATHER, 4 * cost), 2.0) if not self._restless else max(_REST, 4 * cost))
 
-    async def _sleep(self, seconds: float | None) -> None:
+    async def _sleep(self, seconds: float) -> None:
         self._wake.clear()
-        if not self._cell_ended:
+        if not self._hurried:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), seconds)
 
     async def _look(self) -> None:
-        scan, everything = self._scan, self._cell_ended
-        self._scan, self._cell_ended = None, False
+        order, everything = self._order, self._hurried
+        self._order, self._hurried = {}, False
         async with self.lock:
-            self._rules.forget_folders()
-            if scan is not None:
-                self._tracker.touch()
-            changes = await in_thread(self._tracker.changes)
-        now = time.monotonic()
+            in_cell, self._cell_since_look = self._cell_since_look, bool(self._watches.in_cell)
+            earlier_folder = self._folder
+            changes = await in_thread(self._changes, order.get("scan", False))
+        in_cell = in_cell or self._cell_since_look
+        is_listing = self._folder != earlier_folder
+        self._note(changes, "cell" if in_cell else "other" if is_listing else "program")
+        if is_listing and self._folder:
+            by_cell = in_cell and not earlier_folder
+            await self._tell({"folder": self._folder, "unlisted": "cell" if by_cell else "other"})
+        report = self._take_rested(everything or is_listing)
+        for at in range(0, len(report), _PAGE):
+            await self._tell({"changes": report[at : at + _PAGE]})
+        if "look" in order:
+            await self._tell({"looked": order["look"]})
+
+    async def _tell(self, news: News) -> None:
+        await self._channel.send_json(news)
+
+    def _changes(self, scan: bool) -> Changes:
+        if (folder := identify(self._layout)) != self._folder and self._folder:
+            self._tracker.close()
+            self._tracker = Tracker(self._root, self._include, on_host=False)
+        self._folder = folder
+        self._rules.forget_folders()
+        if scan:
+            self._tracker.touch()
+        if self._watches.open_files:
+            self._review_open_files(read_all=scan)
+        return self._tracker.changes()
+
+    def _review_open_files(self, *, read_all: bool) -> None:
+        with Tree(self._root) as tree:
+            closed, changed_silently = review(tree, self._watches.open_files, read_all=read_all)
+        for path in changed_silently:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(os.path.join(self._root, path))  # The new stamp tells every host.
+        for path in (*closed, *changed_silently):
+            self._tracker.report_again(path)
+
+    def _note(self, changes: Changes, cause: Cause) -> None:
+        now, gone_before = time.monotonic(), self._gone_before_cell
+        self._gone_before_cell = set()
         for path, (_, stamp) in changes.items():
-            self._restless[path] = stamp, now, self._restless[path][2] if path in self._restless else now
+            if stamp and stamp.is_file and cause == "program":
+                self._written_between_cells = now
+            early = not stamp and gone_before and not gone_before.isdisjoint((path, *parents(path)))
+            first = self._restless[path].first_change if path in self._restless else now
+            self._restless[path] = _Restless(stamp, "program" if early else cause, first, now)
+
+    def _take_rested(self, everything: bool) -> list[tuple[str, Stamp | None, Cause]]:
+        now = time.monotonic()
         ready = [path for path in self._restless if everything or self._has_rested(path, now)]
         if everything:
-            self._rests, self._said_busy = {}, False
+            self._rests = {}
         else:
             # A slow writer pauses often. Each false alarm doubles the rest that its file must take.
             self._rests.update({path: min(2 * self._rests.get(path, _REST), _LONGEST_REST) for path in ready})
-        stamps = [(path, self._restless.pop(path)[0]) for path in ready]
-        # A folder may have turned out to be a virtual environment while its first files were resting.
-        report = [(path, s) for path, s in stamps if s is None or self._include(path, s.is_folder)]
-        for at in range(0, len(report), _PAGE):
-            await self._channel.send_json({"changes": report[at : at + _PAGE]})
-        if scan is not None:
-            await self._channel.send_json({"scanned": scan})
-        if (self._restless or self._tracker.descriptor is None) and not self._said_busy:
-            self._said_busy = True
-            await self._channel.send_json({"busy": True})
+        at_work = now - self._written_between_cells < _AT_WORK
+        report: list[tuple[str, Stamp | None, Cause]] = []
+        for path in ready:
+            stamp, cause, _, _ = self._restless.pop(path)
+            if stamp is None:
+                report.append((path, None, "other" if cause == "program" and not at_work else cause))
+            # A folder may have turned out to be a virtual environment while its first files were resting.
+            elif self._include(path, stamp.is_folder):
+                report.append((path, stamp, cause))
+        return report
 
     def _has_rested(self, path: str, now: float) -> bool:
-        stamp, last_change, first_change = self._restless[path]
+        stamp, _, first_change, last_change = self._restless[path]
         is_log = stamp is not None and stamp.size < _LOG_SIZE and now - first_change > _LOG_INTERVAL
         return is_log or now - last_change >= self._rests.get(path, _REST)

@@ -12,6 +12,7 @@ import json
 import os
 from typing import TYPE_CHECKING
 
+from fabric_kernel.agent.files.outside_writes import OutsideWrites
 from fabric_kernel.common.layout import FOLDERS_FILE, TESTIMONY_FILE, Layout
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Witness:
         self._fanotify: Fanotify | None = None
         self._watched_version: tuple[int, int] | None = None
         self._children_before = 0
+        self._outside = OutsideWrites(layout.workspace) if layout.temporary_disk else None
 
     def __enter__(self) -> None:
         if not self._is_able:
@@ -42,7 +44,9 @@ class Witness:
             self._give_up()
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):
+        if self._outside:
+            self._outside.tell()
+        with contextlib.suppress(OSError):  # On a full disk, the host judges without the testimony.
             if (testimony := self._testimony()) is not None:
                 with open(self._testimony_file, "w") as file:
                     json.dump(testimony, file)
@@ -74,7 +78,7 @@ class Witness:
     def _give_up(self) -> None:
         fanotify, self._fanotify, self._is_able = self._fanotify, None, False
         if fanotify:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # A cell has closed its descriptor.
                 fanotify.close()
 
 

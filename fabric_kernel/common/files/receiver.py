@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import os
@@ -9,14 +10,18 @@ import posixpath
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fabric_kernel.common.files.sender import OUTWARD, reason_of
+from fabric_kernel.common.files.content import Content
+from fabric_kernel.common.files.draft import Draft
+from fabric_kernel.common.files.sender import OUTWARD, UNSTEADY, reason_of
 from fabric_kernel.common.files.stamps import Stamp, malformed, parse_stamp
 from fabric_kernel.common.files.threads import in_thread
-from fabric_kernel.common.files.tree import Draft, Tree, check_path
+from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.channel import Channel, decode_json
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+IN_USE = "a process holds the other copy open for writing"
+CONFLICT_MARK = ".sandbox-conflict"
 
 
 class Item(NamedTuple):
@@ -25,6 +30,12 @@ class Item(NamedTuple):
     """The sender's. None says that the path is gone."""
     target: str | None
     expected: Stamp | None
+    size: int = 0
+    """The number of bytes that follow. For a database it may differ from the stamp's."""
+    unfinished: bool = False
+    """A process is still writing it, so it may only add to the version that is here."""
+    forced: bool = False
+    """A restore has rewound it, so it takes the place even of a file that is open."""
 
 
 class Outcome(NamedTuple):
@@ -48,6 +59,8 @@ class Receiver:
         self._item: Item | None = None
         self._draft: Draft | None = None
         self._left = 0
+        self._folder_times: dict[str, int] = {}
+        self._folders_placed: set[str] = set()
 
     async def receive(self, channel: Channel, report: Callable[[list[Outcome]], None]) -> None:
         """What was done is reported even if the rest fails. A full disk raises `OSError`."""
@@ -60,6 +73,8 @@ class Receiver:
                     report(outcomes)
             if self._left:
                 raise malformed("half a file")
+            if self._folder_times:
+                await in_thread(self._set_folder_times)
         finally:
             self._drop()
 
@@ -80,14 +95,24 @@ class Receiver:
         self._draft = None
 
     def overwrite(self, item: Item, draft: Draft | None, present: Stamp | None) -> Outcome:
-        """Like `place`, but also deletes, and replaces one kind of thing with another."""
+        """Like `place`, but also deletes, replaces one kind of thing with another, and spares open files."""
+        if draft and present and present.modified >= draft.stamp.modified:
+            # Tools such as autoreload and make only notice a time that has moved forward.
+            draft.stamp = draft.stamp._replace(modified=present.modified + 1000)
+        in_use = not item.forced and self.tree.is_being_written(item.path)
+        # A file that has only grown stays the same file, for all who hold it open or link to it.
+        if draft and present and (present.size or in_use):
+            shared = self._shared_start(item, draft, present)
+            if shared is not None and (stamp := draft.append_to(item.path, present, shared)):
+                return Outcome(item.path, stamp)
+        if in_use:
+            return Outcome(item.path, problem=IN_USE)
+        if item.unfinished and present and present.size:
+            return Outcome(item.path, problem=UNSTEADY)
         if present and (item.stamp is None or item.stamp.is_folder != present.is_folder):
             self.tree.remove(item.path)
         if item.stamp is None:
             return Outcome(item.path)
-        if draft and present and present.modified >= draft.stamp.modified:
-            # Tools such as autoreload and make only notice a time that has moved forward.
-            draft.stamp = draft.stamp._replace(modified=present.modified + 1000)
         return Receiver.place(self, item, draft)
 
     def is_same(self, item: Item, draft: Draft | None, present: Stamp | None) -> bool:
@@ -98,20 +123,27 @@ class Receiver:
             return present.is_folder
         if item.target is not None:
             return present.is_link and self.tree.read_link(item.path) == item.target
-        if not present.is_file or present.size != item.stamp.size:
-            return False
-        draft.seal()
-        with self.tree.open(item.path)[0] as old, self.tree.open(draft.path, settle=False)[0] as new:
-            while (piece := old.read(1 << 20)) == new.read(1 << 20):
-                if not piece:
-                    return True
-        return False
+        return self._shared_start(item, draft, present) == item.size
+
+    def _shared_start(self, item: Item, draft: Draft, present: Stamp) -> int | None:
+        """The size of the file that is here, if what was sent begins with all of it."""
+        if item.target is not None or not present.is_file:
+            return None
+        with contextlib.suppress(PermissionError), Content(self.tree, item.path) as old:
+            if old.size > item.size or (old.is_database and old.size < item.size):
+                return None
+            draft.seal()
+            with self.tree.open(draft.path, settle=False)[0] as new:
+                while (piece := old.read()) == new.read(len(piece)):
+                    if not piece:
+                        return old.size
+        return None
 
     def conflict_name(self, path: str) -> str:
         folder, name = posixpath.split(path)
         stem, suffix = posixpath.splitext(name)
         stem = os.fsencode(stem)[:200].decode(errors="ignore")
-        marks = (f".sandbox-conflict{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        marks = (f"{CONFLICT_MARK}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
         names = (posixpath.join(folder, stem + mark + suffix) for mark in marks)
         return next(name for name in names if self.tree.stamp(name) is None)
 
@@ -130,12 +162,24 @@ class Receiver:
                 raise malformed("a file in the wrong order")
             if not self._left:
                 item = self._item = _parse(header)
-                self._left = item.stamp.size if item.stamp and item.stamp.is_file else 0
+                self._left = item.size
+                if item.stamp and item.stamp.is_folder and type(header.get("modified")) is int:
+                    self._note_folder_time(item.path, header["modified"])
             self._left -= len(data)
             if self._left < 0:
                 raise malformed("more of a file than its size")
             if self._item:
                 self._step(self._item, data, first="path" in header)
+
+    def _note_folder_time(self, path: str, modified: int) -> None:
+        """A folder gets its time last, since each file that is written into it changes that."""
+        with contextlib.suppress(OSError):  # Writing the folder meets the same fault, and reports it.
+            self._folder_times[path] = max(modified, self.tree.folder_time(path) or modified)
+
+    def _set_folder_times(self) -> None:
+        for path, modified in self._folder_times.items():
+            if path in self._folders_placed:
+                self.tree.set_folder_time(path, modified)
 
     def _step(self, item: Item, data: bytes, first: bool) -> None:
         try:
@@ -158,11 +202,13 @@ class Receiver:
         if item.target is not None and self.tree.inner_target(item.path, item.target) != item.target:
             return OUTWARD
         if item.stamp and not item.stamp.is_folder:
-            self._draft = self.tree.draft(item.path, item.stamp, item.target)
+            self._draft = Draft(self.tree, item.path, item.stamp, item.target)
         return None
 
     def _end(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
+        if outcome.stamp and outcome.stamp.is_folder:
+            self._folders_placed.add(outcome.path)
         self._drop()
 
     def _drop(self) -> None:
@@ -190,4 +236,8 @@ def _parse(header: dict[str, Any]) -> Item:
         check_path(target.replace("/", "_") + "_")
     elif target is not None or (stamp and not stamp.is_file and not stamp.is_folder):
         raise malformed("a kind of file")
-    return Item(header["path"], stamp, target, parse_stamp(header.get("expected")))
+    size = header.get("size", stamp.size) if stamp and stamp.is_file else 0
+    if type(size) is not int or size < 0:
+        raise malformed("a file's size")
+    expected, flags = parse_stamp(header.get("expected")), ("unfinished" in header, "forced" in header)
+    return Item(header["path"], stamp, target, expected, size, *flags)

@@ -6,12 +6,15 @@ records without a path, until its size is reached or a record names a problem wi
 
 from __future__ import annotations
 
+import hashlib
 import json
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fabric_kernel.common.files.stamps import Stamp, stamp_of
+from fabric_kernel.common.files.content import PIECE, Content
+from fabric_kernel.common.files.databases import DUCKDB_LOG
+from fabric_kernel.common.files.open_files import SentOpen
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.common.wire import frames
@@ -21,7 +24,6 @@ OUTWARD = "it is a link that leads outside"
 UNSTEADY = "it is still being written"
 CREDENTIALS = "it holds credentials"
 
-_PIECE = 1 << 20
 _RECORDS = 250
 
 Record = tuple[dict[str, Any], bytes]
@@ -38,6 +40,8 @@ class Source(NamedTuple):
     """The folder that links must stay in."""
     seen: Stamp | None = None
     """From a moment ago, which saves looking again."""
+    forced: bool = False
+    """It replaces the other end's version even if a process holds that open."""
 
 
 class Sender:
@@ -45,10 +49,17 @@ class Sender:
         self,
         *,
         steady_only: bool = False,
+        whole_only: bool = False,
         withholds: Callable[[str, bytes], bool] = lambda path, start: False,
         on_progress: Callable[[int], None] = lambda size: None,
     ) -> None:
-        """With `steady_only`, a file that changes while it is read is dropped."""
+        """With `steady_only`, a file that changes while it is read is dropped.
+
+        With `whole_only`, one that is open for writing may only add to the other end's version.
+        """
+        self.open_files: dict[str, SentOpen] = {}
+        """The files that a process held open for writing."""
+        self._whole_only = whole_only
         self.stamps: dict[str, Stamp | None] = {}
         """By name, the version that was sent."""
         self.bytes = 0
@@ -70,7 +81,7 @@ class Sender:
             for record in self._records(source):
                 records.append(record)
                 size += len(record[1])
-                if size >= _PIECE or len(records) >= _RECORDS:
+                if size >= PIECE or len(records) >= _RECORDS:
                     yield _pack(records)
                     records, size = [], 0
         if records:
@@ -81,12 +92,19 @@ class Sender:
         header: dict[str, Any] = {"path": source.name}
         if source.expected:
             header["expected"] = source.expected
+        if source.forced:
+            header["forced"] = True
         try:
+            if self._whole_only and path.endswith(DUCKDB_LOG) and tree.is_being_written(path):
+                self.open_files[source.name] = SentOpen()
+                raise OSError(0, UNSTEADY)
             stamp = self.stamps[source.name] = header["stamp"] = source.seen or tree.stamp(path)
             if stamp and stamp.is_link:
                 target = tree.inner_target(path, tree.read_link(path), source.top)
                 header.update({"problem": OUTWARD} if target is None else {"target": target})
-            elif stamp and not stamp.is_folder:
+            elif stamp and stamp.is_folder:
+                header["modified"] = tree.folder_time(path)
+            elif stamp:
                 yield from self._file_records(source, header)
                 return
         except OSError as error:
@@ -94,20 +112,32 @@ class Sender:
         yield header, b""
 
     def _file_records(self, source: Source, header: dict[str, Any]) -> Iterator[Record]:
-        file, stamp = source.tree.open(source.path)
-        with file:
-            self.stamps[source.name] = header["stamp"] = stamp
-            left = stamp.size
+        with Content(source.tree, source.path) as content:
+            stamp = self.stamps[source.name] = header["stamp"] = content.stamp
+            if (left := content.size) != stamp.size:
+                header["size"] = left
+            hashed = None
+            # What is read of a database is whole, whoever has it open.
+            if not content.is_database and source.tree.writers.hold(content.file.fileno()):
+                self.open_files[source.name], hashed = SentOpen(), hashlib.sha256()
+                if self._whole_only:
+                    header["unfinished"] = True
+                    if source.expected and left < source.expected.size:
+                        raise OSError(0, UNSTEADY)
             while True:
-                data = file.read(min(left, _PIECE))
+                data = content.read()
                 if "path" in header and self._withholds(source.path, data):
-                    yield {"path": source.name, "problem": CREDENTIALS}, b""
-                    return
+                    raise OSError(0, CREDENTIALS)
                 left -= len(data)
-                if (left and not data) or (self._steady_only and stamp_of(os.fstat(file.fileno())) != stamp):
-                    yield {"path": source.name, "problem": UNSTEADY}, b""
-                    return
+                if (left and not data) or (
+                    (self._steady_only or content.is_database) and not content.is_steady()
+                ):
+                    raise OSError(0, UNSTEADY)
                 self.bytes += len(data)
+                if hashed:
+                    hashed.update(data)
+                    if not left:
+                        self.open_files[source.name] = SentOpen(stamp, hashed.hexdigest())
                 yield header, data
                 if not left:
                     return

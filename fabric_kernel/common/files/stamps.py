@@ -10,10 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.files.databases import LOGS, is_companion
 
 Filter = Callable[[str, bool], bool]
 """Takes a relative path, and whether it is a folder."""
 
+MAX_DEPTH = 200
+TOO_DEEP = f"it lies {MAX_DEPTH} folders deep or has too long a path, so what it holds is left out"
+
+_LONGEST_FOLDER = 3500
 _SECOND = 10**9
 _CLOCK_TICK = 11 * 10**6
 
@@ -43,9 +48,18 @@ class Stamp(NamedTuple):
         """Not a pipe, a socket or a device."""
         return stat.S_IFMT(self.mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
+    @property
+    def may_be_database(self) -> bool:
+        """Whether it has the size of a SQLite database, which is made of whole pages."""
+        return self.size > 0 and self.size % 512 == 0 and self.is_file
+
+    def hides_content(self, path: str) -> bool:
+        """Whether `path`, which has this stamp, is a folder that is too deep to be entered."""
+        return self.is_folder and (path.count("/") >= MAX_DEPTH or len(path) > _LONGEST_FOLDER)
+
     def settle(self) -> None:
         """Wait out the file system's clock tick, within which one more write would leave the same stamp."""
-        tick = _CLOCK_TICK if self.changed % _SECOND else 2 * _SECOND
+        tick = _CLOCK_TICK if self.changed % _SECOND > len(LOGS) else 2 * _SECOND
         age = time.time_ns() - self.changed
         if -tick < age < tick:
             time.sleep((tick - age) / _SECOND)
@@ -57,13 +71,27 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return Stamp(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def with_logs(stamp: Stamp, path: str, dir_fd: int | None = None) -> Stamp:
+    """The stamp of the file at `path`, made to change also when the file's SQLite log does."""
+    for suffix in LOGS if stamp.may_be_database else ():
+        try:
+            log = os.lstat(path + suffix, dir_fd=dir_fd)
+        except OSError:
+            continue
+        if log.st_size:
+            # One more, so that the log's removal, which commits a transaction, changes the stamp too.
+            changed = max(stamp.changed, log.st_ctime_ns) + 1
+            stamp = stamp._replace(modified=max(stamp.modified, log.st_mtime_ns), changed=changed)
+    return stamp
+
+
 def parse_stamp(value: Any) -> Stamp | None:
     """A stamp from untrusted JSON. None stands for a path that does not exist."""
     if value is None:
         return None
-    if type(value) is list and len(value) == 4 and all(type(n) is int and abs(n) < 1 << 63 for n in value):
+    if type(value) is list and len(value) == 4 and all(type(n) is int and abs(n) < 1 << 92 for n in value):
         stamp = Stamp(*value)
-        if 0 <= stamp.mode < 1 << 16 and stamp.size >= 0:
+        if 0 <= stamp.mode < 1 << 16 and 0 <= stamp.size < 1 << 63:
             return stamp
     raise malformed("a file's details")
 
@@ -75,7 +103,10 @@ def malformed(what: str) -> AgentError:
 def walk(
     root: str, include: Filter, start: str = "", on_enter: Callable[[str], None] = lambda folder: None
 ) -> Iterator[tuple[str, Stamp]]:
-    """Files, folders and links below `start`, the shallowest first. Links are not followed."""
+    """Files, folders and links below `start`, the shallowest first. Links are not followed.
+
+    The companion files of a SQLite database are left out: its own stamp and content stand for them.
+    """
     folders = deque([start])
     while folders:
         folder = folders.popleft()
@@ -89,12 +120,12 @@ def walk(
             for entry in entries:
                 path = prefix + entry.name
                 try:
-                    if not include(path, entry.is_dir(follow_symlinks=False)):
+                    if not include(path, entry.is_dir(follow_symlinks=False)) or is_companion(entry.path):
                         continue
-                    stamp = stamp_of(entry.stat(follow_symlinks=False))
+                    stamp = with_logs(stamp_of(entry.stat(follow_symlinks=False)), entry.path)
                 except OSError:
                     continue
-                if stamp.is_folder:
+                if stamp.is_folder and not stamp.hides_content(path):
                     folders.append(path)
                 if stamp.is_ordinary:
                     yield path, stamp

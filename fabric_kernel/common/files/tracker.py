@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 
+from fabric_kernel.common.files.databases import COMPANIONS, database_of, is_companion
 from fabric_kernel.common.files.inotify import Inotify
 from fabric_kernel.common.files.stamps import Filter, Stamp, parents, walk
 from fabric_kernel.common.files.tree import Tree
@@ -25,7 +26,7 @@ class Tracker:
         self._root, self._include, self._limit = root, include, limit
         self._touched = {""}
         self._inotify: Inotify | None = None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Without inotify, every look is a scan.
             self._inotify = Inotify(root, other_machines=on_host)
 
     @property
@@ -40,7 +41,13 @@ class Tracker:
         for path, is_folder in self._inotify.read():
             if path not in self._touched and (not path or self._include(path, is_folder)):
                 self._touched.add(path)
+                if path.endswith(COMPANIONS) and (database := database_of(path)) in self.known:
+                    self._touched.add(database)
         return not self._touched
+
+    def missing(self) -> set[str]:
+        """Those of the paths that `quiet` has heard of which do not exist now."""
+        return {path for path in self._touched if not os.path.lexists(os.path.join(self._root, path))}
 
     def brief(self) -> bool:
         """Whether `changes` has only a few files to look at, so that it needs no thread."""
@@ -54,6 +61,11 @@ class Tracker:
 
     def touch(self, path: str = "") -> None:
         """Have `changes` look at this path and all below it."""
+        self._touched.add(path)
+
+    def report_again(self, path: str) -> None:
+        """Have `changes` give this file, even if its stamp is the same."""
+        self.known[path] = Stamp(0)
         self._touched.add(path)
 
     def changes(self) -> Changes:
@@ -85,7 +97,7 @@ class Tracker:
         found: dict[str, Stamp] = {}
         folders = set()
         for path in sorted(touched):
-            if path in found:
+            if path in found or is_companion(os.path.join(self._root, path)):
                 continue
             if self._was_folder(path):
                 folders.add(path)
@@ -95,7 +107,8 @@ class Tracker:
                 continue
             if stamp and stamp.is_ordinary and self._include(path, stamp.is_folder):
                 found[path] = stamp
-                found.update(self._scan(path) if stamp.is_folder else {})
+                if stamp.is_folder and not stamp.hides_content(path):
+                    found.update(self._scan(path))
         inside = [path for path in self.known if not folders.isdisjoint(parents(path))] if folders else []
         return found, [*touched, *inside]
 

@@ -12,24 +12,23 @@ import stat
 from typing import Any, BinaryIO
 
 from fabric_kernel.common.files.credentials import JUDGED_BYTES
+from fabric_kernel.common.files.databases import COMPANIONS, DUCKDB_LOG, is_companion
 from fabric_kernel.common.files.rules import DRAFT_PREFIX
-from fabric_kernel.common.files.stamps import Stamp, malformed, stamp_of
+from fabric_kernel.common.files.stamps import MAX_DEPTH, Stamp, malformed, stamp_of, with_logs
+from fabric_kernel.common.files.writers import Writers
 
 # With descriptors, a sandbox that shares the folder can't swap in a link between a check and its use.
 _BY_DESCRIPTOR = os.open in os.supports_dir_fd
-_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
+NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
 _FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
-_NAMELESS = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _NOT_ON_WINDOWS = re.compile(r"[\\:]|[. ]$|~\d|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _BAD_PATH = re.compile(r"\0|(?:^|/)\.{0,2}(?:/|\Z)|[\ud800-\udc7f\udd00-\udfff]")
-_MAX_DEPTH = 200
-_LARGE = 1 << 20
 
 
 def check_path(path: Any) -> str:
     """`path` if it is a plain relative path, which can't lead up or out."""
-    if type(path) is not str or len(path) > 4096 or path.count("/") > _MAX_DEPTH or _BAD_PATH.search(path):
+    if type(path) is not str or len(path) > 4096 or path.count("/") > MAX_DEPTH or _BAD_PATH.search(path):
         raise malformed("a path")
     return path
 
@@ -39,6 +38,9 @@ class Tree:
 
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
+        self.writers = Writers()
+        self.parted_links: list[str] = []
+        """The files that were replaced while hard links gave them other names."""
         self._root = os.open(self.root, _FOLDER) if _BY_DESCRIPTOR else None
         self._open: tuple[str, int] | None = None
         token = os.urandom(4).hex()
@@ -68,7 +70,7 @@ class Tree:
         """None only if the path is not there: what can't be examined raises."""
         try:
             name, folder = self.locate(path)
-            return stamp_of(os.lstat(name, dir_fd=folder))
+            return with_logs(stamp_of(os.lstat(name, dir_fd=folder)), name, folder)
         except OSError as error:
             if error.errno in _ABSENT:
                 return None
@@ -77,14 +79,40 @@ class Tree:
     def open(self, path: str, settle: bool = True) -> tuple[BinaryIO, Stamp]:
         """A regular file and its stamp. With `settle`, any later write will change the stamp."""
         name, folder = self.locate(path)
-        descriptor = os.open(name, os.O_RDONLY | _NO_FOLLOW | getattr(os, "O_NONBLOCK", 0), dir_fd=folder)
-        stamp = stamp_of(os.fstat(descriptor))
+        descriptor = os.open(name, os.O_RDONLY | NO_FOLLOW | getattr(os, "O_NONBLOCK", 0), dir_fd=folder)
+        stamp = with_logs(stamp_of(os.fstat(descriptor)), name, folder)
         if not stamp.is_file:
             os.close(descriptor)
             raise OSError(errno.EINVAL, "Not a regular file")
         if settle:
             stamp.settle()
         return open(descriptor, "rb", buffering=0), stamp
+
+    def is_being_written(self, path: str) -> bool:
+        """Whether a process holds the file open for writing, or the DuckDB database whose log it is."""
+        for each in {path, path.removesuffix(DUCKDB_LOG)}:
+            with contextlib.suppress(OSError), self.open(each, settle=False)[0] as file:  # It is no file.
+                if self.writers.hold(file.fileno()):
+                    return True
+        return False
+
+    def folder_time(self, path: str) -> int | None:
+        """When the folder's list of names last changed, in nanoseconds. None if it is no folder."""
+        if not ((stamp := self.stamp(path)) and stamp.is_folder):
+            return None
+        name, folder = self.locate(path)
+        return os.lstat(name, dir_fd=folder).st_mtime_ns
+
+    def set_folder_time(self, path: str, modified: int) -> None:
+        # It is another user's, the time is out of range, or the system can't promise to follow no link.
+        with contextlib.suppress(OSError, OverflowError, NotImplementedError):
+            name, folder = self.locate(path)
+            os.utime(name, ns=(modified, modified), dir_fd=folder, follow_symlinks=False)
+
+    def companions(self, path: str) -> list[str]:
+        """The suffixes of the files that belong to the SQLite database at `path`."""
+        full = os.path.join(self.root, path)
+        return [end for end in COMPANIONS if os.path.isfile(full + end) and is_companion(full + end)]
 
     def start_of(self, path: str) -> bytes:
         with self.open(path)[0] as file:
@@ -111,10 +139,10 @@ class Tree:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, dir_fd=folder)
         if folder is not None:
-            descriptor = os.open(name, _FOLDER | _NO_FOLLOW, dir_fd=folder)
+            descriptor = os.open(name, _FOLDER | NO_FOLLOW, dir_fd=folder)
             try:
                 # A shared folder's set-group-id bit is the user's, and stays.
-                _set_mode(descriptor, mode & 0o777 | 0o700 | os.fstat(descriptor).st_mode & stat.S_ISGID)
+                set_mode(descriptor, mode & 0o777 | 0o700 | os.fstat(descriptor).st_mode & stat.S_ISGID)
             finally:
                 os.close(descriptor)
 
@@ -124,14 +152,23 @@ class Tree:
         if stamp is None:
             return True
         self._drop_bytecode(path + "/" if stamp.is_folder else path)
+        companions = self.companions(path) if stamp.may_be_database else []
         name, folder = self.locate(path)
         try:
-            (os.rmdir if stamp.is_folder else os.unlink)(name, dir_fd=folder)
+            for suffix in ("", *companions):
+                (os.rmdir if stamp.is_folder else os.unlink)(name + suffix, dir_fd=folder)
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 return False
             raise
         return True
+
+    def move(self, path: str, new_path: str) -> None:
+        """Rename a file, with its companions if it is a database."""
+        for suffix in ("", *self.companions(path)):
+            self.rename(path + suffix, new_path + suffix)
+        self._drop_bytecode(path)
+        self._drop_bytecode(new_path)
 
     def rename(self, path: str, new_path: str) -> None:
         name, folder = self.locate(path)
@@ -147,9 +184,9 @@ class Tree:
             if folder is not None:
                 os.close(folder)
 
-    def draft(self, path: str, stamp: Stamp, target: str | None = None) -> Draft:
-        """Begin the next version of `path`: a file, or a link to `target`."""
-        return Draft(self, path[: path.rfind("/") + 1] + next(self._draft_names), stamp, target)
+    def draft_path(self, path: str) -> str:
+        """A name beside `path` that no file has, and that is never synced."""
+        return path[: path.rfind("/") + 1] + next(self._draft_names)
 
     def refresh_module(self, path: str) -> None:
         """Python trusts bytecode whose source has the same size and second, so an edit must remove it."""
@@ -162,7 +199,7 @@ class Tree:
             return
         folder, module = posixpath.split(path)
         cache = posixpath.join(folder, "__pycache__")
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # There is no bytecode, or the folder holds more than that.
             for name in os.listdir(os.path.join(self.root, cache)):
                 if name.startswith(module[:-2]) and name.endswith(".pyc"):
                     name, descriptor = self.locate(f"{cache}/{name}")
@@ -178,7 +215,7 @@ class Tree:
                 if create:
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(name, dir_fd=outer)
-                descriptor = os.open(name, _FOLDER | _NO_FOLLOW, dir_fd=outer)
+                descriptor = os.open(name, _FOLDER | NO_FOLLOW, dir_fd=outer)
             finally:
                 os.close(outer)
         return descriptor
@@ -202,68 +239,6 @@ class Tree:
         return os.path.join(folder, names[-1])
 
 
-def _set_mode(descriptor: int, mode: int) -> None:
+def set_mode(descriptor: int, mode: int) -> None:
     with contextlib.suppress(OSError, AttributeError):  # Some file systems have no modes.
         os.fchmod(descriptor, mode)
-
-
-class Draft:
-    """A file or link that nobody sees under its real name until it is whole."""
-
-    def __init__(self, tree: Tree, path: str, stamp: Stamp, target: str | None) -> None:
-        self.path, self.stamp = path, stamp
-        self._tree = tree
-        self._descriptor: int | None = None
-        self._named = True
-        name, folder = tree.locate(path, create=True)
-        if target is not None:
-            os.symlink(target, name, dir_fd=folder)
-            return
-        if _NAMELESS and stamp.size > _LARGE:
-            # A process that is killed halfway through then leaves nothing behind.
-            with contextlib.suppress(OSError):
-                self._descriptor = os.open(".", _NAMELESS | os.O_WRONLY, 0o600, dir_fd=folder)
-                self._named = False
-        if self._descriptor is None:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _NO_FOLLOW
-            self._descriptor = os.open(name, flags, 0o600, dir_fd=folder)
-
-    def write(self, data: bytes | memoryview) -> None:
-        assert self._descriptor is not None
-        while data:
-            data = data[os.write(self._descriptor, data) :]
-
-    def seal(self) -> None:
-        """End the writing. The draft can now be read at `path`."""
-        if self._descriptor is None:
-            return
-        _set_mode(self._descriptor, self.stamp.mode & 0o777 | 0o400)
-        if self.stamp.modified and os.utime in os.supports_fd:
-            with contextlib.suppress(OSError):
-                os.utime(self._descriptor, ns=(self.stamp.modified, self.stamp.modified))
-        if not self._named:
-            name, folder = self._tree.locate(self.path)
-            os.link(f"/proc/self/fd/{self._descriptor}", name, dst_dir_fd=folder, follow_symlinks=True)
-            self._named = True
-        descriptor, self._descriptor = self._descriptor, None
-        os.close(descriptor)
-
-    def commit(self, path: str) -> Stamp | None:
-        """Take the place of `path`, and return its new stamp."""
-        self.seal()
-        self._tree.rename(self.path, path)
-        self._named = False
-        stamp = self._tree.stamp(path)
-        self._tree.refresh_module(path)
-        return stamp
-
-    def discard(self) -> None:
-        """Harmless after `commit`."""
-        if self._descriptor is not None:
-            descriptor, self._descriptor = self._descriptor, None
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-        if self._named:
-            self._named = False
-            with contextlib.suppress(OSError):
-                self._tree.remove(self.path)

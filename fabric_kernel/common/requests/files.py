@@ -1,18 +1,55 @@
 """The sandbox's half of sync, upload and download."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from fabric_kernel.common.requests.declarations import Request
+
+Cause = Literal["cell", "program", "other"]
+"""What changed a path: this sandbox's cell or command, a program at work between cells, or nobody knows."""
+
+
+class WatchOrder(TypedDict, total=False):
+    cell: bool
+    """A cell or a command begins, or has ended."""
+    look: int
+    """Report every change now, even of files that have not come to rest, then answer with this number."""
+    scan: bool
+    """That look reads the whole folder, and the files that are open."""
+
+
+class News(TypedDict, total=False):
+    folder: str
+    """Identifies the project's folder. All that it holds is listed next."""
+    unlisted: Cause
+    """What removed the paths that this listing lacks."""
+    changes: list[tuple[str, Any, Cause]]
+    """Paths with their stamps, or with None if they are gone."""
+    looked: int
 
 
 @Request
 def watch(*, name: str, rules: dict[str, Any]) -> None:
-    """Report changes in the workspace until the host cancels."""
+    """Send `News` of the workspace, and obey each `WatchOrder`, until the host cancels."""
 
 
 @Request
-def link(*, links: list[tuple[str, str]]) -> None:
-    """Make each path on the machine appear at a path in the workspace."""
+def link(*, links: list[tuple[str, str]], sent: dict[str, Any]) -> None:
+    """Make each path on the machine appear in the workspace, in place of the files `sent` there earlier."""
+
+
+@Request
+def rename(*, watch: str, renames: list[tuple[str, str, str]]) -> dict[str, Any]:
+    """Rename the files that have these SHA-256 digests. Gives the stamps of their old and new paths."""
+
+
+@Request
+def in_use(*, paths: list[str]) -> list[str]:
+    """Those of these files that a process holds open for writing."""
+
+
+@Request
+def free(*, folder: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
+    """Remove a project's folder if the host has all its files, as these stamps say. Else name the others."""
 
 
 @Request
