@@ -18,7 +18,7 @@ from fabric_kernel.reporter import format_bytes, format_duration, some_of
 from fabric_kernel.supervisor import moves
 
 if TYPE_CHECKING:
-    from fabric_kernel.snapshots import Manifest
+    from fabric_kernel.snapshots import Manifest, Summary
 
 _NAME = Argument("name", "snapshot")
 _OPTIONAL_NAME = Argument("name", "snapshot", optional=True)
@@ -27,7 +27,8 @@ _MAX_ROWS = 50
 
 
 async def _find(call: Call, argument: str = "name") -> Manifest:
-    return await asyncio.to_thread(call.session.store.find, call.session.root, call[argument])
+    session = call.session
+    return await asyncio.to_thread(session.store.find, session.root, call[argument], session.notebook)
 
 
 def _host_file(call: Call) -> Path:
@@ -68,12 +69,20 @@ async def _snapshot(call: Call) -> Result:
     return Result(data, Card(f"Saved snapshot {manifest.label}", tables, saved["notices"]))
 
 
+def _row_name(summary: Summary, notebook: str) -> str:
+    remarks = [summary.note.get("reason", "automatic" if summary.kind == "safety" else None)]
+    if summary.notebook not in ("", notebook):
+        remarks.append(f"of {os.path.basename(summary.notebook)}")
+    remark = ", ".join(filter(None, remarks))
+    return f"{summary.name} ({remark})" if remark else summary.name
+
+
 async def _snapshots(call: Call) -> Result:
     found = await asyncio.to_thread(call.session.store.list, call.session.root)
-    keys = ("name", "id", "created", "kind", "bytes", "provider")
+    keys = ("name", "id", "created", "kind", "bytes", "provider", "notebook")
     rows = [
         (
-            each.name + (f" ({each.note.get('reason', 'automatic')})" if each.kind == "safety" else ""),
+            _row_name(each, call.session.notebook),
             each.id,
             datetime.fromisoformat(each.created).astimezone().strftime("%Y-%m-%d %H:%M"),
             format_bytes(each.bytes),
@@ -111,6 +120,11 @@ async def _restore(call: Call) -> Result:
         call.supervisor, manifest, _file_choice(call), on=on, trust=call.has("trust")
     )
     arrived = call.supervisor.sandbox is not earlier
+    if before and (replaced := {*moved.files.get("restored", ()), *moved.files.get("removed", ())}):
+        await asyncio.to_thread(call.session.store.protect_files, before, replaced - set(before.written))
+    if manifest.name == call["name"] and manifest.notebook not in ("", call.session.notebook):
+        owner = os.path.basename(manifest.notebook)
+        moved.notices.append(f"This notebook has no snapshot of that name, so this one is from {owner}.")
     title, only_files = f"Restored snapshot {manifest.label}", manifest.variables is None
     result = await report_move(call, title, moved, started, before, arrived=arrived, only_files=only_files)
     result.data["snapshot"] = manifest.id
@@ -131,7 +145,7 @@ async def _undo(call: Call) -> Result:
 
 async def _forget(call: Call) -> Result:
     store = call.session.store
-    await asyncio.to_thread(store.forget, call.session.root, call["name"])
+    await asyncio.to_thread(store.forget, call.session.root, call["name"], call.session.notebook)
     freed = await asyncio.to_thread(store.collect)
     card = Card(f"Forgot snapshot {call['name']}", [facts(freed=format_bytes(freed))])
     return Result({"name": call["name"], "bytes_freed": freed}, card)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, NO_FINGERPRINT
 from fabric_kernel.common.chunks.packs import Location
@@ -14,7 +15,7 @@ from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import shapes
 from fabric_kernel.snapshots.writer import ChunkWriter
 
-_BAD_LIST = "a list that is not valid"
+_Locations = list[tuple[str, shapes.Count, Annotated[int, Meta(ge=0, le=CHUNK_SIZE)]]]
 
 
 def expect(condition: bool, otherwise: str) -> None:
@@ -22,21 +23,17 @@ def expect(condition: bool, otherwise: str) -> None:
         raise _bad_answer(otherwise)
 
 
-def check_shape(check: Callable[[Any], None], answer: Any) -> None:
+def checked(answer: Any, shape: Any) -> Any:
     try:
-        check(answer)
+        shapes.check(answer, shape)
     except shapes.ShapeError as error:
-        raise _bad_answer(f"an answer that is not valid ({error})") from error
-
-
-def chunk_set(answer: Any) -> set[str]:
-    expect(isinstance(answer, list) and all(map(shapes.is_chunk, answer)), _BAD_LIST)
-    return set(answer)
+        raise _bad_answer(f"a bad answer: {error}") from error
+    return answer
 
 
 def locations_of(chunks: list[str], answer: Any) -> list[Located]:
     """Where the sandbox says that each of these is. The packs' names may be any text."""
-    expect(isinstance(answer, list) and len(answer) == len(chunks) and all(map(_is_place, answer)), _BAD_LIST)
+    expect(len(checked(answer, _Locations)) == len(chunks), "a list of the wrong length")
     return [
         (chunk, Location(pack, offset, size, NO_FINGERPRINT))
         for chunk, (pack, offset, size) in zip(chunks, answer, strict=True)
@@ -60,11 +57,6 @@ def accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
     except ProtocolError as error:
         raise _bad_answer(str(error)) from error
     return size
-
-
-def _is_place(row: Any) -> bool:
-    is_row = isinstance(row, list) and len(row) == 3 and shapes.is_text(row[0])
-    return is_row and shapes.is_count(row[1]) and shapes.is_count(row[2]) and row[2] <= CHUNK_SIZE
 
 
 def _bad_answer(what: str) -> SnapshotError:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from fabric_kernel.common.chunks.addresses import address
 from fabric_kernel.common.chunks.progress import VARIABLE
 from fabric_kernel.common.chunks.transfer import off_loop, send_chunks, size_of
 from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.requests.chunks import Autosave
 from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
 from fabric_kernel.reporter import Reporter, format_bytes, format_duration
@@ -45,6 +46,7 @@ class StateCarrier:
         self._own_packs: set[str] = set()
         self._shown: set[str] = set()
         """Chunks that this sandbox was given, or has shown that it has."""
+        self._fetching = asyncio.Lock()
         self._lends = False
         self._forerunner: tuple[Path, set[str]] | None = None
 
@@ -82,16 +84,28 @@ class StateCarrier:
                     if count := answers.byte_count(line):
                         self.reporter.progress(f"Saving variables: {format_bytes(count)}")
                 saved = await channel.result()
-            answers.check_shape(shapes.check_saved, saved)
+            answers.checked(saved, shapes.SavedVariables)
         except BaseException:
-            # The save may have ended just as it was cancelled. Nobody waits for this answer.
-            if not self._link.failure:
-                self._link.channel(chunks_requests.release, pin=pin)
+            self._release_unawaited(pin)
             raise
         return {**saved, "pin": pin}
 
+    async def autosave_of(self, step: str | None) -> Autosave | None:
+        """Pin the sandbox's autosave of this step, or its newest, finishing it if need be."""
+        pin = os.urandom(8).hex()
+        return await self._pinned(pin, self._link.call(chunks_requests.autosave_of, pin=pin, step=step))
+
+    async def recall(self, name: str) -> Autosave | None:
+        """Pin the autosave that an earlier sandbox left on this machine."""
+        pin = os.urandom(8).hex()
+        return await self._pinned(pin, self._link.call(chunks_requests.recall, pin=pin, name=name))
+
     async def fetch(self, saved: Saved) -> int:
         """Bring home what the store lacks, and return the new bytes."""
+        async with self._fetching:  # Two at once would both bring the chunks that they share.
+            return await self._fetch_missing(saved)
+
+    async def _fetch_missing(self, saved: Saved) -> int:
         chunks, forerunner, self._forerunner = _chunks(saved), self._forerunner, None
         if forerunner and not os.path.lexists(forerunner[0]):
             self._own_packs |= forerunner[1]
@@ -113,7 +127,7 @@ class StateCarrier:
         """Give the sandbox what it lacks, and return those bytes. It needs no kernel."""
         chunks, source = _chunks(saved), self._store.source()
         with self._link.channel(chunks_requests.take, pin=_pin(saved), chunks=chunks) as channel:
-            lacking = answers.chunk_set(await channel.receive_json())
+            lacking = set(answers.checked(await channel.receive_json(), list[shapes.Chunk]))
             located = await off_loop(source.locate, [chunk for chunk in chunks if chunk in lacking])
             advance = self._meter("Sending variables", size_of(located))
             with source, open_staging(self._private) as staging:
@@ -143,8 +157,7 @@ class StateCarrier:
         except TimeoutError as error:
             waited = format_duration(timeout or 0)
             raise SandboxTimeoutError(f"Loading {what} made no progress for {waited}.") from error
-        answers.check_shape(shapes.check_report, report)
-        return report
+        return answers.checked(report, shapes.LoadReport)
 
     async def release(self, saved: Saved) -> None:
         """Let the sandbox drop this state. Releasing twice is harmless."""
@@ -153,6 +166,20 @@ class StateCarrier:
     async def room(self) -> int | None:
         """The bytes of memory that the sandbox can still use, if it can tell."""
         return await self._link.call(chunks_requests.room)
+
+    async def _pinned(self, pin: str, asking: Awaitable[Autosave | None]) -> Autosave | None:
+        try:
+            if autosave := await asking:
+                answers.checked(autosave["saved"], shapes.SavedVariables)["pin"] = pin
+        except BaseException:
+            self._release_unawaited(pin)
+            raise
+        return autosave
+
+    def _release_unawaited(self, pin: str) -> None:
+        """A request may have pinned its state just as it was cancelled."""
+        if not self._link.failure:
+            self._link.channel(chunks_requests.release, pin=pin)
 
     async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: Staging | None) -> None:
         with self._link.channel(chunks_requests.give, pin=pin, chunks=wanted) as channel:

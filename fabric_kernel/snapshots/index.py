@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fabric_kernel.common.chunks.addresses import NO_FINGERPRINT, address
 from fabric_kernel.common.chunks.packs import SUFFIX, Location, Table, read_table
+from fabric_kernel.config.home import write_atomically
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots.claims import claims_of
 from fabric_kernel.snapshots.database import Database, for_all
@@ -23,7 +24,7 @@ from fabric_kernel.snapshots.takeover import is_taken_over, true_rows
 UNVERIFIED = NO_FINGERPRINT
 """Stands for the fingerprint of a chunk whose address the host has not checked yet."""
 
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = """
 CREATE TABLE packs (name TEXT PRIMARY KEY, size INT, dead INT, written REAL, boot REAL) WITHOUT ROWID;
 CREATE INDEX packs_by_size ON packs (size);
@@ -36,7 +37,7 @@ CREATE INDEX chunks_by_pack ON chunks (pack);
 CREATE INDEX unused_chunks ON chunks (users) WHERE users = 0;
 CREATE TABLE snapshots (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, created TEXT, kind TEXT, bytes INT,
-    details TEXT, owner BLOB, added REAL, checksum TEXT
+    details TEXT, owner BLOB, added REAL, checksum TEXT, notebook BLOB
 );
 CREATE INDEX snapshots_by_name ON snapshots (owner, name);
 CREATE INDEX snapshots_by_owner ON snapshots (kind, owner);
@@ -57,6 +58,10 @@ def notebook_key(notebook: str) -> bytes:
     return b"notebook " + notebook.encode(errors="surrogatepass")
 
 
+def notebook_of(key: bytes | None) -> str:
+    return (key or b"").removeprefix(b"notebook ").decode(errors="surrogatepass")
+
+
 class Index:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -66,7 +71,7 @@ class Index:
         self.transaction = Database(folder / "index.sqlite", self._prepare).transaction
 
     def locate(self, chunks: Iterable[str]) -> Table:
-        """The places of those that the store has, in order. A pack that is gone or cut short has none."""
+        """The locations of those that the store has, in order. A pack that is gone or cut short has none."""
         chunks = list(chunks)
         query = "SELECT id, pack, offset, size, fingerprint FROM chunks WHERE id IN ({}) AND pack IS NOT NULL"
         with self.transaction() as db:
@@ -110,7 +115,7 @@ class Index:
             )
 
     def mark_verified(self, verified: Table) -> None:
-        """Each of these places was found to hold its chunk, which has the fingerprint given."""
+        """Each of these locations was found to hold its chunk, which has the fingerprint given."""
         with self.transaction() as db:
             db.executemany(
                 "UPDATE chunks SET fingerprint = ? WHERE id = ? AND pack = ?",
@@ -128,6 +133,7 @@ class Index:
     def add_snapshot(self, manifest: Manifest, checksum: str, chunks: list[str]) -> None:
         autosave = manifest.kind == "autosave"
         owner = notebook_key(manifest.notebook) if autosave else workspace_key(manifest.workspace)
+        notebook = notebook_key(manifest.notebook) if manifest.notebook else None
         details = json.dumps([manifest.provider, manifest.note])
         summary = (
             manifest.id,
@@ -138,10 +144,15 @@ class Index:
             details,
         )
         with self.transaction() as db:
-            db.execute("UPDATE snapshots SET name = id WHERE owner = ? AND name = ?", (owner, manifest.label))
+            # Each notebook has its own names. A snapshot that belongs to none takes the name from all.
             db.execute(
-                "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (*summary, owner, time.time(), checksum),
+                "UPDATE snapshots SET name = id WHERE owner = ?1 AND name = ?2"
+                " AND (?3 IS NULL OR notebook IS NULL OR notebook = ?3)",
+                (owner, manifest.label, notebook),
+            )
+            db.execute(
+                "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*summary, owner, time.time(), checksum, notebook),
             )
             db.execute("INSERT INTO uses VALUES (?, ?)", (manifest.id, " ".join(chunks)))
             for_all(db, "UPDATE chunks SET users = users + 1 WHERE id IN ({})", chunks)
@@ -152,15 +163,26 @@ class Index:
         return row[0].split() if row else []
 
     def remove_snapshot(self, snapshot: str) -> None:
-        with self.transaction() as db:
-            chunks = self.chunks_of(snapshot)
-            for_all(db, "UPDATE chunks SET users = users - 1 WHERE id IN ({})", chunks)
-            db.execute("DELETE FROM uses WHERE snapshot = ?", (snapshot,))
-            db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot,))
+        with self.transaction():
+            self._remove_rows(snapshot)
             self.manifest_path(snapshot).unlink(missing_ok=True)
+
+    def replace_snapshot(self, manifest: Manifest) -> None:
+        """Write a snapshot again under its id, with no chunk that it lacked. It then counts as the newest."""
+        data = manifest.encode()
+        with self.transaction():
+            self._remove_rows(manifest.id)
+            self.add_snapshot(manifest, address(data), manifest.chunks())
+            write_atomically(self.manifest_path(manifest.id), data)
 
     def manifest_path(self, snapshot: str) -> Path:
         return self.manifests / f"{snapshot}.json"
+
+    def _remove_rows(self, snapshot: str) -> None:
+        with self.transaction() as db:
+            for_all(db, "UPDATE chunks SET users = users - 1 WHERE id IN ({})", self.chunks_of(snapshot))
+            db.execute("DELETE FROM uses WHERE snapshot = ?", (snapshot,))
+            db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot,))
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         for folder in (self.manifests, Path(self.packs), self.folder / "claims"):
@@ -174,6 +196,9 @@ class Index:
             for statement in _SCHEMA.split(";"):
                 db.execute(statement)
             self._rebuild(db)
+        elif version == 1:
+            db.execute("ALTER TABLE snapshots ADD COLUMN notebook BLOB")
+        if version < _VERSION:
             db.execute(f"PRAGMA user_version = {_VERSION}")
 
     def _rebuild(self, db: sqlite3.Connection) -> None:

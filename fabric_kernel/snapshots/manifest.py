@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
@@ -41,15 +41,19 @@ class FileEntry:
     """Where a link points. It may be anywhere."""
 
 
+_FILE_KEYS = [each.name for each in fields(FileEntry)]
+
+
 class Summary(NamedTuple):
     name: str
-    """The id, for a snapshot that has no name or whose name was used again."""
+    """The id, for a snapshot that has no name or whose name its notebook used again."""
     id: str
     created: str
     kind: str
     bytes: int
     provider: str
     note: dict[str, Any]
+    notebook: str
 
 
 @dataclass
@@ -72,7 +76,7 @@ class Manifest:
     skipped_files: list[Any] = field(default_factory=list)
     packages: list[dict[str, Any]] = field(default_factory=list)
     note: dict[str, Any] = field(default_factory=dict)
-    """The caller's own. An autosave's has `kernel_id`."""
+    """An autosave's has `kernel_id`. Under `irreplaceable`, the paths of files that no limit may evict."""
     bytes_total: int = 0
     """Of variables and files. `Store.add` fills it in if it is 0."""
 
@@ -100,25 +104,23 @@ class Manifest:
         """Raises `ShapeError` rather than write what `decode` would refuse."""
         document = {"format": FORMAT, **vars(self), "workspace": os.fspath(self.workspace)}
         if self.files is not None:
-            document["files"] = [{key: getattr(entry, key) for key in shapes.FILE} for entry in self.files]
-        shapes.check_manifest(document)
+            document["files"] = [{key: getattr(entry, key) for key in _FILE_KEYS} for entry in self.files]
+        shapes.check(document, shapes.ManifestDocument)
         data = json.dumps(document, separators=(",", ":")).encode()
         shapes.require(len(data) <= MAX_MANIFEST_BYTES, "its manifest is over 256 MiB")
+        shapes.check_density(data)
         return data
 
     @classmethod
     def decode(cls, data: bytes) -> Manifest:
         """Raises only `ShapeError`."""
-        try:
-            document = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise shapes.ShapeError("its manifest is not JSON") from error
+        document = shapes.parse_manifest(data)
         version = document.get("format") if isinstance(document, dict) else None
         shapes.require(type(version) is int and version > 0, "its manifest has no format number")
         if document["format"] > FORMAT:
             raise NewerFormatError
-        shapes.check_manifest(document)
-        manifest = cls(**{key: document[key] for key in shapes.MANIFEST})
+        shapes.check(document, shapes.ManifestDocument)
+        manifest = cls(**{key: document[key] for key in shapes.ManifestDocument.__struct_fields__})
         if document["files"] is not None:
-            manifest.files = [FileEntry(**{key: f[key] for key in shapes.FILE}) for f in document["files"]]
+            manifest.files = [FileEntry(**{key: f[key] for key in _FILE_KEYS}) for f in document["files"]]
         return manifest

@@ -1,31 +1,116 @@
-"""Checks the shape of manifests and saved variables, which may come from a sandbox or a stranger."""
+"""The shapes of manifests and saved variables, which may come from a sandbox or a stranger.
+
+The types only check: callers keep the JSON that they passed, with any keys that only the loader reads.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
 
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE
 from fabric_kernel.errors import UsageError
 
 MAX_NAME = 200
-
-Test = Callable[[Any], object]
-
-_CHUNK = re.compile(r"[0-9a-f]{64}")
-_ID = re.compile(r"[0-9a-z][0-9a-z_-]{0,63}")
-_NOT_IN_NAMES = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
-# Surrogates other than those that stand for the bytes of a name that is not UTF-8.
-_NOT_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-_MAX_PATH = 4096
 _MAX_DEPTH = 64
+# Parsing takes about 80 bytes a value. A real manifest has a value for every 12 bytes or more.
+_FREE_VALUES, _BYTES_PER_VALUE = 1_000_000, 10
+
+_ID = r"\A[0-9a-z][0-9a-z_-]{0,63}\Z"
+_NAME = rf"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]{{0,{MAX_NAME}}}\Z"
+# The surrogates that are allowed stand for the bytes of a name that is not UTF-8.
+_PATH_TEXT = r"\A[^\0\ud800-\udc7f\udd00-\udfff]{0,4096}\Z"
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Chunk = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Name = Annotated[str, Meta(pattern=_NAME)]
+PathText = Annotated[str, Meta(pattern=_PATH_TEXT)]
 
 
 class ShapeError(ValueError):
     """Its message continues the sentence "The snapshot is damaged: "."""
+
+
+class _Variable(Struct):
+    type: str | None = None
+    size: Count | None = None
+    digest: str | None = None
+
+
+class _Loss(Struct):
+    name: str
+    reason: str
+    cell: Count | str | None = None
+    source: str | None = None
+
+
+class LoadReport(Struct):
+    carried: list[str]
+    not_carried: list[_Loss]
+    notices: list[str]
+
+
+class SavedVariables(LoadReport):
+    format: Count
+    python: str | list[Count]
+    chunks: list[Chunk]
+    bytes: Count
+    variables: dict[str, _Variable]
+    execution_count: Count | None
+    modules: list[str] | dict[str, Any] | None
+
+
+class _Package(Struct):
+    name: str
+    version: str | None = None
+    chunks: list[Chunk] | None = None
+
+
+class _File(Struct):
+    path: PathText
+    kind: Literal["file", "link", "folder"]
+    mode: Annotated[int, Meta(ge=0, le=0o177777)]
+    size: Count
+    mtime_ns: Annotated[int, Meta(gt=-(1 << 63), le=(1 << 63) - 1)]
+    chunks: list[Chunk]
+    target: PathText | None
+
+    def __post_init__(self) -> None:
+        count = len(self.chunks)
+        _check_path(self.path)
+        require(self.kind != "file" or count <= self.size <= count * CHUNK_SIZE, "a file has the wrong size")
+        require(self.kind != "link" or self.target, "a link has no target")
+
+
+class ManifestDocument(Struct):
+    id: Annotated[str, Meta(pattern=_ID)]
+    name: Name
+    created: Name
+    workspace: PathText
+    kind: Literal["named", "safety", "autosave"]
+    notebook: PathText
+    provider: str
+    python: str
+    untrusted: bool
+    variables: SavedVariables | None
+    files: list[_File] | None
+    written: list[PathText]
+    skipped_files: list[str | dict[str, Any]]
+    packages: list[_Package]
+    note: dict[str, Any]
+    bytes_total: Count
+
+    def __post_init__(self) -> None:
+        datetime.fromisoformat(self.created)
+        for path in self.written:
+            _check_path(path)
+        _check_tree(self.files or [])
 
 
 def require(condition: object, problem: str) -> None:
@@ -33,31 +118,40 @@ def require(condition: object, problem: str) -> None:
         raise ShapeError(problem)
 
 
-def is_text(value: Any) -> bool:
-    return isinstance(value, str)
+def check(value: Any, shape: Any) -> None:
+    try:
+        msgspec.convert(value, shape)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ShapeError(f"it is not valid ({str(error)[:400]})") from None
+    # Deeper JSON may parse here and overflow the stack where it is written again.
+    nested = [value]
+    for _ in range(_MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in nested)
+        if not (nested := [inner for group in members for inner in group if isinstance(inner, dict | list)]):
+            return
+    raise ShapeError("it is nested too deeply")
 
 
-def is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 1 << 62
+def check_density(data: bytes) -> None:
+    """Refuse, without parsing it, JSON that would take many times its size in memory."""
+    values = sum(map(data.count, (b",", b"[", b"{")))
+    require(values < _FREE_VALUES + len(data) // _BYTES_PER_VALUE, "its manifest has too many values")
 
 
-def is_chunk(value: Any) -> bool:
-    return isinstance(value, str) and bool(_CHUNK.fullmatch(value))
+def parse_manifest(data: bytes) -> Any:
+    check_density(data)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ShapeError("its manifest is not JSON") from error
 
 
-def is_id(value: Any) -> bool:
-    return isinstance(value, str) and bool(_ID.fullmatch(value))
+def is_id(text: str) -> bool:
+    return bool(re.match(_ID, text))
 
 
-def is_name(value: Any) -> bool:
-    return isinstance(value, str) and len(value) <= MAX_NAME and not _NOT_IN_NAMES.search(value)
-
-
-def is_path(value: Any) -> bool:
-    """Whether it stays inside the folder that it is joined to."""
-    if not _is_path_text(value) or (os.name == "nt" and re.search(r"[\\:]", value)):
-        return False
-    return {"", ".", ".."}.isdisjoint(value.split("/"))
+def is_name(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(_NAME, text))
 
 
 def check_name(name: str) -> None:
@@ -65,139 +159,19 @@ def check_name(name: str) -> None:
         raise UsageError(f"A snapshot's name is one line of at most {MAX_NAME} characters. Choose another.")
 
 
-def _is_path_text(value: Any) -> bool:
-    return isinstance(value, str) and len(value) <= _MAX_PATH and not _NOT_IN_PATHS.search(value)
+def _check_path(path: str) -> None:
+    is_plain = {"", ".", ".."}.isdisjoint(path.split("/")) and not (
+        os.name == "nt" and re.search(r"[\\:]", path)
+    )
+    if not is_plain:
+        raise ShapeError(f"{path[:200]!r} is not a plain path inside the workspace")
 
 
-def _is_time(value: Any) -> bool:
-    try:
-        return is_name(value) and bool(datetime.fromisoformat(value))
-    except ValueError:
-        return False
-
-
-def _is_shallow(value: Any) -> bool:
-    """Deeper JSON may parse here and overflow the stack where it is written again."""
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        members = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [inner for group in members for inner in group if isinstance(inner, dict | list)]
-        if not level:
-            return True
-    return False
-
-
-def _is_object(value: Any) -> bool:
-    return isinstance(value, dict) and _is_shallow(value)
-
-
-def _list_of(test: Test) -> Test:
-    return lambda value: isinstance(value, list) and all(map(test, value))
-
-
-def _optional(test: Test) -> Test:
-    return lambda value: value is None or test(value)
-
-
-def _record(**fields: Test) -> Test:
-    return lambda value: isinstance(value, dict) and all(test(value.get(key)) for key, test in fields.items())
-
-
-_VARIABLE = _record(type=_optional(is_text), size=_optional(is_count), digest=_optional(is_text))
-_LOSS = _record(
-    name=is_text,
-    reason=is_text,
-    cell=_optional(lambda value: is_count(value) or is_text(value)),
-    source=_optional(is_text),
-)
-_REPORT: dict[str, Test] = {
-    "carried": _list_of(is_text),
-    "not_carried": _list_of(_LOSS),
-    "notices": _list_of(is_text),
-}
-_SAVED: dict[str, Test] = {
-    **_REPORT,
-    "format": is_count,
-    "python": lambda value: is_text(value) or _list_of(is_count)(value),
-    "chunks": _list_of(is_chunk),
-    "bytes": is_count,
-    "variables": lambda value: isinstance(value, dict) and all(map(_VARIABLE, value.values())),
-    "execution_count": _optional(is_count),
-    "modules": _optional(lambda value: isinstance(value, list | dict) and all(map(is_text, value))),
-}
-_PACKAGE = _record(name=is_text, version=_optional(is_text), chunks=_optional(_list_of(is_chunk)))
-FILE: dict[str, Test] = {
-    "path": is_path,
-    "kind": lambda value: value in ("file", "link", "folder"),
-    "mode": lambda value: is_count(value) and value <= 0o177777,
-    "size": is_count,
-    "mtime_ns": lambda value: type(value) is int and abs(value) < 1 << 63,
-    "chunks": _list_of(is_chunk),
-    "target": _optional(_is_path_text),
-}
-MANIFEST: dict[str, Test] = {
-    "id": is_id,
-    "name": is_name,
-    "created": _is_time,
-    "workspace": _is_path_text,
-    "kind": lambda value: value in ("named", "safety", "autosave"),
-    "notebook": _is_path_text,
-    "provider": is_text,
-    "python": is_text,
-    "untrusted": lambda value: isinstance(value, bool),
-    "variables": _optional(lambda value: isinstance(value, dict)),
-    "files": _optional(lambda value: isinstance(value, list)),
-    "written": _list_of(is_path),
-    "skipped_files": _list_of(lambda value: is_text(value) or _is_object(value)),
-    "packages": _list_of(lambda value: _PACKAGE(value) and _is_shallow(value)),
-    "note": _is_object,
-    "bytes_total": is_count,
-}
-
-
-def check_report(report: Any) -> None:
-    _check_fields(report, _REPORT, "the report")
-
-
-def check_saved(saved: Any) -> None:
-    _check_fields(saved, _SAVED, "its variables")
-    require(_is_shallow(saved), "its variables are nested too deeply")
-
-
-def check_manifest(document: dict[str, Any]) -> None:
-    _check_fields(document, MANIFEST, "its manifest")
-    if document["variables"] is not None:
-        check_saved(document["variables"])
-    _check_files(document["files"] or [])
-
-
-def _check_fields(value: Any, fields: dict[str, Test], what: str) -> None:
-    require(isinstance(value, dict), f"there is no object for {what}")
-    for key, test in fields.items():
-        if key not in value or not test(value[key]):
-            raise ShapeError(f"'{key}' in {what} is missing or not valid")
-
-
-def _problem_of_file(entry: dict[str, Any]) -> str | None:
-    for key, test in FILE.items():
-        if key not in entry or not test(entry[key]):
-            return "is not a plain path inside the workspace" if key == "path" else f"has no valid '{key}'"
-    count = len(entry["chunks"])
-    if entry["kind"] == "file" and not count <= entry["size"] <= count * CHUNK_SIZE:
-        return "has the wrong size"
-    return "is a link without a target" if entry["kind"] == "link" and not entry["target"] else None
-
-
-def _check_files(files: list[Any]) -> None:
-    kinds: dict[str, str] = {}
-    for entry in files:
-        require(isinstance(entry, dict) and is_text(entry.get("path")), "a file has no path")
-        if problem := "is listed twice" if entry["path"] in kinds else _problem_of_file(entry):
-            raise ShapeError(f"{entry['path'][:200]!r} {problem}")
-        kinds[entry["path"]] = entry["kind"]
-    for folder in {path.rpartition("/")[0] for path in kinds}:
-        while folder:
-            require(
-                kinds.get(folder, "folder") == "folder", f"{folder[:200]!r} is not a folder, yet has files"
-            )
-            folder = folder.rpartition("/")[0]
+def _check_tree(files: list[_File]) -> None:
+    kinds = {file.path: file.kind for file in files}
+    require(len(kinds) == len(files), "a file is listed twice")
+    checked = {""}
+    for path in kinds:
+        while (path := path.rpartition("/")[0]) not in checked:
+            require(kinds.get(path, "folder") == "folder", f"{path[:200]!r} is not a folder, yet has files")
+            checked.add(path)

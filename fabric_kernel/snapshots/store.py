@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -14,11 +15,21 @@ from fabric_kernel.config.home import fabric_home, write_atomically
 from fabric_kernel.errors import ConflictError, NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import collection, retention
 from fabric_kernel.snapshots.failures import is_disk_full, refusal, storing
-from fabric_kernel.snapshots.index import UNVERIFIED, Index, index_of, notebook_key, workspace_key
+from fabric_kernel.snapshots.index import (
+    UNVERIFIED,
+    Index,
+    index_of,
+    notebook_key,
+    notebook_of,
+    workspace_key,
+)
 from fabric_kernel.snapshots.manifest import Manifest, Summary
 from fabric_kernel.snapshots.shapes import MAX_NAME, ShapeError, check_name, is_name, require
 from fabric_kernel.snapshots.source import ChunkSource
 from fabric_kernel.snapshots.writer import ChunkWriter
+
+# Deleting a snapshot writes to the index, so this much is set aside for when the disk is full.
+_RESERVE, _RESERVE_BYTES = "reserve", 1 << 20
 
 
 class Store:
@@ -78,13 +89,24 @@ class Store:
         except ShapeError as error:
             raise SnapshotError(f"Snapshot '{manifest.label}' was not saved: {error}. Try again.") from error
         index.claims.drop(chunks)
+        self._set_reserve_aside()
         if manifest.kind == "safety":
             with contextlib.suppress(SnapshotError):  # The snapshot is safe, whatever becomes of this.
                 collection.sweep(index)
 
-    def find(self, workspace: Path, name_or_id: str) -> Manifest:
+    def protect_files(self, manifest: Manifest, paths: Iterable[str]) -> None:
+        """This safety snapshot has become the only copy of these files, so no limit may evict them."""
+        if held := sorted(
+            {entry.path for entry in manifest.files or () if entry.kind != "folder"} & set(paths)
+        ):
+            self._index.replace_snapshot(
+                dataclasses.replace(manifest, note=manifest.note | {"irreplaceable": held})
+            )
+
+    def find(self, workspace: Path, name_or_id: str, notebook: str = "") -> Manifest:
+        """A name means `notebook`'s own snapshot if it has one, else the workspace's newest."""
         with self._index.transaction():
-            snapshot, checksum = self._resolve(workspace, name_or_id)
+            snapshot, checksum = self._resolve(workspace, name_or_id, notebook)
             try:
                 data = self._index.manifest_path(snapshot).read_bytes()
             except FileNotFoundError:
@@ -113,16 +135,37 @@ class Store:
         """Newest first."""
         return self._summaries(notebook_key(notebook))[::-1]
 
-    def forget(self, workspace: Path, name_or_id: str) -> None:
-        """Delete a snapshot, even a damaged one. `collect` frees its space."""
+    def follow_rename(self, connection: str, notebook: str) -> None:
+        """Give `notebook` what its kernel saved under another name. A restart keeps `connection`."""
+        query = "SELECT owner FROM snapshots WHERE kind = 'autosave' AND owner != ? AND instr(details, ?)"
+        new = notebook_key(notebook)
+        with self._index.transaction() as db:
+            for (old,) in db.execute(query, (new, f'"connection": {json.dumps(connection)}')).fetchall():
+                db.execute("UPDATE snapshots SET owner = ? WHERE owner = ?", (new, old))
+                db.execute("UPDATE snapshots SET notebook = ? WHERE notebook = ?", (new, old))
+
+    def usage(self) -> dict[str, int]:
+        """The bytes that each kind of snapshot keeps, beyond those that the kinds before it keep."""
+        index, counted, usage = self._index, set[str](), {}
+        with index.transaction() as db:
+            for kind in ("named", "safety", "autosave"):
+                snapshots = db.execute("SELECT id FROM snapshots WHERE kind = ?", (kind,)).fetchall()
+                new = {chunk for (snapshot,) in snapshots for chunk in index.chunks_of(snapshot)} - counted
+                usage[kind] = sum(self.sizes(new).values())
+                counted |= new
+        return usage
+
+    def forget(self, workspace: Path, name_or_id: str, notebook: str = "") -> None:
+        """Delete a snapshot, even a damaged one, and even on a full disk. `collect` frees its space."""
         index = self._index
-        snapshot, _ = self._resolve(workspace, name_or_id)
+        snapshot, _ = self._resolve(workspace, name_or_id, notebook)
         index.claims.drop(index.chunks_of(snapshot))
         try:
             index.remove_snapshot(snapshot)
         except SnapshotError as error:
             if not is_disk_full(error):
                 raise
+            (self.folder / _RESERVE).unlink(missing_ok=True)
             with index.transaction():
                 index.remove_snapshot(snapshot)
                 collection.remove_unused(index)
@@ -139,29 +182,54 @@ class Store:
 
     def collect(self) -> int:
         """Delete what no snapshot needs, and return the bytes freed."""
+        try:
+            return self._collect()
+        except SnapshotError as error:
+            if not is_disk_full(error):
+                raise
+        (self.folder / _RESERVE).unlink(missing_ok=True)
+        return self._collect()
+
+    @property
+    def _index(self) -> Index:
+        return index_of(self.folder, os.getpid())
+
+    def _collect(self) -> int:
         index = self._index
         index.claims.drop([])
         retention.expire(index)
         with storing(self.folder):
             return collection.remove_strays(index) + collection.sweep(index, thorough=True)
 
-    @property
-    def _index(self) -> Index:
-        return index_of(self.folder, os.getpid())
+    def _set_reserve_aside(self) -> None:
+        path = self.folder / _RESERVE
+        if not path.exists():
+            try:
+                path.write_bytes(
+                    os.urandom(_RESERVE_BYTES)
+                )  # Zeros take no space where files are compressed.
+            except OSError:  # The disk is nearly full. The next snapshot tries again.
+                path.unlink(missing_ok=True)
 
     def _summaries(self, owner: bytes) -> builtins.list[Summary]:
         query = (
-            "SELECT name, id, created, kind, bytes, details FROM snapshots WHERE owner = ? ORDER BY number"
+            "SELECT name, id, created, kind, bytes, details, notebook FROM snapshots"
+            " WHERE owner = ? ORDER BY number"
         )
         with self._index.transaction() as db:
-            return [Summary(*row[:5], *json.loads(row[5])) for row in db.execute(query, (owner,))]
+            return [
+                Summary._make([*row[:5], *json.loads(row[5]), notebook_of(row[6])])
+                for row in db.execute(query, (owner,))
+            ]
 
-    def _resolve(self, workspace: Path, wanted: str) -> tuple[str, str]:
+    def _resolve(self, workspace: Path, wanted: str, notebook: str) -> tuple[str, str]:
         query = (
-            "SELECT id, checksum FROM snapshots WHERE (owner = ?1 AND name = ?2) OR id = ?2 ORDER BY id != ?2"
+            "SELECT id, checksum FROM snapshots WHERE (owner = ?1 AND name = ?2) OR id = ?2"
+            " ORDER BY id != ?2, notebook IS NOT ?3, number DESC"
         )
         with self._index.transaction() as db:
-            if is_name(wanted) and (row := db.execute(query, (workspace_key(workspace), wanted)).fetchone()):
+            keys = (workspace_key(workspace), wanted, notebook_key(notebook))
+            if is_name(wanted) and (row := db.execute(query, keys).fetchone()):
                 return row
         hint = did_you_mean(wanted, [summary.name for summary in self.list(workspace)])
         hint = hint or " `%fabric snapshots` lists those of this workspace."

@@ -189,3 +189,14 @@ def test_fuzzed_manifests_are_refused_or_usable():
             assert Manifest.decode(manifest.encode()) == manifest
             assert json.dumps([manifest.chunks(), manifest.content_size(), diff(original, manifest)])
     assert 1500 < refused < 3000
+
+
+def test_a_manifest_of_countless_tiny_values_is_refused_unparsed():
+    data = b'{"format":1,"files":[' + b"[]," * (3 * MB) + b"[]]}"
+    tracemalloc.start()
+    try:
+        with pytest.raises(ShapeError, match="too many values"):
+            Manifest.decode(data)
+        assert tracemalloc.get_traced_memory()[1] < MB
+    finally:
+        tracemalloc.stop()

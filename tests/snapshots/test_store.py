@@ -11,6 +11,7 @@ from fabric_kernel.common.chunks.addresses import CHUNK_SIZE
 from fabric_kernel.common.chunks.packs import MAX_SMALL_PACKS
 from fabric_kernel.errors import NotFoundError, SnapshotError, UsageError
 from fabric_kernel.snapshots import FileEntry, Manifest, Store, collection, diff, retention
+from fabric_kernel.snapshots.index import index_of
 from tests.snapshots.making import (
     MB,
     contents,
@@ -265,3 +266,42 @@ def test_diff_names_what_differs():
         "packages": [[], [], ["numpy"]],
     }
     assert found["packages"]["details"] == {"numpy": {"before": {"version": "1"}, "after": {"version": "2"}}}
+
+
+def test_a_name_means_the_notebooks_own_snapshot_first_also_after_a_rename(store, tmp_path):
+    def found(notebook):
+        return store.find(tmp_path, "clean", notebook).id
+
+    sales, stock = (snapshot(store, tmp_path, "clean", notebook=name).id for name in ("sales", "stock"))
+    assert [found(name) for name in ("sales", "stock", "third")] == [sales, stock, stock]
+    autosave = snapshot(store, tmp_path, kind="autosave", notebook="sales", note={"connection": "c"})
+    store.follow_rename("c", "revenue")
+    assert found("revenue") == sales and [each.id for each in store.autosaves("revenue")] == [autosave.id]
+    imported = snapshot(store, tmp_path, "clean").id
+    assert found("revenue") == found("stock") == imported
+
+
+def test_an_index_of_the_first_release_is_upgraded(store, tmp_path):
+    old = snapshot(store, tmp_path, "old", {"a": b"1"}, notebook="n")
+    with store._index.transaction() as db:
+        db.execute("ALTER TABLE snapshots DROP COLUMN notebook")
+        db.execute("PRAGMA user_version = 1")
+    index_of.cache_clear()
+    assert store.find(tmp_path, "old", "n") == old
+    assert snapshot(store, tmp_path, "old", notebook="n") == store.find(tmp_path, "old", "n")
+
+
+def test_safety_snapshots_fit_their_bytes_but_keep_a_persons_only_copy(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "MAX_SAFETY_BYTES", 4.5 * MB)
+    first = snapshot(
+        store, tmp_path, "before-restore", {"notes.md": b"mine", "out": noise(MB)}, kind="safety"
+    )
+    store.protect_files(first, ["notes.md", "absent"])
+    later = [snapshot(store, tmp_path, "", {"out": noise(MB, n + 1)}, kind="safety").id for n in range(6)]
+    assert {summary.id for summary in store.list(tmp_path)} == {first.id, *later[2:]}
+    assert store.usage() == {"named": 4, "safety": 4 * MB, "autosave": 0}
+    next_year = time.time() + 365 * 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: next_year)
+    store.collect()
+    (left,) = store.list(tmp_path)
+    assert contents(store, store.find(tmp_path, left.id)) == {"notes.md": b"mine"}
