@@ -15,22 +15,26 @@ class Kernel:
     def __init__(self, link, channel, carrier, private):
         self.link, self.carrier, self.private, self._channel = link, carrier, private, channel
 
-    async def run(self, code):
-        """Run a cell, and fail unless it succeeds."""
+    async def run(self, code, step=None):
+        """Run a cell, fail unless it succeeds, and return the text that was printed meanwhile."""
         header = {
             "msg_id": uuid.uuid4().hex,
             "msg_type": "execute_request",
             "session": "test",
             "version": "5.3",
         }
-        parts = [json.dumps(part).encode() for part in (header, {}, {}, {"code": code, "silent": False})]
+        metadata, content = {"fabric": {"step": step}}, {"code": code, "silent": False}
+        parts = [json.dumps(part).encode() for part in (header, {}, metadata, content)]
         await self._channel.send(frames.pack([b"shell", *parts]))
-        async for message in self._channel:
-            parts = frames.unpack(message)
-            if parts[0] == b"shell":
-                reply = json.loads(parts[4])
-                assert reply["status"] == "ok", reply
-                return
+        printed, awaited = "", {"execute_reply", "status"}
+        while awaited:
+            parts = frames.unpack(await self._channel.receive())
+            if parts[0] != b"event":
+                kind, content = json.loads(parts[1])["msg_type"], json.loads(parts[4])
+                assert kind != "execute_reply" or content["status"] == "ok", content
+                printed += content.get("text", "")
+                awaited.discard(kind)
+        return printed
 
     def packs(self):
         return sorted((self.private / "chunks").glob("*.pack"))

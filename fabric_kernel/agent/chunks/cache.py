@@ -31,7 +31,7 @@ class Cache:
         """Give a sandbox the sound packs that hold any of these."""
         with contextlib.suppress(OSError):
             self._shelf.refresh()
-        for pack in _packs_with(chunks, self._shelf):
+        for pack in self._shelf.packs_with(chunks):
             with contextlib.suppress(OSError):
                 if self._is_sound(pack):
                     os.link(self._shelf.path(pack), to.path(pack))
@@ -42,7 +42,7 @@ class Cache:
         """Take a sandbox's packs that hold any of these, and evict those that were used longest ago."""
         with contextlib.suppress(OSError):
             os.makedirs(self._shelf.folder, mode=0o700, exist_ok=True)
-            for pack in _packs_with(chunks, source):
+            for pack in source.packs_with(chunks):
                 os.utime(source.path(pack))
                 with contextlib.suppress(FileExistsError):
                     os.link(source.path(pack), self._shelf.path(pack))
@@ -64,7 +64,3 @@ class Cache:
             room -= entry.stat().st_size
             if room < 0 or count >= MAX_PACKS or time.time() - entry.stat().st_mtime > MAX_AGE:
                 self._shelf.remove(entry.name)
-
-
-def _packs_with(chunks: Iterable[str], shelf: Shelf) -> set[str]:
-    return {shelf.locations[chunk].pack for chunk in chunks if chunk in shelf.locations}

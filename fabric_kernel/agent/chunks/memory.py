@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,16 @@ def available_memory(root: Path = Path("/")) -> int | None:
     with contextlib.suppress(OSError, ValueError):
         amounts += _left_by_groups(root)
     return min(amounts, default=None)
+
+
+def memory_of(pid: int | None) -> int:
+    """The bytes of memory that a process holds, apart from mapped files. 0 where that can't be told."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb") as file:
+            _, resident, shared = map(int, file.read().split()[:3])
+    except OSError:
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def _left_by_groups(root: Path) -> Iterator[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +27,24 @@ from fabric_kernel.common.chunks.progress import VARIABLE, Meter
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.shell.context import Context
+from fabric_kernel.common.state.session import session_of
+
+
+class OverLimitError(Exception):
+    """The variables take more bytes than a save may write."""
 
 
 class _Sink:
-    def __init__(self, shelf: Shelf, writers: list[PackWriter], meter: Meter) -> None:
+    def __init__(self, shelf: Shelf, writers: list[PackWriter], meter: Meter, limit: float) -> None:
         """There is a writer for each thread, since writes to one file take turns."""
         self._shelf, self._idle, self._meter = shelf, writers, meter
         self._written: set[str] = set()
+        self._room = limit
 
     def put(self, data: Data) -> list[str]:
+        self._room -= len(data)
+        if self._room < 0:
+            raise OverLimitError
         return in_parallel(self._put, cut(data))
 
     def _put(self, piece: memoryview) -> str:
@@ -83,11 +93,15 @@ class _Source:
 
 @chunks_requests.save_variables.handler
 def save_variables(context: Context, names: list[str] | None) -> dict[str, Any]:
+    return save_within(context, names, math.inf)
+
+
+def save_within(context: Context, names: list[str] | None, limit: float) -> dict[str, Any]:
     shelf = _refreshed_shelf(context)
     try:
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(PackWriter(shelf.folder)) for _ in range(THREADS)]
-            return state.save(context.shell, _Sink(shelf, writers, Meter(context.progress)), names)
+            return state.save(context.shell, _Sink(shelf, writers, Meter(context.progress), limit), names)
     except BaseException as error:
         _let_go_of_buffers(error)
         raise
@@ -103,7 +117,25 @@ def load_variables(context: Context, saved: dict[str, Any], replace: bool) -> di
     def announce(name: str) -> None:
         context.progress(f"{VARIABLE}{name}")
 
-    return state.load(context.shell, saved, source, replace=replace, on_variable=announce)
+    session, namespace = session_of(context.shell), context.shell.user_ns
+    kept = {
+        lost["name"]: (namespace[lost["name"]], origin)
+        for lost in (saved["not_carried"] if saved.get("keeps_unsaved") else ())
+        if lost["name"] in namespace
+        and (origin := session.origins.get(lost["name"], (None, "")))[0] == lost["cell"]
+    }
+    try:
+        report = state.load(context.shell, saved, source, replace=replace, on_variable=announce)
+    finally:
+        for name, (value, origin) in kept.items():
+            namespace[name], session.origins[name] = value, origin
+    if kept or "bindings" in saved:
+        namespace.update(saved.get("bindings", {}))
+        session.bindings.start_over()
+    if kept:
+        report["not_carried"] = [lost for lost in report["not_carried"] if lost["name"] not in kept]
+        report["notices"].append(f"{', '.join(kept)}: kept as it is now, since it can't be saved.")
+    return report
 
 
 def _let_go_of_buffers(error: BaseException | None) -> None:

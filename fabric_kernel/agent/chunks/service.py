@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import types
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent.chunks.autosaves import Autosaves
 from fabric_kernel.agent.chunks.cache import Cache
+from fabric_kernel.agent.chunks.kept import KeptAutosaves
 from fabric_kernel.agent.chunks.memory import available_memory
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.common.chunks.addresses import is_intact
@@ -15,6 +18,7 @@ from fabric_kernel.common.chunks.packs import PackReader, PackWriter, Table
 from fabric_kernel.common.chunks.transfer import decode, off_loop, send_chunks
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.requests.chunks import Autosave, Step
 from fabric_kernel.common.requests.declarations import Answer, Operation, P
 from fabric_kernel.common.wire.channel import Channel
 
@@ -40,11 +44,43 @@ class Service:
         self._untidy = False
         self._spare = 0
         self._collection: asyncio.Task[None] | None = None
+        self._kept = KeptAutosaves(agent.layout.cache)
+        self._abandoned: set[str] = set()
+        self.autosaver = Autosaves(self._operate_unheard, agent.layout, self._working, self._on_autosave)
+
+    @chunks_requests.autosaves.handler
+    async def autosaves(self, channel: Channel) -> None:
+        async for news in self.autosaver.news():
+            await channel.send_json(news)
+
+    @chunks_requests.autosave_as.handler
+    async def autosave_as(self, channel: Channel, step: Step) -> None:
+        self.autosaver.name_present(step)
+
+    @chunks_requests.autosave_of.handler
+    async def autosave_of(self, channel: Channel, pin: str, step: str | None) -> Autosave | None:
+        if autosave := await (self.autosaver.finish(step) if step else self.autosaver.finish_newest()):
+            self._pins[pin] = autosave["saved"]["chunks"]
+        return autosave
+
+    @chunks_requests.recall.handler
+    async def recall(self, channel: Channel, pin: str, name: str) -> Autosave | None:
+        async with self._working(), self._bookkeeping:
+            if autosave := await off_loop(self._kept.lend, name, self._shelf):
+                self._pins[pin] = autosave["saved"]["chunks"]
+        return autosave
+
+    @chunks_requests.abandon.handler
+    async def abandon(self, channel: Channel, name: str) -> None:
+        self._abandoned.add(name)
+        async with self._bookkeeping:
+            await off_loop(self._kept.remove, name)
 
     @chunks_requests.save.handler
     async def save(self, channel: Channel, pin: str, names: list[str] | None) -> Any:
         async with self._working():
-            saved = await self._operate(channel, chunks_requests.save_variables, names=names)
+            saving = self._operate(channel, chunks_requests.save_variables, names=names)
+            saved = await (self.autosaver.adopt(saving) if names is None else saving)
             self._pins[pin] = saved["chunks"]
             if names is None:
                 self._latest, self._spare = saved["chunks"], 0
@@ -52,6 +88,7 @@ class Service:
 
     @chunks_requests.load.handler
     async def load(self, channel: Channel, saved: dict[str, Any], replace: bool) -> Any:
+        self.autosaver.forget_present()
         async with self._working():
             report = await self._operate(
                 channel, chunks_requests.load_variables, saved=saved, replace=replace
@@ -97,6 +134,20 @@ class Service:
             self._pins[pin] = chunks
             await self._share(chunks)
 
+    async def _on_autosave(self, newest: Autosave | None, keep_as: str | None) -> None:
+        """Let go of the autosaves that were dropped, and leave the newest on the machine."""
+        self._untidy = True
+        if newest:
+            self._latest, self._spare = newest["saved"]["chunks"], 0
+            async with self._bookkeeping:
+                if keep_as and keep_as not in self._abandoned:
+                    await off_loop(self._kept.keep, keep_as, newest, self._shelf)
+
+    async def _operate_unheard(self, operation: str, params: dict[str, Any]) -> Any:
+        """An operation that no host asked for, whose progress goes nowhere."""
+        nobody = types.SimpleNamespace(send_nowait=lambda line: None)
+        return await self._agent.service("kernel").operate(nobody, operation, params)
+
     async def _operate(
         self, channel: Channel, operation: Operation[P, Answer], /, *_: P.args, **params: P.kwargs
     ) -> Answer:
@@ -141,7 +192,7 @@ class Service:
     async def _collect(self) -> None:
         while self._untidy:
             self._untidy = False
-            pins, spare = [self._latest, *self._pins.values()], self._spare
+            pins, spare = [self._latest, *self._pins.values(), *self.autosaver.chunk_lists()], self._spare
             with contextlib.suppress(OSError):  # On a full disk, whole packs have still been removed.
                 await off_loop(self._shelf.collect, set().union(*pins), spare)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 
 from fabric_kernel.common.chunks.addresses import NO_FINGERPRINT
 from fabric_kernel.common.chunks.packs import (
@@ -47,6 +48,9 @@ class Shelf:
 
     def path(self, pack: str) -> str:
         return os.path.join(self.folder, pack)
+
+    def packs_with(self, chunks: Iterable[str]) -> set[str]:
+        return {self.locations[chunk].pack for chunk in chunks if chunk in self.locations}
 
     def remove(self, pack: str) -> None:
         with contextlib.suppress(FileNotFoundError):

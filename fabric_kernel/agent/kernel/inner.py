@@ -20,11 +20,11 @@ from IPython.core.error import UsageError
 from traitlets.config import Config
 
 from fabric_kernel.agent.files.witness import Witness
-from fabric_kernel.agent.kernel import debugger
+from fabric_kernel.agent.kernel import debugger, simple_cells
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.kernel.throttle import pace
-from fabric_kernel.common import state
+from fabric_kernel.common import fork, state
 from fabric_kernel.common.layout import Layout
 
 
@@ -32,6 +32,7 @@ class RelayedKernel(IPythonKernel):
     operations: Operations
     witness: Witness
     _last_request: dict[str, Any] = {}
+    _simply_bound: list[str] | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -92,8 +93,11 @@ class RelayedKernel(IPythonKernel):
             return {"type": "response", "success": False, "message": repr(error), "body": {}, **asked}
 
     async def _execute(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        fork.note_kernels_own()
         wishes = parent["metadata"].pop("fabric", {})
         parent["content"]["code"] = debugger.without_import(parent["content"]["code"])
+        if wishes.get("step") and not parent["content"].get("user_expressions"):
+            self._simply_bound = simple_cells.names_bound_by(parent["content"]["code"], self.shell.user_ns)
         if wishes.get("charts"):
             from fabric_kernel.agent.kernel.charts import describe_figures
 
@@ -135,8 +139,19 @@ class RelayedKernel(IPythonKernel):
 
     def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
         request = parent or self.get_parent(channel)
-        if status != "busy" or request.get("header", {}).get("msg_type") != "execute_request":
+        if request.get("header", {}).get("msg_type") != "execute_request":
             super()._publish_status(status, channel, parent)
+        elif status != "busy":
+            names, self._simply_bound = self._simply_bound, None
+            bindings = None if names is None else simple_cells.bindings_of(names, self.shell.user_ns)
+            self.session.send(
+                self.iopub_socket,
+                "status",
+                {"execution_state": status},
+                parent=request,
+                ident=self._topic("status"),
+                metadata={} if bindings is None else {"bindings": bindings},
+            )
 
 
 def _ignore_interrupts() -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.kernel.interpreter import Interpreter
+from fabric_kernel.agent.kernel.traffic import Traffic
 from fabric_kernel.common.processes import kill_tree, send_signal
 from fabric_kernel.common.wire.jupyter import DELIMITER
 
@@ -50,6 +51,7 @@ class KernelProcess:
         for descriptor, reader in ((self._output, self._read_output), (self._progress, self._read_progress)):
             os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, reader)
+        self._traffic = Traffic(agent.service("chunks").autosaver, self.pid)
         threading.Thread(target=self._await_end, daemon=True).start()
         self._connect()
 
@@ -61,6 +63,7 @@ class KernelProcess:
         if socket := self._sockets.get(parts[0]):
             # No signature: the sockets are in a folder that only this user can enter.
             socket.send_multipart([DELIMITER, b"", *parts[1:]])
+            self._traffic.sent(parts)
             # Sending can swallow the edge that says that a message has arrived.
             self._loop.call_soon(self._receive, parts[0])
 
@@ -121,7 +124,9 @@ class KernelProcess:
                 for each in socket.recv_multipart(copy=False)
             ]
             if DELIMITER in frames:
-                self._on_message([name, *frames[frames.index(DELIMITER) + 2 :]])
+                parts = [name, *frames[frames.index(DELIMITER) + 2 :]]
+                self._traffic.received(parts)
+                self._on_message(parts)
         self._loop.call_soon(self._receive, name)
         return True
 
@@ -162,6 +167,7 @@ class KernelProcess:
         os.close(self._progress)
         assert self._child.stdout
         self._child.stdout.close()
+        self._traffic.ended()
         self.ended.set_result(self._describe(code))
 
     def _describe(self, code: int) -> str:

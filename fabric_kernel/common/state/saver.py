@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 import zlib
 from typing import Any
@@ -20,6 +21,7 @@ from fabric_kernel.common.state.writer import Record, Writer
 
 FORMAT = 1
 MAX_CELL_TEXT = 2000
+_HISTORY = ("%In", "%Out")
 
 
 def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any]:
@@ -55,6 +57,15 @@ def _needed(records: dict[str, Record]) -> list[Record]:
         if key in wanted:
             wanted.update(lender for lender, _ in record.links)
     return [record for key, record in records.items() if key in wanted]
+
+
+def _process_digest(saving: Saving, records: dict[str, Record]) -> str:
+    """Follows the process's state, such as seeds and options, but not the history that every cell adds to."""
+    digest = hashlib.blake2b(digest_size=16)
+    for key, record in records.items():
+        if key not in saving.variables and key.partition(":")[0] not in _HISTORY:
+            digest.update(repr((key, record.pages)).encode(errors="replace"))
+    return digest.hexdigest()
 
 
 def _origin(saving: Saving, name: str) -> tuple[int | None, str]:
@@ -107,6 +118,7 @@ def _describe(saving: Saving, records: dict[str, Record], digests: dict[str, str
         "not_carried": not_carried,
         "notices": [saving.redact(notice) for notice in saving.notices()],
         "variables": variables,
+        "process_digest": _process_digest(saving, records),
         "execution_count": saving.shell.execution_count,
         "modules": sorted(
             {name.partition(".")[0] for name in saving.modules} - {"builtins", "fabric_kernel"}

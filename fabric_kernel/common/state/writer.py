@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from itertools import islice, repeat
 from typing import Any
 
-from fabric_kernel.common.state import bulk, subgraph
+from fabric_kernel.common.state import bulk, subgraph, unnoticed
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import nans, recipe_for
 from fabric_kernel.common.state.kinds.containers import (
@@ -206,6 +206,8 @@ class Writer:
         for each in self._subgraphs:
             if id(value) in each.inside:
                 return each.recipe_for(value)
+        if unnoticed.is_required.get():
+            unnoticed.refuse_own_hooks(self._saving, value)
         return recipe_for(self._saving, value)
 
     def _follow_subgraph(self, value: Any, recipe: Recipe) -> Iterator[Any]:

@@ -12,8 +12,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from fabric_kernel.common import fork
+from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds.instances import attribute_steps
+from fabric_kernel.common.state.kinds.sqlite_transactions import in_schema, quoted, redo_transaction
 from fabric_kernel.common.state.recipes import Recipe, Unmovable, builder, call_method, reducer, set_attribute
 from fabric_kernel.common.state.storage import Data
 
@@ -21,10 +24,6 @@ from fabric_kernel.common.state.storage import Data
 def warn_of_functions(saving: Saving) -> None:
     if any(hint.startswith(".create_") for hint in saving.facts.hints):
         saving.notice("Python functions registered with a database connection must be registered again.")
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _ask_sqlite(connection: Any, query: str) -> list[Any]:
@@ -39,8 +38,12 @@ def _ask_sqlite(connection: Any, query: str) -> list[Any]:
 
 
 def _sqlite_image(connection: Any, schema: str) -> bytes:
-    if not _ask_sqlite(connection, f"pragma {_quoted(schema)}.page_count")[0][0]:
+    pages, page_size = (
+        _ask_sqlite(connection, f"pragma {quoted(schema)}.page_{what}")[0][0] for what in ("count", "size")
+    )
+    if not pages:
         return b""
+    unnoticed.refuse_large_database(pages * page_size)
     if hasattr(connection, "serialize"):
         return connection.serialize(name=schema)
     if connection.in_transaction:
@@ -51,6 +54,25 @@ def _sqlite_image(connection: Any, schema: str) -> bytes:
         return file.read()
 
 
+def _committed_images(saving: Saving, connection: Any, schemas: list[str]) -> list[Data]:
+    """Each schema's content after a rollback, which only a copy of this process may make."""
+
+    def roll_back_and_write() -> None:
+        _ask_sqlite(connection, "rollback")
+        for schema, file in zip(schemas, files, strict=True):
+            file.write_bytes(_sqlite_image(connection, schema))
+
+    if not fork.can_fork():
+        raise Unmovable("a SQLite connection in the middle of a transaction; commit it first")
+    with tempfile.TemporaryDirectory() as folder:
+        files = [pathlib.Path(folder, str(number)) for number in range(len(schemas))]
+        try:
+            fork.ask_copy(roll_back_and_write)
+        except OSError as error:
+            raise Unmovable(f"a SQLite transaction that can't be read ({error}); commit it first") from None
+        return [saving.store.put(file.read_bytes()) for file in files]
+
+
 def _detected_types(connection: Any) -> int:
     """No attribute tells `detect_types`, but a query shows which converters are used."""
     sqlite3 = sys.modules["sqlite3"]
@@ -59,7 +81,9 @@ def _detected_types(connection: Any) -> int:
         sqlite3.converters.update(
             TEXT=lambda _: sqlite3.PARSE_DECLTYPES, FABRIC=lambda _: sqlite3.PARSE_COLNAMES
         )
-        query = """select name, 0 as "n [fabric]" from sqlite_master where 0 union all select 0, 0"""
+        # A copy must not lock the database's file, which the kernel may be about to write.
+        table = "sqlite_temp_master" if fork.is_copy else "sqlite_master"
+        query = f"""select name, 0 as "n [fabric]" from {table} where 0 union all select 0, 0"""
         return sum(map(int, _ask_sqlite(connection, query)[0]))
     finally:
         sqlite3.converters.clear()
@@ -159,11 +183,10 @@ def fill_sqlite(loading: Loading, connection: Any, schema: str, path: str, image
         connection.execute("attach ? as fabric_copy", (file.name,))
         query = "select type, name, sql from fabric_copy.sqlite_master where name not like 'sqlite_%'"
         for kind, name, definition in sorted(connection.execute(query), key=lambda row: row[0] != "table"):
-            before, word, after = definition.partition(f"{kind.upper()} ")
-            connection.execute(f"{before}{word}{_quoted(schema)}.{after}")
+            connection.execute(in_schema(kind, definition, schema))
             if kind == "table":
-                table = _quoted(name)
-                connection.execute(f"insert into {_quoted(schema)}.{table} select * from fabric_copy.{table}")
+                table = quoted(name)
+                connection.execute(f"insert into {quoted(schema)}.{table} select * from fabric_copy.{table}")
         connection.commit()
         connection.execute("detach fabric_copy")
 
@@ -176,17 +199,28 @@ def _sqlite(saving: Saving, connection: Any) -> Recipe:
         if "closed" not in str(error):
             raise
         return Recipe(sqlite_connection, type(connection), "", steps=[(call_method, "close")])
-    if connection.in_transaction:
-        if any(path for _, _, path in schemas):
-            raise Unmovable(
-                "a SQLite connection with changes that are not in its file yet; commit them first"
-            )
-        saving.notice("the changes of an open transaction come back committed.")
+    if connection.in_transaction and any(path for _, _, path in schemas):
+        raise Unmovable("a SQLite connection with changes that are not in its file yet; commit them first")
     warn_of_functions(saving)
-    steps: list[Any] = [
-        (fill_sqlite, schema, path, b"" if path else saving.store.put(_sqlite_image(connection, schema)))
-        for _, schema, path in schemas
-    ]
+    path = schemas[0][2]
+    shared_as, is_readonly = (
+        ("", _is_readonly(saving, connection)) if path else (_shared_name(saving, connection), False)
+    )
+    in_memory = [schema for _, schema, file in schemas if not file]
+    if shared_as and not connection.in_transaction and ("sqlite filled", shared_as) in saving.memo:
+        in_memory.remove("main")  # Another connection fills it, and may hold its lock from then on.
+    saving.memo["sqlite filled", shared_as] = True
+    if connection.in_transaction:
+        # Full-text indexes keep new words in memory until a savepoint. A query under way refuses one.
+        with contextlib.suppress(sys.modules["sqlite3"].OperationalError):
+            _ask_sqlite(connection, "savepoint fabric")
+            _ask_sqlite(connection, "release fabric")
+    images = {schema: saving.store.put(_sqlite_image(connection, schema)) for schema in in_memory}
+    redone = []
+    if connection.in_transaction:
+        redone = [(redo_transaction, schema, image) for schema, image in images.items()]
+        images = dict(zip(in_memory, _committed_images(saving, connection, in_memory), strict=True))
+    steps: list[Any] = [(fill_sqlite, schema, file, images.get(schema, b"")) for _, schema, file in schemas]
     if _ask_sqlite(connection, "pragma foreign_keys")[0][0]:
         steps.append((call_method, "execute", "pragma foreign_keys = on"))
     steps += [
@@ -194,10 +228,17 @@ def _sqlite(saving: Saving, connection: Any) -> Recipe:
         for name in ("isolation_level", "row_factory", "text_factory")
     ]
     steps += attribute_steps(saving, connection)
-    path = schemas[0][2]
-    access = ("", _is_readonly(saving, connection)) if path else (_shared_name(saving, connection), False)
+    if isinstance(autocommit := getattr(connection, "autocommit", None), bool):
+        steps.append((set_attribute, "autocommit", autocommit))
+    # The transaction comes last, since setting `isolation_level` commits.
     return Recipe(
-        sqlite_connection, type(connection), path, _detected_types(connection), *access, steps=steps
+        sqlite_connection,
+        type(connection),
+        path,
+        _detected_types(connection),
+        shared_as,
+        is_readonly,
+        steps=steps + redone,
     )
 
 
@@ -227,7 +268,7 @@ def sqlite_row(names: list[str], *values: Any) -> Any:
     import sqlite3
 
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-        columns = ", ".join(f"null as {_quoted(name)}" for name in names)
+        columns = ", ".join(f"null as {quoted(name)}" for name in names)
         return sqlite3.Row(connection.execute(f"select {columns}"), values)
 
 

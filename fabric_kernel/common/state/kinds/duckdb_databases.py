@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
+from fabric_kernel.common import fork
+from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds.databases import warn_of_functions
+from fabric_kernel.common.state.kinds.sqlite_transactions import quoted
 from fabric_kernel.common.state.recipes import Recipe, Unmovable, builder, call_method, reducer
+
+_BEGINS = re.compile(r"\bbegin\b|start\s+transaction", re.IGNORECASE)
+# In an order that drops nothing before what depends on it.
+_DROPPED = {"view": "view", "table": "table", "macro": "function", "sequence": "sequence", "type": "type"}
 
 
 def _literal(text: str) -> str:
@@ -42,10 +51,47 @@ def fill_duckdb(loading: Loading, connection: Any, *names_and_data: Any) -> None
         connection.execute(f"import database {_literal(folder)}")
 
 
-def _export_duckdb(saving: Saving, cursor: Any) -> tuple[Any, ...]:
+@builder
+def begin_empty_duckdb(connection: Any) -> None:
+    """Open a transaction and drop everything in it, so that an import can bring the uncommitted content."""
+    connection.begin()
+    own = "where not internal and database_name = current_database()"
+    for kind, catalog in _DROPPED.items():
+        where = own.replace("not internal", "true") if kind == "sequence" else own
+        query = (
+            f"select schema_name, {catalog}_name from duckdb_{catalog}s() {where} order by {catalog}_oid desc"
+        )
+        for schema, name in connection.execute(query).fetchall():
+            connection.execute(f"drop {kind} if exists {quoted(schema)}.{quoted(name)} cascade")
+    for (schema,) in connection.execute(f"select schema_name from duckdb_schemas() {own}").fetchall():
+        connection.execute(f"drop schema {quoted(schema)} cascade")
+
+
+def _aside(work: Callable[[], Any]) -> Any:
+    """A query on the notebook's connection discards its unfetched result, so a copy makes it if it can."""
+    return fork.ask_copy(work) if fork.can_fork() and not fork.is_copy else work()
+
+
+def _is_in_transaction(saving: Saving, connection: Any) -> bool:
+    def shares_one_id() -> bool:
+        first, second = (connection.execute("select txid_current()").fetchall() for _ in range(2))
+        return bool(first == second)
+
+    if not fork.can_fork():
+        if not any(_BEGINS.search(text) for _, text in saving.session.sources):
+            return False
+        if unnoticed.is_required.get():
+            raise Unmovable("a DuckDB connection that may be in a transaction, which autosave can't ask here")
+    try:
+        return bool(_aside(shares_one_id))
+    except (OSError, sys.modules["duckdb"].Error) as error:
+        raise Unmovable(f"a DuckDB connection whose transaction can't be read ({error})") from None
+
+
+def _export_duckdb(saving: Saving, execute: Callable[[str], object]) -> tuple[Any, ...]:
     files: list[Any] = []
     with tempfile.TemporaryDirectory() as folder:
-        cursor.execute(f"export database {_literal(folder)} (format parquet)")
+        execute(f"export database {_literal(folder)} (format parquet)")
         for name in sorted(os.listdir(folder)):
             with open(os.path.join(folder, name), "rb") as file:
                 data = file.read()
@@ -88,9 +134,20 @@ def _duckdb(saving: Saving, connection: Any) -> Recipe:
     with cursor:
         query = "select path, readonly from duckdb_databases() where not internal order by database_oid"
         (path, is_readonly), *attached = cursor.execute(query).fetchall()
+        redone: list[Any] = []
+        if not path:
+            used = cursor.execute(
+                "select sum(memory_usage_bytes + temporary_storage_bytes) from duckdb_memory()"
+            )
+            unnoticed.refuse_large_database(used.fetchall()[0][0])
+        if not is_readonly and _is_in_transaction(saving, connection):
+            if path:
+                raise Unmovable("a DuckDB connection with an open transaction on its file; commit it first")
+            uncommitted = _export_duckdb(saving, lambda sql: _aside(lambda: connection.execute(sql) is None))
+            redone = [(begin_empty_duckdb,), uncommitted]
         if not path and (sharer := _earlier_sharer(saving, connection, cursor)):
-            return Recipe(call_method, sharer, "cursor")
-        steps = [] if path else [_export_duckdb(saving, cursor)]
+            return Recipe(call_method, sharer, "cursor", steps=redone)
+        steps = [] if path else [_export_duckdb(saving, cursor.execute), *redone]
     warn_of_functions(saving)
     if attached or saving.facts.hints.keys() & {".register", " temp ", " temporary "}:
         saving.notice("DuckDB's temporary tables, registered frames and attached databases stay behind.")

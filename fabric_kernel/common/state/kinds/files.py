@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from fabric_kernel.common import fork
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds.instances import attribute_steps, new_instance
 from fabric_kernel.common.state.kinds.layouts import is_written_in_python
@@ -93,7 +94,7 @@ def _raw(saving: Saving, file: io.FileIO) -> Recipe:
         return _closed(file)
     path = _path_of(file)
     is_temporary = path is None or (
-        path.startswith(tempfile.gettempdir() + os.sep) and not saving.session.holds(path)
+        path.startswith(fork.temporary_folder() + os.sep) and not saving.session.holds(path)
     )
     content = (
         _content(saving, file.fileno())
@@ -105,15 +106,43 @@ def _raw(saving: Saving, file: io.FileIO) -> Recipe:
     return Recipe(reopened, path, file.name, file.mode, 0 if path == os.devnull else file.tell(), content)
 
 
+@builder
+def finish_writing(file: Any, offset: int, tail: bytes) -> None:
+    """Add what the kernel had yet to flush when it was saved, unless the file has it by now."""
+    if offset <= (size := os.fstat(file.fileno()).st_size) < offset + len(tail):
+        os.pwrite(file.fileno(), tail[size - offset :], size)
+
+
+def _flush(file: Any) -> list[Any]:
+    """A copy of the kernel must not write to the file, so it gets a step with the unwritten bytes."""
+    if not file.writable():
+        return []
+    raw = getattr(getattr(file, "buffer", file), "raw", None)
+    if not (fork.is_copy and isinstance(raw, io.FileIO)):
+        file.flush()
+        return []
+    descriptor, start = raw.fileno(), raw.tell()
+    real, stand_in = os.dup(descriptor), os.memfd_create("unwritten")
+    try:
+        os.dup2(stand_in, descriptor)
+        raw.seek(start)
+        file.flush()
+        os.lseek(real, raw.tell(), os.SEEK_SET)
+        tail = os.pread(stand_in, max(0, os.fstat(stand_in).st_size - start), start)
+    finally:
+        os.dup2(real, descriptor)
+        os.close(real)
+        os.close(stand_in)
+    return [(finish_writing, start, tail)] if tail else []
+
+
 @reducer("_io.BufferedReader", "_io.BufferedWriter", "_io.BufferedRandom")
 def _buffered(saving: Saving, file: Any) -> Recipe:
     if file.closed:
         return _closed(file)
     if not file.seekable():
         raise Unmovable("a pipe or a stream, which belongs to its machine")
-    if file.writable():
-        file.flush()
-    return Recipe(call, type(file), file.raw, steps=[(call_method, "seek", file.tell())])
+    return Recipe(call, type(file), file.raw, steps=[*_flush(file), (call_method, "seek", file.tell())])
 
 
 def _uninterrupted(work: Callable[[], None]) -> None:
@@ -172,13 +201,14 @@ def _text(saving: Saving, file: Any) -> Recipe:
         return _closed(file)
     if not file.seekable():
         raise Unmovable("a pipe or a stream, which belongs to its machine")
+    unwritten = _flush(file) if fork.is_copy else []
     try:
         position = file.tell()
     except OSError:
         _find_place_in_loop(file)
         position = file.tell()
     settings = file.encoding, file.errors, _newline(file), file.line_buffering, position
-    return Recipe(text_file, file.buffer, *settings, steps=attribute_steps(saving, file))
+    return Recipe(text_file, file.buffer, *settings, steps=[*unwritten, *attribute_steps(saving, file)])
 
 
 @builder
