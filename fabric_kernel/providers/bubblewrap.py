@@ -9,8 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fabric_kernel.common.packages.pip_settings import mirrors
+from fabric_kernel.common.processes import descendants
+from fabric_kernel.config.hosts import loopback_ports
 from fabric_kernel.config.mounts import OWN_FOLDER
-from fabric_kernel.providers.contract import Request
+from fabric_kernel.errors import ProviderError
+from fabric_kernel.providers import own_network
+from fabric_kernel.providers.contract import Machine, Request
 from fabric_kernel.providers.kept import KeptProvider, harmless_environment
 
 HOME = "/home/sandbox"
@@ -84,21 +89,59 @@ class BubblewrapProvider(KeptProvider):
     summary = "this computer's Python, isolated by Linux namespaces"
     options = frozenset({"mount", "network"})
 
+    _has_own_network = False
+
     def why_unusable(self) -> str | None:
         return _problem()
+
+    async def create(self, request: Request) -> Machine:
+        """Keeps the sandbox off this computer's loopback and abstract sockets, where the system can."""
+        self._has_own_network = (
+            not self.target.is_offline and self.target.network != "host" and own_network.is_possible()
+        )
+        machine = await super().create(request)
+        if not self._has_own_network:
+            return machine
+        try:
+            keeper = descendants(int(self._file(machine.id, ".pid").read_text()))[0]
+            with self._reach(machine.id) as lifeline:
+                await own_network.connect(keeper, lifeline, self._named_ports())
+        except (ProviderError, OSError, IndexError) as error:
+            self.host.reporter.notice(
+                f"Cells can reach this computer's loopback, since a network of their own failed ({error}). "
+                "`--network false` closes it, and `--network host` accepts it."
+            )
+            await self.destroy(machine)
+            self._has_own_network = False
+            return await super().create(request)
+        return Machine(machine.id, {"own_loopback": True})
+
+    def _named_ports(self) -> set[tuple[str, int]]:
+        """The loopback ports to which the user's settings send cells: a proxy, an index, a URL in `--env`."""
+        given = [
+            self.host.secrets.get(each.name) or "" if each.value is None else each.value
+            for each in self.target.env
+        ]
+        return loopback_ports([*harmless_environment().values(), *mirrors(os.environ).values(), *given])
 
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
         # The cache outlasts the sandbox, so that font lists and downloaded models survive a restart.
         env = harmless_environment() | {"HOME": HOME, "XDG_CACHE_HOME": f"{OWN_FOLDER}/layer/cache"}
         env |= {name: os.environ[name] for name in _GPU_CHOICE if name in os.environ}
         command = [shutil.which("bwrap") or "bwrap", *_ISOLATION, *_system_binds(), "--as-pid-1"]
-        if not self.target.is_offline:
+        if not (self.target.is_offline or self._has_own_network):
             command.append("--share-net")
         command += ["--tmpfs", "/tmp", "--tmpfs", HOME, *_gpu_binds()]
         configuration = [f"/etc/{name}" for name in _CONFIGURATION]
         certificates = [env[name] for name in _CERTIFICATES if not env.get(name, "/etc/").startswith("/etc/")]
         for path in (*configuration, *certificates, "/sys/devices/system/cpu"):
             command += ["--ro-bind-try", path, path]
+        if self._has_own_network:
+            resolver, settings = self._folder() / "resolv.conf", own_network.resolver_settings()
+            resolver.touch()
+            if resolver.read_bytes() != settings:
+                resolver.write_bytes(settings)  # In place: replacing it would unmount it in other sandboxes.
+            command += ["--ro-bind", str(resolver), "/etc/resolv.conf"]
         keeper_needs = {sys.prefix, sys.base_prefix, str(Path(__file__).resolve().parent)}
         for path in sorted(keeper_needs - {"/", "/usr"}):
             command += ["--ro-bind", path, path]

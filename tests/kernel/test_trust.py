@@ -149,7 +149,10 @@ def test_isolated_state_needs_trust_to_load_on_the_host(notebook, tmp_path):
 
 def test_network_false_closes_even_loopback(folder):
     need_program("bwrap")
-    with socket.create_server(("127.0.0.1", 0)) as server, Notebook(folder, "bubblewrap") as notebook:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        Notebook(folder, "bubblewrap --network host") as notebook,
+    ):
         connect = f"import socket; socket.create_connection({server.getsockname()}).close()"
         notebook.run(connect)
         notebook.run("%fabric use bubblewrap --network false")
