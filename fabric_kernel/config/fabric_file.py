@@ -113,6 +113,8 @@ class FabricFile:
             self._options += options
         elif key == "target":
             self._name_target(value)
+        elif key == "stay":
+            self.settings[key] = (*self.settings.get(key, ()), value)
         elif key in SETTING_PARSERS:
             self.settings[key] = SETTING_PARSERS[key](value)
         else:

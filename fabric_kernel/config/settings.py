@@ -63,6 +63,7 @@ SETTING_PARSERS: dict[str, Callable[[str], Any]] = {
     "max_workspace_size": parse_size,
     "max_workspace_files": parse_count,
     "large_file": parse_size,
+    "stay": lambda pattern: (pattern,),
     "allow_home": parse_switch,
     "load_timeout": parse_duration,
     "link_timeout": parse_duration,

@@ -121,7 +121,7 @@ class Inbound:
                 path: why for path, (_, why) in itertools.islice(self.staying.items(), _MAX_NAMED)
             } | problems
             report.skipped += skipped({path: why for path, why in left.items() if why not in _NEVER_NAMED})
-            report.left_behind = skipped(
+            report.only_there = skipped(
                 {p: why for p, why in left.items() if why != OUTWARD and due.get(p, True)}
             )
 

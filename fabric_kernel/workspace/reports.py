@@ -39,7 +39,7 @@ class SyncReport:
     deleted: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     skipped: Skipped = field(default_factory=list)
-    left_behind: Skipped = field(default_factory=list)
+    only_there: Skipped = field(default_factory=list)
     """What exists only in the sandbox, and would be lost with its disk."""
     bytes: int = 0
 

@@ -224,3 +224,7 @@ def test_any_content_either_works_or_raises_config_error(load, content):
         assert project.unconfirmed == []
         target = project.starting_target()
         assert json.loads(json.dumps(project.describe()))["provider"] == (target and target.label)
+
+
+def test_stay_patterns_add_up(load):
+    assert load("stay: runs/\nstay: !runs/best.pt\n").settings.stay == ("runs/", "!runs/best.pt")

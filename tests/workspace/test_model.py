@@ -180,7 +180,7 @@ class World:
 
     async def end_a_machine_with_its_disk(self):
         self.close_file()
-        if not (await self.sync()).left_behind:
+        if not (await self.sync()).only_there:
             await self.stop()
             shutil.rmtree(self.machine.path)
             self.machine.path.mkdir()
@@ -201,7 +201,7 @@ async def test_no_finished_version_is_ever_lost(bench, tmp_path, monkeypatch, se
             async with bench.copy._foreground():  # A file that is being moved could be missed in both places.
                 world.check()
         world.close_file()
-        left = {each["name"] for each in (await world.sync()).left_behind}
+        left = {each["name"] for each in (await world.sync()).only_there}
         await world.sync()
         world.check()
         files = [{n: text for n, text in side.read().items() if text} for side in (world.home, world.machine)]

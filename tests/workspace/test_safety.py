@@ -102,7 +102,7 @@ async def test_an_open_file_is_added_to_but_never_replaced(bench):
         assert box.read()["out"] == "new"
         with open(bench.host / "out", "a"):
             box.write({"out": "theirs"})
-            assert [each["name"] for each in (await bench.copy.sync()).left_behind] == ["out"]
+            assert [each["name"] for each in (await bench.copy.sync()).only_there] == ["out"]
     assert (await bench.copy.sync()).received == ["out"]
 
 
@@ -181,7 +181,7 @@ async def test_files_keep_what_a_local_write_would_and_odd_ones_block_nothing(be
     async with bench.cell() as box:
         box.write({"labels": "cat\ndog\n", "cut": "2", "e/" * 210 + "x": "", "late": ""})
         os.utime(box / "late", (YEAR_2400, YEAR_2400))
-    assert (await bench.copy.sync()).left_behind[0]["name"].startswith("e/e/e")
+    assert (await bench.copy.sync()).only_there[0]["name"].startswith("e/e/e")
     assert bench.outside.read() == {"labels": "cat\ndog\n", "cut": "1"} and bench.user.said(
         "hard link", "cut"
     )
@@ -215,11 +215,11 @@ async def test_what_stays_is_named_at_every_sync_and_named_notebooks_are_current
         assert box.read() == {"a.ipynb": "%run lib/b.ipynb", "lib/b.ipynb": "2"}
         box.write(dict.fromkeys(("ckpt/1", "model.key", "tool/.git/HEAD"), "x"))
     for _ in range(2):
-        left = (await bench.copy.sync()).left_behind
+        left = (await bench.copy.sync()).only_there
         assert [each["name"] for each in left] == ["ckpt/1", "model.key", "tool/.git"]
     assert not (bench.host / "ckpt").exists() and not bench.user.said("ckpt")
     await bench.copy.download("ckpt/1", "ckpt/")
-    assert len((await bench.copy.sync()).left_behind) == 2
+    assert len((await bench.copy.sync()).only_there) == 2
     shutil.rmtree(bench.host / "ckpt")
     await bench.copy.sync()
     assert bench.box.read()["ckpt/1"] == "x"
