@@ -17,7 +17,9 @@ from fabric_kernel.link.answers import checked
 from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.reporter import Reporter
 
-_BLOCKS_AHEAD = max(3, min(8, os.cpu_count() or 1))
+_BLOCKS_AHEAD = 8
+_SLOW_BLOCKS = max(1, min(4, (os.cpu_count() or 1) - 1))
+"""With this many blocks still being coded, the next gets the quick coding, so that the link never idles."""
 _WAIT_WORTH_USING = 0.02
 """Seconds that sending one block must take for the link to count as slower than the coding."""
 
@@ -68,16 +70,17 @@ class Installation:
         quick, small = self._codings
         loop = asyncio.get_running_loop()
         ahead: deque[tuple[asyncio.Future[bytes], int]] = deque()
-        link_is_behind = False
+        waited = 0.0  # A running mean: the link takes data in bursts.
         while content := await asyncio.to_thread(next, contents, b""):
-            coding = small if link_is_behind else quick
+            has_time = waited > _WAIT_WORTH_USING and sum(not block.done() for block, _ in ahead) < _SLOW_BLOCKS
+            coding = small if has_time else quick
             ahead.append((loop.run_in_executor(None, blocks.encode, content, coding), len(content)))
             if len(ahead) > _BLOCKS_AHEAD:
                 block, size = ahead.popleft()
                 encoded = await block
                 began = loop.time()
                 yield encoded, size
-                link_is_behind = loop.time() - began > _WAIT_WORTH_USING
+                waited = (3 * waited + loop.time() - began) / 4
         for block, size in ahead:
             yield await block, size
 

@@ -44,8 +44,8 @@ def encode(content: bytes, coding: bytes) -> bytes:
     if coding == XZ:
         import lzma
 
-        return XZ + lzma.compress(content, preset=1, check=lzma.CHECK_CRC32)
-    return coding + (zlib.compress(content, 1) if coding == DEFLATE else content)
+        return XZ + lzma.compress(content, preset=0, check=lzma.CHECK_CRC32)
+    return coding + (zlib.compress(content, 4) if coding == DEFLATE else content)
 
 
 def write(block: bytes, prefix: str) -> None:
