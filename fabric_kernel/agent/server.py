@@ -30,6 +30,8 @@ SERVICES = {
     "chunks": "fabric_kernel.agent.chunks.service",
     "packages": "fabric_kernel.agent.packages.service",
     "proxy": "fabric_kernel.agent.proxy.service",
+    "git": "fabric_kernel.agent.git",
+    "profile": "fabric_kernel.agent.profile",
     "ports": "fabric_kernel.agent.ports",
 }
 _MAX_IDLE_CLIENTS = 8

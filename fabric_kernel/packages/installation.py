@@ -72,7 +72,9 @@ class Installation:
         ahead: deque[tuple[asyncio.Future[bytes], int]] = deque()
         waited = 0.0  # A running mean: the link takes data in bursts.
         while content := await asyncio.to_thread(next, contents, b""):
-            has_time = waited > _WAIT_WORTH_USING and sum(not block.done() for block, _ in ahead) < _SLOW_BLOCKS
+            has_time = (
+                waited > _WAIT_WORTH_USING and sum(not block.done() for block, _ in ahead) < _SLOW_BLOCKS
+            )
             coding = small if has_time else quick
             ahead.append((loop.run_in_executor(None, blocks.encode, content, coding), len(content)))
             if len(ahead) > _BLOCKS_AHEAD:
