@@ -61,7 +61,7 @@ class BoxdProvider(SdkProvider):
 
     async def _create(self, request: Request) -> Machine:
         machines, lease = self._client.machines, math.ceil(request.lease)
-        machine = Machine(request.id, {"id": await self._boot(request.id, lease)})
+        machine = self.made(request, await self._boot(request.id, lease))
         vm = machine.handle["id"]
         # Every VM has a public address that follows whatever starts to listen, and it can't be removed.
         await machines.proxies.set_port(vm, _UNUSED_PORT)

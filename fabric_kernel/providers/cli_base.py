@@ -21,7 +21,7 @@ from fabric_kernel.providers.retry import with_retries
 
 CALL_SECONDS = 60.0
 DOWNLOAD_SECONDS = 3600.0
-"""For calls that may fetch an image."""
+"""The time limit of calls that may fetch an image."""
 
 _CREATE_SECONDS = 300.0
 _KEPT_OUTPUT = 4096
@@ -70,7 +70,7 @@ class CliProvider(Provider):
     async def spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
         process = await LocalProcess.start(self.command(*self.exec_arguments(machine, terminal=False), *argv))
         try:
-            # The program would only print that the machine is gone. Asking meanwhile costs no time.
+            # Raises `SandboxGoneError`, which the program would only print. It runs while the program starts.
             await self.attach(machine)
         except BaseException:
             await process.close()
@@ -81,7 +81,7 @@ class CliProvider(Provider):
         return self.command(*self.exec_arguments(machine, terminal=True), *argv)
 
     async def find(self, machine: Machine) -> Listing | None:
-        """For programs whose listing is the surest way to learn of one machine."""
+        """The machine's entry in the listing, for programs that can't be asked about one machine."""
         return next((entry for entry in await self.list() or () if entry.machine.id == machine.id), None)
 
     async def call_to_create(self, *arguments: str, stdin: bytes = b"") -> None:
@@ -182,7 +182,7 @@ class CliProvider(Provider):
         process = await LocalProcess.start(self.command(*arguments))
         try:
             async with asyncio.timeout(seconds):
-                with contextlib.suppress(TransientError):  # It left early, and its complaint says why.
+                with contextlib.suppress(TransientError):  # The program has exited; its stderr says why.
                     await process.write(stdin)
                 process.close_stdin()
                 yield process

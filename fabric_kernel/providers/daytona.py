@@ -15,6 +15,7 @@ from typing import Any
 from fabric_kernel.config.images import default_image, resolve_image
 from fabric_kernel.errors import ProviderError, TransientError
 from fabric_kernel.providers.contract import Listing, Machine, Process, Request
+from fabric_kernel.providers.file_calls import FileCalls
 from fabric_kernel.providers.sdk import PAUSED_RETENTION, Output, SdkProcess, SdkProvider
 
 _START_SECONDS = 180
@@ -29,7 +30,7 @@ def _registered_name(image: str) -> str:
     return f"fabric-{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
 
 
-class DaytonaProvider(SdkProvider):
+class DaytonaProvider(SdkProvider, FileCalls):
     name = "daytona"
     title = "Daytona"
     summary = "Daytona's cloud sandboxes"
@@ -50,14 +51,29 @@ class DaytonaProvider(SdkProvider):
     async def _load_sdk(self) -> None:
         await super()._load_sdk()
         if "_client" not in vars(self):
-            # Making it loads the certificate store many times over, which takes half a second.
+            # Making the client loads the certificate store many times over, which takes half a second.
             await asyncio.to_thread(lambda: self._client)
 
     async def _create(self, request: Request) -> Machine:
-        from daytona.v2 import Resources, SandboxTerminalStateError
+        from daytona.v2 import SandboxTerminalStateError
+
+        try:
+            sandbox = await self._order(request)
+            machine = self.made(request, sandbox.id)
+            if sandbox.state != "started":
+                await sandbox.wait(timeout=_START_SECONDS)
+        except SandboxTerminalStateError as error:
+            self.made(request, error.sandbox_id)
+            raise ProviderError(f"Daytona could not start the sandbox: {self.detail(error)}.") from None
+        self._sandbox = sandbox
+        return machine
+
+    async def _order(self, request: Request) -> Any:
+        """Ask for the sandbox, without waiting for it to start."""
+        from daytona.v2 import Resources
 
         cores = self.target.cpus and self.target.cpus / _VCPUS_PER_CORE
-        sandbox = await self._client.create(
+        return await self._client.create(
             await self._register(resolve_image(self.target.image or default_image())),
             labels=self.tags(request.id),
             resources=Resources(cpu=cores, memory_mib=self.memory_mib),
@@ -72,13 +88,6 @@ class DaytonaProvider(SdkProvider):
             wait_seconds=0,
             **self._network(),
         )
-        try:
-            if sandbox.state != "started":
-                await sandbox.wait(timeout=_START_SECONDS)
-        except SandboxTerminalStateError as error:
-            raise ProviderError(f"Daytona could not start the sandbox: {self.detail(error)}.") from None
-        self._sandbox = sandbox
-        return Machine(request.id, {"id": sandbox.id})
 
     async def _register(self, image: str) -> str:
         """Import the image unless an earlier sandbox did, and return its name at Daytona."""
@@ -160,6 +169,18 @@ class DaytonaProvider(SdkProvider):
 
         return SdkProcess(receive=receive, send=process.write_stdin, hang_up=process.close_stdin)
 
+    async def write_file(self, machine: Machine, path: str, data: bytes) -> None:
+        async def write(found: Machine) -> None:
+            await (await self._get(found)).fs.write_bytes(path, data)
+
+        await self._call_on(machine, write, delays=())
+
+    async def read_file(self, machine: Machine, path: str, limit: int) -> bytes:
+        async def read(found: Machine) -> bytes:
+            return await (await self._get(found)).fs.read_bytes(path, max_response_bytes=limit)
+
+        return await self._call_on(machine, read, delays=())
+
     async def _find(self, tags: dict[str, str]) -> Sequence[Listing]:
         from daytona.v2 import NotFoundError
 
@@ -196,6 +217,10 @@ class DaytonaProvider(SdkProvider):
         self._sandbox = None
         if client := vars(self).pop("_client", None):
             await client.close()
+
+    def _retry_after(self, error: Exception) -> float | None:
+        milliseconds = getattr(error, "retry_after_ms", None)
+        return milliseconds / 1000 if milliseconds else getattr(error, "retry_after_seconds", None)
 
     def _status_of(self, error: Exception) -> int | None:
         code = getattr(error, "code", None)

@@ -8,15 +8,21 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from fabric_kernel.errors import ProviderError
 from fabric_kernel.providers.contract import LEASE_SECONDS, Listing, Machine, Process, Request
+from fabric_kernel.providers.e2b_templates import Templates
+from fabric_kernel.providers.file_calls import FileCalls
 from fabric_kernel.providers.sdk import PAUSED_RETENTION, Output, SdkProcess, SdkProvider
 
 _HOUR = 3600
 _PAST_EVERY_PLAN = 25 * _HOUR
-_MEMORY_STEP_MIB = 128
+_CALL_SECONDS = 20
+_CREATE_SECONDS = 60
+_SLOW_CALL_SECONDS = 300
+"""For a pause, which takes longer the more memory there is, for a reboot, and for an upload."""
 
 
-class E2BProvider(SdkProvider):
+class E2BProvider(SdkProvider, FileCalls):
     name = "e2b"
     title = "E2B"
     summary = "E2B's cloud sandboxes"
@@ -29,30 +35,51 @@ class E2BProvider(SdkProvider):
 
     @property
     def _auth(self) -> dict[str, Any]:
-        # The base class retries. With the SDK's own retries too, a quota would take long to show.
-        return {"api_key": self.key("E2B_API_KEY"), "retries": 0}
+        return {
+            "api_key": self.key("E2B_API_KEY"),
+            "retries": 2,  # Only the SDK's own retries see a `Retry-After`.
+            # Over HTTP/2 all calls share one connection, which the SDK keeps after the network has changed.
+            "http_version": "1.1",
+            "request_timeout": _CALL_SECONDS,
+        }
+
+    @property
+    def _patient_auth(self) -> dict[str, Any]:
+        return self._auth | {"request_timeout": _SLOW_CALL_SECONDS}
+
+    async def _template(self) -> tuple[str | None, dict[str, int]]:
+        """The template to start from, and the size to ask of it."""
+        if not (self.target.cpus or self.target.memory):
+            return self.target.image, {}
+        try:
+            name, size = await Templates(self.sdk, self._auth, self.host.reporter).for_target(self.target)
+        except self.sdk.BuildException as error:
+            fix = "Check --image, and that your plan allows those --cpus and --memory."
+            raise ProviderError(
+                f"E2B can't build a template of that size: {self.detail(error)}. {fix}"
+            ) from None
+        return name, size._asdict()
 
     async def _create(self, request: Request) -> Machine:
         lease = math.ceil(request.lease)
+        template, size = await self._template()
         try:
-            self._sandbox = await self.sdk.AsyncSandbox.create(
-                self.target.image,
+            sandbox = await self.sdk.AsyncSandbox.create(
+                template,
                 timeout=min(lease, _HOUR),
                 metadata=self.tags(request.id),
                 network=self._network(),
                 lifecycle={"on_timeout": "pause", "auto_resume": False, "paused_retention": PAUSED_RETENTION},
                 idempotency_key=request.id,
-                cpu_count=self.whole_cpus,
-                memory_mb=self.memory_mib
-                and math.ceil(self.memory_mib / _MEMORY_STEP_MIB) * _MEMORY_STEP_MIB,
-                **self._auth,
+                **size,
+                **self._auth | {"request_timeout": _CREATE_SECONDS},
             )
         except self.sdk.SandboxException as error:
             if error.status_code == 404:
                 fix = "--image takes the name of an E2B template; `e2b template list` shows yours."
-                raise self.unknown_image(self.target.image, error, fix) from None
+                raise self.unknown_image(template, error, fix) from None
             raise
-        machine = Machine(request.id, {"id": self._sandbox.sandbox_id})
+        self._sandbox, machine = sandbox, self.made(request, sandbox.sandbox_id)
         await self._learn_deadline(machine, lease)
         return machine
 
@@ -84,16 +111,58 @@ class E2BProvider(SdkProvider):
 
     async def _attach(self, machine: Machine) -> None:
         lease = int(LEASE_SECONDS)
-        self._sandbox = await self.sdk.AsyncSandbox.connect(machine.handle["id"], timeout=lease, **self._auth)
+        try:
+            self._sandbox = await self.sdk.AsyncSandbox.connect(
+                machine.handle["id"], timeout=lease, **self._auth
+            )
+        except self.sdk.GuestUnresponsiveException:
+            self._sandbox = await self._reboot(machine, lease)
         await self._learn_deadline(machine, lease)
 
-    async def _spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
+    async def _reboot(self, machine: Machine, lease: int) -> Any:
+        """Boot a sandbox that hung before it was paused from its disk, so that its files can come home."""
+        try:
+            sandbox = await self.sdk.AsyncSandbox.connect(
+                machine.handle["id"], timeout=lease, on_resume="reboot", **self._patient_auth
+            )
+        except self.sdk.SandboxException as error:
+            if self._status_of(error) not in (400, 403):
+                raise
+            raise self.gone("it hung before it was paused, and E2B refuses to resume or reboot it") from None
+        self.host.reporter.warn(
+            f"Sandbox {machine.id} hung before E2B paused it, and had to be rebooted. "
+            "Its kernel and variables are lost; its files are still there."
+        )
+        return sandbox
+
+    async def _get(self, machine: Machine) -> Any:
         if self._sandbox is None or self._sandbox.sandbox_id != machine.handle["id"]:
             await self._attach(machine)
+        return self._sandbox
+
+    async def write_file(self, machine: Machine, path: str, data: bytes) -> None:
+        async def write(found: Machine) -> None:
+            await (await self._get(found)).files.write(path, data, request_timeout=_SLOW_CALL_SECONDS)
+
+        await self._call_on(machine, write, delays=())
+
+    async def read_file(self, machine: Machine, path: str, limit: int) -> bytes:
+        async def read(found: Machine) -> bytes:
+            data = bytearray()
+            async with await (await self._get(found)).files.read(path, format="stream") as pieces:
+                async for piece in pieces:
+                    data += piece
+                    if len(data) > limit:
+                        break
+            return bytes(data)
+
+        return await self._call_on(machine, read, delays=())
+
+    async def _spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
         try:
-            return await self._start(self._sandbox.commands, argv)
+            return await self._start((await self._get(machine)).commands, argv)
         except self.sdk.SandboxNotRunningException:
-            await self._attach(machine)  # Paused or gone: this finds out which.
+            await self._attach(machine)  # Resumes a paused sandbox, and raises for one that is gone.
             return await self._start(self._sandbox.commands, argv)
 
     async def _start(self, commands: Any, argv: Sequence[str]) -> Process:
@@ -143,7 +212,7 @@ class E2BProvider(SdkProvider):
             await self.sdk.AsyncSandbox.get_info(machine.handle["id"], **self._auth)
 
     async def _pause(self, machine: Machine) -> None:
-        await self.sdk.AsyncSandbox.pause(machine.handle["id"], **self._auth)
+        await self.sdk.AsyncSandbox.pause(machine.handle["id"], **self._patient_auth)
 
     async def _destroy(self, machine: Machine) -> None:
         await self.sdk.AsyncSandbox.kill(machine.handle["id"], **self._auth)

@@ -94,8 +94,10 @@ class ModalProvider(SdkProvider):
             return Machine(request.id, await self._look_up(request.id), deadline=deadline)
         except self.sdk.exception.ImageBuildError as error:
             raise self.unknown_image(image, error, "Check its name, and that it is public.") from None
+        machine = self.made(request, sandbox.object_id)
+        machine.deadline = deadline
         await self._keep(sandbox)
-        return Machine(request.id, {"id": sandbox.object_id}, deadline=deadline)
+        return machine
 
     def _network(self) -> dict[str, Any]:
         if self.network_is_open:

@@ -12,6 +12,7 @@ from typing import Any
 
 from fabric_kernel.errors import ProviderError
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Process, Request
+from fabric_kernel.providers.file_calls import FileCalls
 from fabric_kernel.providers.sdk import Output, SdkProcess, SdkProvider
 
 _HOBBY_LIMIT = 45 * 60
@@ -21,7 +22,7 @@ _MIB_PER_CPU = 2048
 _STATUSES = {"running": "running", "pending": "starting"}
 
 
-class VercelProvider(SdkProvider):
+class VercelProvider(SdkProvider, FileCalls):
     name = "vercel"
     title = "Vercel"
     summary = "Vercel's cloud sandboxes"
@@ -30,6 +31,9 @@ class VercelProvider(SdkProvider):
     options = frozenset({"image", "cpus", "memory", "network"})
     leased = text_only = True
     recycle_after = 16 << 20  # A stream that reconnects replays the process's whole log.
+
+    _last_session: tuple[str, Any] = ("", None)
+    """The sandbox that was last looked up and its session, which spares each file call a look-up."""
 
     @functools.cached_property
     def _client(self) -> Any:
@@ -55,6 +59,7 @@ class VercelProvider(SdkProvider):
                 tags=self.tags(request.id),
             )
         except self.sdk.SandboxTerminalStateError as error:
+            self.made(request, request.id)
             raise ProviderError(f"Vercel could not start the sandbox: {self.detail(error)}.") from None
         except self.sdk.SandboxApiError as error:
             if error.status_code in (400, 404) and "image" in str(error).lower():
@@ -64,13 +69,14 @@ class VercelProvider(SdkProvider):
                 fix = "Check VERCEL_TEAM_ID and VERCEL_PROJECT_ID."
                 raise ProviderError(f"Vercel refused: {self.detail(error)}. {fix}") from None
             raise
-        machine = Machine(request.id, {"id": request.id, "started": started}, deadline=started + _PRO_LIMIT)
+        machine = self.made(request, request.id)
+        machine.handle["started"], machine.deadline = started, started + _PRO_LIMIT
         if lease > _HOBBY_LIMIT:
             await self._renew(machine, lease)
         return machine
 
     def _resources(self) -> Any:
-        """Memory comes with the CPUs, and those come singly or in pairs."""
+        """Each CPU brings 2 GiB of memory, and Vercel gives one CPU or an even number."""
         cpus = max(self.whole_cpus or 0, math.ceil((self.memory_mib or 0) / _MIB_PER_CPU))
         return self.sdk.SandboxResources(vcpus=cpus + cpus % 2 if cpus > 1 else 1) if cpus else None
 
@@ -88,7 +94,28 @@ class VercelProvider(SdkProvider):
         session = (await self._client.get_sandbox(name=machine.handle["id"])).current_session
         if session is None or session.status not in _STATUSES:
             raise self.gone("it reached its time limit, or was stopped")
+        self._last_session = (machine.id, session)
         return session
+
+    async def _files(self, machine: Machine) -> Any:
+        sandbox_id, session = self._last_session
+        return (session if sandbox_id == machine.id else await self._session(machine)).fs
+
+    async def write_file(self, machine: Machine, path: str, data: bytes) -> None:
+        async def write(found: Machine) -> None:
+            await (await self._files(found)).write_bytes(path, data)
+
+        await self._call_on(machine, write, delays=())
+
+    async def read_file(self, machine: Machine, path: str, limit: int) -> bytes:
+        async def read(found: Machine) -> bytes:
+            data = bytearray()
+            async with (await self._files(found)).open(path, "rb") as file:
+                while len(data) <= limit and (piece := await file.read(limit + 1)):
+                    data += piece
+            return bytes(data)
+
+        return await self._call_on(machine, read, delays=())
 
     async def _attach(self, machine: Machine) -> None:
         await self._session(machine)
@@ -136,8 +163,13 @@ class VercelProvider(SdkProvider):
         await (await self._client.get_sandbox(name=machine.handle["id"])).destroy()
 
     async def close(self) -> None:
+        self._last_session = ("", None)
         if client := vars(self).pop("_client", None):
             await client.aclose()
+
+    def _retry_after(self, error: Exception) -> float | None:
+        seconds = error.response.headers.get("Retry-After", "")  # type: ignore[attr-defined]
+        return int(seconds) if seconds.isdecimal() else None
 
     def _status_of(self, error: Exception) -> int | None:
         status = getattr(error, "status_code", None)

@@ -6,12 +6,12 @@ from fabric_kernel.config.images import default_image
 from fabric_kernel.errors import ProviderError, TransientError
 from fabric_kernel.providers import Machine
 from fabric_kernel.testing.machines import new_request
-from tests.support.sdk_contract import SdkContract, say
+from tests.support.sdk_contract import FileCallsContract, say
 from tests.support.standins.daytona import DaytonaStandIn
 from tests.support.standins.service import UNKNOWN_IMAGE
 
 
-class TestDaytona(SdkContract):
+class TestDaytona(FileCallsContract):
     name, stand_in, key_name = "daytona", DaytonaStandIn, "DAYTONA_API_KEY"
 
     async def test_an_image_is_imported_once_even_by_two_at_a_time(self, service, create_with):
@@ -40,6 +40,15 @@ class TestDaytona(SdkContract):
         service.lost_create_replies, service.search_lag = 1000, 4.5
         request = new_request()
         with pytest.raises(TransientError):
+            await provider.create(request)
+        await provider.destroy(Machine(request.id))
+        assert len(service.boxes) == 1 and not service.live
+
+    @pytest.mark.parametrize("when", ["reply", "later"])
+    async def test_a_failed_start_is_deleted_despite_the_searchs_lag(self, service, provider, when):
+        service.start_fails, service.search_lag = when, 600
+        request = new_request()
+        with pytest.raises(ProviderError, match="could not start"):
             await provider.create(request)
         await provider.destroy(Machine(request.id))
         assert len(service.boxes) == 1 and not service.live

@@ -2,13 +2,16 @@ import time
 
 import pytest
 
+from fabric_kernel.config.images import default_image
+from fabric_kernel.errors import ProviderError, SandboxGoneError
 from fabric_kernel.providers import Request, run_to_end
 from fabric_kernel.testing.machines import new_request
-from tests.support.sdk_contract import SdkContract, say
+from tests.support.sdk_contract import FileCallsContract, say
 from tests.support.standins.e2b import E2BStandIn
+from tests.support.standins.service import UNKNOWN_IMAGE
 
 
-class TestE2B(SdkContract):
+class TestE2B(FileCallsContract):
     name, stand_in, key_name = "e2b", E2BStandIn, "E2B_API_KEY"
 
     async def test_a_sandbox_is_private_and_not_kept_for_ever(self, create_with):
@@ -18,11 +21,49 @@ class TestE2B(SdkContract):
         assert wanted.paused_retention_seconds == 7 * 24 * 3600
 
     async def test_options_reach_the_service(self, create_with):
-        wanted = (await create_with(image="mine", cpus=1.5, memory=10**9, network=False)).request
-        assert (wanted.template_id, wanted.cpu_count, wanted.memory_mb) == ("mine", 2, 1024)
+        wanted = (await create_with(image="mine", network=False)).request
+        assert wanted.template_id == "mine"
         assert wanted.network.to_dict() == {"allowPublicTraffic": False, "denyOut": ["0.0.0.0/0"]}
         network = (await create_with(network=("*.example.org", "192.0.2.1"))).request.network
         assert (network.allow_out, network.deny_out) == (["*.example.org", "192.0.2.1/32"], ["0.0.0.0/0"])
+
+    async def test_a_size_gets_a_template_that_is_built_once(self, service, create_with):
+        async def template(**options):
+            return service.templates[(await create_with(**options)).request.template_id]
+
+        for _ in range(2):
+            built = await template(cpus=2.5, memory=8 * 10**9)
+            assert (built["from"], built["size"]) == (default_image(), {"cpuCount": 4, "memoryMB": 7680})
+        assert service.calls["request_build"] == 1
+
+        built = await template(image="mine", memory=4 << 30)
+        assert (built["from"], built["size"]) == ("mine", {"cpuCount": 2, "memoryMB": 4096})
+        service.add_template("mine", cpuCount=2, memoryMB=2048)
+        assert await template(image="mine", memory=4 << 30) is not built
+
+        service.add_template("mine", cpuCount=2, memoryMB=2048, maxMemoryMB=8192)
+        wanted = (await create_with(image="mine", memory=4 << 30)).request
+        assert (wanted.template_id, wanted.memory_mb) == ("mine", 4096)
+
+    async def test_a_template_that_cannot_be_built_is_explained(self, service, create_with):
+        with pytest.raises(ProviderError, match=r"can't be higher than 8.*your plan"):
+            await create_with(cpus=64)
+        with pytest.raises(ProviderError, match=r"base template not found.*Check --image"):
+            await create_with(image=UNKNOWN_IMAGE, cpus=4)
+        assert not service.live
+
+    async def test_a_sandbox_that_hung_is_rebooted_with_its_files(self, service, provider, machine):
+        await say(provider, machine, "echo kept > result")
+        service.hang_and_pause()
+        await provider.attach(machine)
+        assert await say(provider, machine, "cat result") == "kept"
+
+        service.reboots = False
+        service.hang_and_pause()
+        with pytest.raises(SandboxGoneError, match="refuses to resume or reboot"):
+            await provider.attach(machine)
+        await provider.destroy(machine)
+        assert not service.live
 
     @pytest.mark.parametrize("hours", [1, 24])
     async def test_the_plans_limit_is_the_deadline_and_a_resume_moves_it(self, service, provider, hours):

@@ -5,13 +5,13 @@ import pytest
 from fabric_kernel.errors import ProviderError
 from fabric_kernel.providers import Request
 from fabric_kernel.testing.machines import new_request
-from tests.support.sdk_contract import SdkContract
+from tests.support.sdk_contract import FileCallsContract
 from tests.support.standins.vercel import VercelStandIn
 
 HOBBY, PRO = 45 * 60, 24 * 3600
 
 
-class TestVercel(SdkContract):
+class TestVercel(FileCallsContract):
     name, stand_in, key_name = "vercel", VercelStandIn, "VERCEL_TOKEN"
 
     async def test_options_reach_the_service(self, create_with):

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from fabric_kernel.agent.commands import STDIN
 from fabric_kernel.common.requests import commands as commands_requests
+from fabric_kernel.common.wire.commands import STDIN
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -218,3 +218,36 @@ class SdkContract(ProviderContract):
             await provider.spawn(machine, ["true"])
         with pytest.raises(SandboxGoneError):
             await provider.attach(machine)
+
+
+async def through_cat(provider, machine, *messages):
+    """Send each message to a process through the link, and expect it back."""
+    link = Link(provider, machine, Destination())
+    await link.open()
+    try:
+        with link.channel(commands_requests.run, argv=["cat"]) as cat:
+            for sent in messages:
+                received = bytearray()
+                await cat.send(STDIN + sent)
+                while len(received) < len(sent):
+                    received += (await cat.receive())[1:]
+                assert received == sent
+    finally:
+        await link.close()
+
+
+class FileCallsContract(SdkContract):
+    """For the providers with `FileCalls`, whose stand-ins speak HTTP."""
+
+    async def test_an_endless_file_is_not_read_to_its_end(self, service, provider, machine):
+        (path := service.live[0].machine.home / "large").write_bytes(bytes(20_000_000))
+        try:
+            assert len(await provider.read_file(machine, str(path), 1000)) < 5_000_000
+        except ProviderError as refusal:
+            assert "1000" in str(refusal)
+
+    async def test_a_create_waits_as_long_as_a_rate_limit_says(self, service, provider, machine):
+        service.seconds_between_creates = 1
+        await asyncio.gather(*(provider.create(new_request()) for _ in range(2)))
+        assert len(service.live) == 3
+        assert service.calls["too soon"] <= 3

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterable, Awaitable, Callable
 
+from fabric_kernel.config.log import log
 from fabric_kernel.errors import TransientError
 from fabric_kernel.providers.contract import Process
 
@@ -49,6 +49,8 @@ class Pipe:
 
 
 class Output:
+    """A process's stdout and stderr, as an SDK delivers them."""
+
     def __init__(self) -> None:
         self.stdout = Pipe()
         self.stderr = Pipe()
@@ -71,7 +73,7 @@ class Output:
 class SdkProcess(Process):
     """Ends at the first fault of any kind, so that no byte follows one that may be lost.
 
-    `receive` fills the output and returns the exit code. `hang_up` closes stdin there and the streams here.
+    `receive` fills the output and returns the exit code. `hang_up` closes the process's stdin.
     """
 
     def __init__(
@@ -93,8 +95,8 @@ class SdkProcess(Process):
         self._can_write = False
         self._output.stdout.end()
         self._output.stderr.end()
-        if not receiving.cancelled():
-            receiving.exception()  # Nobody need call `wait`, so asyncio must not log it as forgotten.
+        if not receiving.cancelled() and (error := receiving.exception()):
+            log.debug("A process's output ended with %s", type(error).__name__)
 
     async def read(self) -> bytes:
         return await self._output.stdout.get()
@@ -110,7 +112,7 @@ class SdkProcess(Process):
                 await self._send(bytes(data[start : start + WRITE_SIZE]))
             except Exception as error:
                 self._can_write = False
-                # If the write failed because the process exited, its last words are still on their way.
+                # If the write failed because the process exited, the end of its output is still on their way.
                 asyncio.get_running_loop().call_later(GRACE_SECONDS, self._receiving.cancel)
                 raise TransientError(_BROKEN) from error
 
@@ -128,9 +130,10 @@ class SdkProcess(Process):
         self._closed = True
         self._can_write = False
         try:
-            # The process or the network may be gone already, and then there is nobody to tell.
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._hang_up(), GRACE_SECONDS)
+            await asyncio.wait_for(self._hang_up(), GRACE_SECONDS)
+        except Exception as error:
+            # The process or the network may be gone already. The error's text may hold a key.
+            log.debug("Closing a process's stdin failed with %s", type(error).__name__)
         finally:
             self._receiving.cancel()
         await asyncio.wait([self._receiving], timeout=GRACE_SECONDS)

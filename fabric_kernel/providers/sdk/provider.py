@@ -34,7 +34,7 @@ from fabric_kernel.providers.contract import (
     Provider,
     Request,
 )
-from fabric_kernel.providers.retry import DELAYS, with_retries
+from fabric_kernel.providers.retry import DELAYS, RateLimitError, with_retries
 
 T = TypeVar("T")
 
@@ -69,8 +69,11 @@ class SdkProvider(Provider):
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
         self.sdk: Any = None
+        self._handles: dict[str, dict[str, Any]] = {}
         self._unanswered: set[str] = set()
-        self._never_let_in: set[str] = set()
+        """The ids of sandboxes whose create call got no reply, and may yet take effect."""
+        self._unauthorized: set[str] = set()
+        """The ids of sandboxes whose create call failed for want of a key or an SDK."""
 
     @abstractmethod
     async def _create(self, request: Request) -> Machine: ...
@@ -88,15 +91,24 @@ class SdkProvider(Provider):
     async def _destroy(self, machine: Machine) -> None: ...
 
     async def _renew(self, machine: Machine, seconds: int) -> None:
-        """Where `leased`."""
+        """Renew the lease. Called only where `leased`."""
 
     async def _pause(self, machine: Machine) -> None:
-        """Where `pausable`."""
+        """Pause the sandbox. Called only where `pausable`."""
         raise NotImplementedError
 
     @abstractmethod
     def _status_of(self, error: Exception) -> int | None:
         """The HTTP status that an SDK's error amounts to: 402 for a quota, None if no reply came."""
+
+    def _retry_after(self, error: Exception) -> float | None:
+        """The seconds in the `Retry-After` of a rate limit, where the SDK does not wait for them itself."""
+        return None
+
+    def made(self, request: Request, service_id: str) -> Machine:
+        """Note a new sandbox's id at once, so that `destroy` needs no search if its start fails."""
+        self._handles[request.id] = {"id": service_id}
+        return Machine(request.id, {"id": service_id})
 
     def why_unusable(self) -> str | None:
         if not _installed(self.sdk_module):
@@ -125,7 +137,7 @@ class SdkProvider(Provider):
                 self._unanswered.add(request.id)
             raise
         except (AuthError, UnavailableError):
-            self._never_let_in.add(request.id)
+            self._unauthorized.add(request.id)
             raise
 
     async def attach(self, machine: Machine) -> None:
@@ -145,8 +157,8 @@ class SdkProvider(Provider):
         return await self._call(lambda: self._find({OWNER_TAG: self.host.owner}))
 
     async def destroy(self, machine: Machine) -> None:
-        # The clean-up after a create that was not let in meets the same refusal, with nothing to remove.
-        refusals = (AuthError, UnavailableError) if machine.id in self._never_let_in else ()
+        # After a create without a valid key or SDK, the clean-up fails alike, and has nothing to remove.
+        refusals = (AuthError, UnavailableError) if machine.id in self._unauthorized else ()
         with contextlib.suppress(SandboxGoneError, *refusals):
             await self._call_on(machine, self._destroy)
 
@@ -158,6 +170,8 @@ class SdkProvider(Provider):
         return await self._call(lambda: action(machine), delays)
 
     async def _look_up(self, sandbox_id: str) -> dict[str, Any]:
+        if sandbox_id in self._handles:
+            return self._handles[sandbox_id]
         # A create that got no answer may still be at work, and searches can lag behind it.
         for delay in (0.0, *(_LOOK_AGAIN_DELAYS if sandbox_id in self._unanswered else ())):
             await asyncio.sleep(delay)
@@ -209,7 +223,11 @@ class SdkProvider(Provider):
             return ProviderError(f"{self.title}'s SDK failed: {detail}. {self._how_to_install} --upgrade")
         if status is None:
             return TransientError(f"Can't reach {self.title}: {detail}. Check the network, and try again.")
-        if status in (408, 429) or status >= 500:
+        if status == 429:
+            refusal = RateLimitError(f"{self.title} asks for fewer calls: {detail}. Try again in a minute.")
+            refusal.retry_after = self._retry_after(error) or 0.0
+            return refusal
+        if status == 408 or status >= 500:
             return TransientError(f"{self.title} is failing or busy: {detail}. Try again in a moment.")
         return ProviderError(f"{self.title} refused: {detail}.")
 
@@ -226,7 +244,7 @@ class SdkProvider(Provider):
 
     @staticmethod
     def rate_limit_or_quota(error: Exception) -> int:
-        """The status for a service that gives both one code. Only a rate limit passes."""
+        """429 for a rate limit and 402 for a quota, on a service that gives both the same code."""
         return 429 if re.search(r"\brate.?limit\b|too many requests", str(error), re.IGNORECASE) else 402
 
     def gone(self, cause: str = "it expired or was deleted") -> SandboxGoneError:

@@ -34,6 +34,9 @@ class DaytonaStandIn(HttpStandIn):
     search_lag = 0
     """Seconds until a search shows a new sandbox. It goes on showing deleted ones."""
     evicts_output = False
+    start_fails = None
+    """When a new sandbox is first seen as `failed`: in the `reply` to its creation, or `later`."""
+    memory_max_mib = 4096
 
     def __init__(self):
         super().__init__()
@@ -59,6 +62,8 @@ class DaytonaStandIn(HttpStandIn):
             web.post("/sandboxes/{id}/access-token", self.access_token),
             web.post("/sandboxes/{id}/pause", self.pause),
             web.post("/sandboxes/{id}/resume", self.resume),
+            web.post("/toolbox/{id}/files/upload", self.upload),
+            web.get("/toolbox/{id}/files/download", self.download),
             web.post(process, self.start),
             web.post(process + "/{job}/stdin", self.write),
             web.get(process + "/{job}/logs", self.logs),
@@ -73,7 +78,10 @@ class DaytonaStandIn(HttpStandIn):
     def error_body(self, refusal, request):
         code = refusal.code or CODES.get(refusal.status, "INTERNAL_SERVER_ERROR")
         source = "DAYTONA_PROXY" if code == "SANDBOX_NOT_RUNNING" else "DAYTONA_API"
-        return checked("api.ErrorBody", {"code": code, "message": refusal.message, "source": source})
+        body = {"code": code, "message": refusal.message, "source": source}
+        if code == "RATE_LIMITED" and self.seconds_between_creates:
+            body["retry_after_seconds"] = self.seconds_between_creates
+        return checked("api.ErrorBody", body)
 
     async def pull_image(self, request):
         wanted = checked("api.CreateImageRequest", await request.json())
@@ -109,9 +117,10 @@ class DaytonaStandIn(HttpStandIn):
 
     def describe(self, box):
         size = {"cpu": 1, "cores_max": 1, "memory_mib": 2048, "disk_mib": 10240}
+        size["memory_max_mib"] = self.memory_max_mib
         place = {"class": "linux", "region_id": "eu", "port_map": []}
         own = {"labels": box.tags, "persistent": box.request.get("persistent", False)}
-        status = box.state if box.exists else "deleted"
+        status = "deleted" if not box.exists else "failed" if self.start_fails else box.state
         return checked("api.Sandbox", self.outline(box) | size | place | own | {"status": status})
 
     def apply(self, box, policy):
@@ -133,6 +142,8 @@ class DaytonaStandIn(HttpStandIn):
         elif box.request != wanted:
             raise Refusal(409, "the key was used with another request", "IDEMPOTENCY_KEY_REUSED")
         started = {"status": "running" if wanted.get("wait_seconds") else "booting", "wait_cap_seconds": 60}
+        if self.start_fails == "reply":
+            started["status"] = "failed"
         return self.created(request, checked("api.SandboxCreateOperation", self.outline(box) | started), 201)
 
     async def search(self, request):
@@ -188,6 +199,14 @@ class DaytonaStandIn(HttpStandIn):
         if box.state != "running":
             raise Refusal(409, "the sandbox is not running", "SANDBOX_NOT_RUNNING")
         return box
+
+    async def upload(self, request):
+        path, data = request.query["path"], (await request.post())["file"].file.read()
+        self.write_file(self.behind_proxy(request), path, data)
+        return web.json_response({"bytes": len(data), "path": path})
+
+    async def download(self, request):
+        return web.Response(body=self.read_file(self.behind_proxy(request), request.query["path"]))
 
     def record(self, job):
         record = {"id": job.id, "createdAt": THEN, "cwd": "/", "keepLogs": "on_exit_ttl", "kind": "exec"}

@@ -5,6 +5,7 @@ import base64
 import json
 import struct
 import time
+import uuid
 from datetime import datetime, timezone
 from urllib.parse import parse_qsl, unquote
 
@@ -52,10 +53,30 @@ def moment(seconds):
 class E2BStandIn(HttpStandIn):
     quota_refusal = Refusal(429, "you have reached the maximum number of concurrent E2B sandboxes (20)")
     plan_hours = 1
+    plan_cpus = 8
+    refused_inputs = 0
+    """How many of the next stdin streams the proxy answers with 502."""
+    reboots = True
 
     def __init__(self):
         super().__init__()
         self._by_key = {}
+        self.templates = {}
+        """By name: the size of its sandboxes, what it was built from, and the status of its build."""
+        for name in ("code-interpreter-v1", "mine"):
+            self.add_template(name, cpuCount=2, memoryMB=2048)
+
+    def add_template(self, name, status="ready", **size):
+        self.templates[name] = {"buildID": str(uuid.uuid4()), "status": status, "size": size}
+
+    def hang_and_pause(self):
+        """Pause every sandbox while its envd is silent, after which its memory can't be restored."""
+
+        def hang(box):
+            box.hung = True
+            box.pause()
+
+        self._on_each_box(hang)
 
     def environment(self):
         return {"E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_API_KEY": KEY}
@@ -69,6 +90,12 @@ class E2BStandIn(HttpStandIn):
             web.post("/sandboxes/{id}/timeout", self.set_timeout),
             web.post("/sandboxes/{id}/pause", self.pause),
             web.delete("/sandboxes/{id}", self.kill),
+            web.get("/v2/templates/{name}", self.get_template),
+            web.post("/v3/templates", self.request_build),
+            web.post("/v2/templates/{name}/builds/{build}", self.start_build),
+            web.get("/templates/{name}/builds/{build}/status", self.build_status),
+            web.post("/files", self.upload),
+            web.get("/files", self.download),
             web.get("/health", self.health),
             web.post(ENVD + "Start", self.start),
             web.post(ENVD + "StreamInput", self.stream_input),
@@ -76,12 +103,71 @@ class E2BStandIn(HttpStandIn):
         ]
 
     def authorize(self, request):
-        if "sandboxes" in request.path:
+        if "sandboxes" in request.path or "templates" in request.path:
             self.admit(request.match_info.handler.__name__, request.headers.get("X-API-Key"))
 
     def error_body(self, refusal, request):
         code = CONNECT_CODES[refusal.status] if request.path.startswith(ENVD) else refusal.status
-        return {"code": code, "message": refusal.message}
+        return {"code": code, "message": refusal.message} | (
+            {"error_code": refusal.code} if refusal.code else {}
+        )
+
+    def template(self, name):
+        if name not in self.templates:
+            raise Refusal(404, f"template '{name}' not found")
+        return self.templates[name]
+
+    async def get_template(self, request):
+        template = self.template(name := request.match_info["name"])
+        times = {"createdAt": moment(0), "updatedAt": moment(0)}
+        body = {"templateID": name, "names": [name], "public": False, "isDefault": False, **times}
+        body |= {"createdBy": None, "lastSpawnedAt": None, "spawnCount": 0, "buildCount": 1}
+        body["buildStatus"] = template["status"]
+        if template["status"] == "ready":
+            body["defaultBuild"] = {
+                "buildID": template["buildID"],
+                "status": "ready",
+                **times,
+                **template["size"],
+            }
+        return web.json_response(models.TemplateV2.from_dict(body).to_dict())
+
+    async def request_build(self, request):
+        wanted = await parse(request, models.TemplateBuildRequestV3)
+        if wanted.cpu_count > self.plan_cpus:
+            raise Refusal(400, f"CPU count can't be higher than {self.plan_cpus}")
+        self.add_template(wanted.name, "waiting", cpuCount=wanted.cpu_count, memoryMB=wanted.memory_mb)
+        body = {"templateID": wanted.name, "buildID": self.templates[wanted.name]["buildID"], "public": False}
+        return web.json_response(body | {"names": [wanted.name], "tags": [], "aliases": []}, status=202)
+
+    async def start_build(self, request):
+        wanted = await parse(request, models.TemplateBuildStartV2)
+        template = self.template(request.match_info["name"])
+        template["from"] = wanted.from_template or wanted.from_image
+        template["status"] = "error" if template["from"] == UNKNOWN_IMAGE else "ready"
+        return web.Response(status=202)
+
+    async def build_status(self, request):
+        template = self.template(name := request.match_info["name"])
+        body = {"templateID": name, "buildID": template["buildID"], "status": template["status"]}
+        reason = {"reason": {"message": "base template not found"}} if template["status"] == "error" else {}
+        return web.json_response(body | reason | {"logs": [], "logEntries": []})
+
+    def check_size(self, wanted):
+        size = self.template(wanted.template_id)["size"]
+        cpus, memory = wanted.cpu_count or size["cpuCount"], wanted.memory_mb or size["memoryMB"]
+        if cpus != size["cpuCount"] or not size["memoryMB"] <= memory <= size.get(
+            "maxMemoryMB", size["memoryMB"]
+        ):
+            raise Refusal(400, "the template does not allow that size")
+
+    async def upload(self, request):
+        path = request.query["path"]
+        self.write_file(self.behind_proxy(request), path, (await request.post())["file"].file.read())
+        return web.json_response([{"name": path.rpartition("/")[2], "path": path, "type": "file"}])
+
+    async def download(self, request):
+        return web.Response(body=self.read_file(self.behind_proxy(request), request.query["path"]))
 
     def describe(self, box, model):
         body = {
@@ -114,12 +200,11 @@ class E2BStandIn(HttpStandIn):
     async def create(self, request):
         wanted = await parse(request, models.NewSandboxV2)
         self.check_timeout(wanted.timeout)
-        if wanted.template_id == UNKNOWN_IMAGE:
-            raise Refusal(404, f"template '{wanted.template_id}' not found")
+        self.check_size(wanted)
         key = request.headers.get("Idempotency-Key") or object()
         if key not in self._by_key:
             box = self._by_key[key] = self.new_box(wanted, wanted.metadata)
-            box.pauses_on_expiry = bool(wanted.auto_pause)
+            box.pauses_on_expiry, box.hung = bool(wanted.auto_pause), False
             self.keep_alive(box, wanted.timeout)
         return self.created(request, self.describe(self._by_key[key], models.Sandbox), 201)
 
@@ -133,9 +218,16 @@ class E2BStandIn(HttpStandIn):
         return self.box(request.match_info["id"], *(states or ("running", "paused")))
 
     async def connect(self, request):
-        timeout = (await parse(request, models.ConnectSandboxV2)).timeout
-        self.check_timeout(timeout)
+        wanted = await parse(request, models.ConnectSandboxV2)
+        self.check_timeout(timeout := wanted.timeout)
         box = self.named(request)
+        if box.hung:
+            if wanted.memory is not False:
+                raise Refusal(409, "envd was unresponsive", "sandbox_snapshot_guest_agent_unresponsive")
+            if not self.reboots:
+                raise Refusal(400, "filesystem-only resume is not enabled")
+            box.hung = False
+            box.machine.end_processes()
         paused = box.state == "paused"
         if paused:
             box.resume()
@@ -195,6 +287,9 @@ class E2BStandIn(HttpStandIn):
 
     async def stream_input(self, request):
         box = self.behind_proxy(request)
+        if self.refused_inputs:
+            self.refused_inputs -= 1
+            raise Refusal(502, "bad gateway")
         with box.stream(lambda: drop_connection(request)):
             async for message in frames(request, process_pb.StreamInputRequest):
                 if "start" in message:

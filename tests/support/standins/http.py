@@ -34,14 +34,17 @@ class HttpStandIn(StandIn):
                 self.authorize(request)
                 return await handler(request)
             except Refusal as refusal:
-                return web.json_response(self.error_body(refusal, request), status=refusal.status)
+                limited = refusal.status == 429 and self.seconds_between_creates
+                headers = {"Retry-After": str(self.seconds_between_creates)} if limited else {}
+                body = self.error_body(refusal, request)
+                return web.json_response(body, status=refusal.status, headers=headers)
             except ConnectionError:
                 return web.Response(status=499)
             except Exception as error:
                 self.bugs.append(f"{request.method} {request.path}: {error!r}")
                 raise
 
-        app = web.Application(middlewares=[guard], client_max_size=4 << 20)
+        app = web.Application(middlewares=[guard], client_max_size=8 << 20)
         app.add_routes(self.routes())
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()

@@ -52,9 +52,12 @@ class FakeMachine:
     def resume(self):
         self._each(psutil.Process.resume)
 
-    def destroy(self):
+    def end_processes(self):
         while self.processes():
             self._each(psutil.Process.kill)
+
+    def destroy(self):
+        self.end_processes()
         # A real machine takes its /tmp along.
         for sandbox in self.home.glob(".cache/fabric-kernel/sandboxes/*"):
             shutil.rmtree(socket_folder(sandbox.name), ignore_errors=True)

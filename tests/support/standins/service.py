@@ -36,6 +36,7 @@ class Job:
         self.log = []
         self.code = None
         self.written = 0
+        self.printed = bytearray()
         self._keeps_log = keeps_log
         self._changed = asyncio.Event()
         self._running = asyncio.ensure_future(self._run())
@@ -43,6 +44,7 @@ class Job:
     async def _run(self):
         async def collect(channel):
             while data := await getattr(self.child, channel).read(1 << 16):
+                self.printed += data
                 if self.log is not None:
                     self.log.append((channel, data))
                 self._changed.set()
@@ -167,6 +169,12 @@ class StandIn:
         """Statuses with which the next calls fail, one each."""
         self.lost_create_replies = 0
         self.quota = 100
+        self.seconds_between_creates = 0
+        """A rate limit. The refusal's `Retry-After` names this many seconds."""
+        self._last_create = 0
+        self.file_bytes = Counter()
+        """What the file calls carried, `up` and `down`."""
+        self.refuses_files = False
         self.on_create = lambda: None
         self.bugs = []
         """Requests that broke the SDK's own models, and faults of the stand-in itself."""
@@ -224,10 +232,30 @@ class StandIn:
     def new_box(self, request, tags, sandbox_id=None):
         if len(self.live) >= self.quota:
             raise self.quota_refusal
+        if time.time() - self._last_create < self.seconds_between_creates:
+            self.calls["too soon"] += 1
+            raise Refusal(429, "Rate limit exceeded")
+        self._last_create = time.time()
         sandbox_id = sandbox_id or f"sbx{os.urandom(6).hex()}"
         box = self.boxes[sandbox_id] = Box(sandbox_id, self.folder / sandbox_id, request, tags)
         self.on_create()
         return box
+
+    def file(self, box, path):
+        if self.refuses_files:
+            raise Refusal(403, "permission denied")
+        assert Path(path).is_relative_to(box.machine.home)
+        return Path(path)
+
+    def write_file(self, box, path, data):
+        self.file_bytes["up"] += self.file(box, path).write_bytes(data)
+
+    def read_file(self, box, path):
+        if not self.file(box, path).exists():
+            raise Refusal(404, f"{path} does not exist")
+        data = Path(path).read_bytes()
+        self.file_bytes["down"] += len(data)
+        return data
 
     def loses_reply(self):
         lost = self.lost_create_replies > 0

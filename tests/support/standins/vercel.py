@@ -2,7 +2,9 @@
 
 import base64
 import codecs
+import io
 import json
+import tarfile
 import time
 
 from aiohttp import web
@@ -47,6 +49,8 @@ class VercelStandIn(HttpStandIn):
             web.get("/v2/sandboxes/{id}", self.get),
             web.delete("/v2/sandboxes/{id}", self.destroy),
             web.post(session + "/extend-timeout", self.extend),
+            web.post(session + "/fs/write", self.upload),
+            web.post(session + "/fs/read", self.download),
             web.post(session + "/cmd", self.start),
             web.get(session + "/cmd/{job}", self.wait),
             web.post(session + "/cmd/{job}/stdin", self.write),
@@ -116,6 +120,18 @@ class VercelStandIn(HttpStandIn):
         self.check_timeout(total)
         self.set_timeout(box, total)
         return reply(models._RuntimeSessionResponse, {"session": self.describe(box)["session"]})
+
+    async def upload(self, request):
+        with tarfile.open(fileobj=io.BytesIO(await request.read()), mode="r:gz") as archive:
+            for member in archive:
+                path = request.headers["x-cwd"] + member.name
+                self.write_file(self.session(request), path, archive.extractfile(member).read())
+        return web.json_response({})
+
+    async def download(self, request):
+        wanted = await parse(request, models._FilesystemPathRequest)
+        data = self.read_file(self.session(request), wanted["path"])
+        return web.Response(body=data, content_type="application/octet-stream")
 
     def command(self, request, job):
         place = {"cwd": "/vercel/sandbox", "sessionId": request.match_info["id"], "startedAt": 0}
