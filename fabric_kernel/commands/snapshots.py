@@ -195,7 +195,9 @@ async def _export(call: Call) -> Result:
     manifest, path, chosen = await _find(call), _host_file(call), call.get("format") or "fabric"
     call.session.reporter.progress(f"Writing {path.name}")
     rules = call.session.workspace(on_host=True).rules()
-    notes = await asyncio.to_thread(export_snapshot, call.session.store, manifest, path, chosen, rules)
+    notes = await asyncio.to_thread(
+        export_snapshot, call.session.store, manifest, path, chosen, rules, with_keys=call.has("with-keys")
+    )
     size = path.stat().st_size
     card = Card(
         f"Exported snapshot {manifest.label}", [facts(file=call["file"], size=format_bytes(size))], notes
@@ -257,7 +259,10 @@ COMMANDS = (
         "write a snapshot as one file",
         _export,
         (_NAME, _FILE),
-        (Flag("format", "fabric-json holds only files, for the TypeScript Fabric", "fabric|fabric-json"),),
+        (
+            Flag("format", "fabric-json holds only files, for the TypeScript Fabric", "fabric|fabric-json"),
+            Flag("with-keys", "export variables even if they hold this computer's keys"),
+        ),
     ),
     Command("import", "read an exported snapshot", _import, (_FILE, _OPTIONAL_NAME)),
 )

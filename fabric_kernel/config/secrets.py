@@ -40,5 +40,15 @@ class Secrets:
         values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}
 
+    def known_values(self) -> dict[str, str]:
+        """By value, the name of each variable that looks like a key and is too long to turn up by chance."""
+        return {
+            value: name
+            for name, value in (*os.environ.items(), *self.from_file().items())
+            if re.search(r"(KEY|TOKEN|SECRET|PASSWORD)$", name)
+            and len(value) >= 12
+            and not os.path.isabs(value)
+        }
+
     def _text(self) -> str:
         return read_text(self.env_file) if self.env_file.is_file() else ""

@@ -12,6 +12,7 @@ from pathlib import Path
 from fabric_kernel.common.files.rules import SECRET, Rules, how_to_send
 from fabric_kernel.common.files.sender import CREDENTIALS
 from fabric_kernel.common.files.stamps import walk
+from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.errors import NotFoundError, SnapshotError, UsageError, did_you_mean
 from fabric_kernel.snapshots import archive, fabric_json
 from fabric_kernel.snapshots.failures import DamagedChunkError, refusal
@@ -25,11 +26,18 @@ _MAX_SCANNED = 50_000
 
 
 def export_snapshot(
-    store: Store, manifest: Manifest, path: Path, format: str = "fabric", rules: Rules | None = None
+    store: Store,
+    manifest: Manifest,
+    path: Path,
+    format: str = "fabric",
+    rules: Rules | None = None,
+    *,
+    with_keys: bool = False,
 ) -> list[str]:
     """Write the file wholly or not at all. Returns a sentence for each thing that was left out.
 
-    Credentials are left out, unless a `!` line of `rules` sends them.
+    Credentials are left out, unless a `!` line of `rules` sends them. Variables that hold one of this
+    computer's keys are refused, unless `with_keys`.
     """
     if format not in _WRITERS:
         hint = did_you_mean(format, FORMATS) or f" Use {' or '.join(FORMATS)}."
@@ -39,6 +47,8 @@ def export_snapshot(
     try:
         if destination.exists() and not destination.is_file():
             raise UsageError(f"{path} is not a regular file. Name a file to write.")
+        if format == "fabric" and not with_keys:
+            _refuse_keys_in_variables(store, manifest)
         manifest, held = _without_credentials(store, manifest, rules or Rules(manifest.workspace))
         with open(draft, "xb") as file:
             _WRITERS[format](store, manifest, file)
@@ -56,6 +66,24 @@ def export_snapshot(
             draft.unlink()
     notes = [f"{how_to_send(held)} Then take the snapshot again."] if held else []
     return notes + (_not_in_json(manifest) if format == "fabric-json" else [])
+
+
+def _refuse_keys_in_variables(store: Store, manifest: Manifest) -> None:
+    keys = {
+        os.fsencode(value): name for value, name in Secrets(Path(manifest.workspace)).known_values().items()
+    }
+    if not (keys and manifest.variables):
+        return
+    found, tail, longest = set[str](), b"", max(map(len, keys))
+    for data in store.read(manifest.variables.get("chunks") or []):
+        seam = tail + data[:longest]
+        found.update(name for value, name in keys.items() if value in data or value in seam)
+        tail = (tail + data[-longest:])[-longest:]
+    if found:
+        raise SnapshotError(
+            f"A variable in snapshot '{manifest.label}' holds the value of {', '.join(sorted(found))}. "
+            "Delete it and take the snapshot again, or pass --with-keys."
+        )
 
 
 def _without_credentials(store: Store, manifest: Manifest, rules: Rules) -> tuple[Manifest, list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,19 +21,21 @@ _OTHER_PREFIXES = ("AZURE_CLIENT_", "CF_API_")
 class DotenvView:
     """A filtered copy, kept beside the sandbox's private folder and mounted over the real file."""
 
-    def __init__(self, root: Path, private: Path, placeholders: Mapping[str, str] | None = None) -> None:
-        """`placeholders` stand in for the values of those names."""
+    def __init__(self, root: Path, private: Path) -> None:
         self._real, self._copy = root / ".env", private.with_name("dotenv")
-        self._covered = private.with_name("dotenv-covered")
-        self._placeholders = placeholders or {}
+        self._note = private.with_name("dotenv.json")
         self._seen: tuple[int, ...] = ()
 
-    def cover(self, mounts: Sequence[Mount]) -> list[Mount]:
-        """`mounts`, with the copy over each path at which one of them shows the real file."""
-        if not self._real.is_file():
+    def cover(self, mounts: Sequence[Mount], placeholders: Mapping[str, str] | None = None) -> list[Mount]:
+        """`mounts`, with the copy over each path at which one of them shows the real file.
+
+        In the copy, `placeholders` stand in for the values of those names.
+        """
+        inode = self._real.stat().st_ino if self._real.is_file() else None
+        self._note.write_text(json.dumps({"version": 1, "inode": inode, "placeholders": placeholders or {}}))
+        if inode is None:
             return list(mounts)
         self._copy.touch(0o600)
-        self._covered.write_text(str(self._real.stat().st_ino))
         self.refresh()
         real, covered = self._real.resolve(), []
         for mount in mounts:
@@ -53,21 +56,22 @@ class DotenvView:
         except OSError:
             return []
         version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if version == self._seen or not self._real.is_file():
+        if version == self._seen or not (self._real.is_file() and self._note.exists()):
             return []
-        self._seen = version
+        self._seen, note = version, json.loads(self._note.read_bytes())
         try:
-            text, removed = self._filtered(read_text(self._real))
+            text, removed = self._filtered(read_text(self._real), note["placeholders"])
         except ConfigError:
             text, removed = "", []  # The host can't read it either, and says so when it needs a key.
         if not self._copy.exists():
             return removed
         self._copy.write_text(text, encoding="utf-8")  # In place, since the mount is of this very file.
-        return removed if self._covered.read_text() != str(status.st_ino) else []
+        return removed if note["inode"] != status.st_ino else []
 
-    def _filtered(self, text: str) -> tuple[str, list[str]]:
+    @staticmethod
+    def _filtered(text: str, placeholders: Mapping[str, str]) -> tuple[str, list[str]]:
         """The text without the host's keys, commented out or mistyped ones too, and their names."""
-        if not (self._placeholders or _KEY_NAME.search(text)):
+        if not (placeholders or _KEY_NAME.search(text)):
             return text, []
         from dotenv.parser import parse_stream
 
@@ -80,11 +84,11 @@ class DotenvView:
             names = [
                 word
                 for word in words
-                if word in self._placeholders or (word.startswith(prefixes) and _KEY_NAME.fullmatch(word))
+                if word in placeholders or (word.startswith(prefixes) and _KEY_NAME.fullmatch(word))
             ]
             removed += names
-            if binding.key and binding.key in self._placeholders:
-                kept.append(f"{binding.key}={self._placeholders[binding.key]}\n")
+            if binding.key and binding.key in placeholders:
+                kept.append(f"{binding.key}={placeholders[binding.key]}\n")
             elif not names:
                 kept.append(binding.original.string)
         return "".join(kept), list(dict.fromkeys(removed))

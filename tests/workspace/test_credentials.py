@@ -6,6 +6,7 @@ import pytest
 from fabric_kernel import Sandbox
 from fabric_kernel.common.files.credentials import holds_credentials
 from fabric_kernel.common.files.rules import Rules, line_that_sends
+from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import Manifest, Store, export_snapshot, import_snapshot
 from tests.support.needs import need_program
 
@@ -106,3 +107,24 @@ def test_an_isolated_sandbox_reads_dotenv_without_the_keys_of_providers(tmp_path
             return sandbox.run_code(code).stdout
 
         assert seen() == others
+        dotenv.write_text(f"MODE=edited\nMODAL_TOKEN_SECRET='{VALUE}'\n")
+        assert seen() == "MODE=edited\n"
+        (tmp_path / "new").write_text(f"E2B_API_KEY={VALUE}")
+        (tmp_path / "new").replace(dotenv)
+        sandbox.run_code("pass")
+        assert "can read E2B_API_KEY" in caplog.text
+
+
+def test_a_key_in_a_variable_is_not_exported_unasked(tmp_path):
+    (tmp_path / ".env").write_text(f"SHOP_TOKEN={VALUE}")
+    store, file = Store(), tmp_path / "export"
+    with Sandbox.create("subprocess", workspace=tmp_path, env="SHOP_TOKEN") as sandbox:
+        sandbox.run_code("import os; client = {'auth': 'Bearer ' + os.environ['SHOP_TOKEN']}")
+        sandbox.snapshot("with")
+        sandbox.run_code("del client")
+        sandbox.snapshot("without")
+    with pytest.raises(SnapshotError, match="holds the value of SHOP_TOKEN"):
+        export_snapshot(store, store.find(tmp_path, "with"), file)
+    for name in ("with", "without"):
+        export_snapshot(store, store.find(tmp_path, name), file, with_keys=name == "with")
+        assert (VALUE.encode() in file.read_bytes()) == (name == "with")
