@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
+from fabric_kernel.commands import kept_data
 from fabric_kernel.commands.cards import Card, counted, facts
 from fabric_kernel.commands.lifetimes import unasked
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
-from fabric_kernel.config.folders import FILE_NAME
+from fabric_kernel.config.folders import FILE_NAME, find_root
 from fabric_kernel.config.profiles import template
 from fabric_kernel.errors import ConflictError, FabricError
+from fabric_kernel.packages import Layers
 from fabric_kernel.reporter import format_bytes, some_of
 from fabric_kernel.sandbox.lifetime import leftovers
 from fabric_kernel.sandbox.lifetime.inventory import take_inventory
@@ -86,6 +89,9 @@ async def _gc(call: Call) -> Result:
             failed[name] = str(error)
     staying = [record for record in all_records() if record.id not in removed]
     paths = [*leftovers.leftover_folders(found.records), *leftovers.orphaned_caches(staying)]
+    in_use = {Layers(record.target, find_root(Path(record.project))).name for record in staying}
+    surplus = await asyncio.to_thread(list, kept_data.surplus_layers(in_use))
+    paths += [path for path in surplus if path not in paths]
     folders = [str(path) for path in paths if path.is_dir()]
     files = [str(path) for path in paths if not path.is_dir()]
     for path in () if dry else paths:
@@ -101,7 +107,8 @@ async def _gc(call: Call) -> Result:
     notes = [f"{name} is still there. {why}" for name, why in failed.items()] + unasked(found)
     data = {"removed": removed, "folders": folders, "bytes_freed": freed, "dry_run": dry, "failed": failed}
     data |= {"files": files, "problems": found.problems, "ok": not failed}
-    return Result(data, Card(title, [summary], notes))
+    data["kept"] = kept = await asyncio.to_thread(kept_data.measure, session)
+    return Result(data, Card(title, [summary, kept_data.table_of(kept)], notes))
 
 
 COMMANDS = (
@@ -115,7 +122,7 @@ COMMANDS = (
     Command("config", "the settings in force here", _config),
     Command(
         "gc",
-        "remove stray sandboxes, leftover folders and unused snapshot data",
+        "remove stray sandboxes and unused data, and show what is kept",
         _gc,
         flags=(Flag("dry-run", "only say what would be removed"),),
     ),

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pexpect
@@ -14,6 +15,7 @@ import pytest
 from fabric_kernel import __version__
 from fabric_kernel.cli import kernelspecs
 from fabric_kernel.cli.table import COMMANDS, help_on
+from fabric_kernel.commands import kept_data
 from fabric_kernel.commands.table import COMMANDS as MAGICS
 from fabric_kernel.commands.table import FOR_TERMINALS
 from fabric_kernel.config.images import default_image
@@ -137,3 +139,15 @@ def test_setup_installs_an_engine_only_when_the_user_agrees(fabric, folder, tmp_
     assert calls[0] == "apt-get install -y podman bubblewrap"
     assert any("pull" in call and call.endswith(default_image()) for call in calls)
     assert fabric.json("doctor")["ok"]
+
+
+def test_package_layers_go_when_long_unused_or_over_their_limit(fabric_home, monkeypatch):
+    monkeypatch.setattr(kept_data, "MAX_LAYER_BYTES", 2500)
+    for name, days in {"new": 0, "used": 9, "crowded": 10, "running": 100, "old": 101}.items():
+        layer = fabric_home / "packages" / "layers" / name
+        layer.mkdir(parents=True)
+        (layer / "module.py").write_bytes(bytes(1 if name == "old" else 1000))
+        layer.with_suffix(".json").touch()
+        os.utime(layer.with_suffix(".json"), (0, time.time() - days * 24 * 3600))
+    surplus = [path.name for path in kept_data.surplus_layers({"running"})]
+    assert surplus == ["crowded", "crowded.json", "old", "old.json"]

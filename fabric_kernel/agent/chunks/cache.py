@@ -22,7 +22,7 @@ MAX_AGE = 7 * 24 * 3600.0
 
 
 class Cache:
-    """It only saves time, so none of its faults is an error."""
+    """The cache only saves time, so a disk error here is ignored and the chunks cross the link again."""
 
     def __init__(self, parent: str) -> None:
         self._shelf = Shelf(parent)

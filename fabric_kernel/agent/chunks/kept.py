@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -20,8 +21,8 @@ _DESCRIPTION = "autosave.json"
 class KeptAutosaves:
     """Each is a description, and hard links to its packs. Its name is `NOTEBOOK-KERNEL`, in hexadecimal."""
 
-    def __init__(self, cache: str) -> None:
-        self._folder = os.path.join(cache, "autosaves")
+    def __init__(self, parent: str) -> None:
+        self._folder = os.path.join(parent, "autosaves")
 
     def keep(self, name: str, autosave: Autosave, source: Shelf) -> None:
         """Replace the one of this name. A kill at any moment leaves the old or the new one whole."""
@@ -31,6 +32,8 @@ class KeptAutosaves:
         os.makedirs(kept.folder, exist_ok=True)
         source.refresh()
         packs = source.packs_with(autosave["saved"]["chunks"])
+        if any(map(os.path.isabs, packs)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         linked = set(os.listdir(kept.folder))
         for pack in packs - linked:
             _link(source.path(pack), kept.path(pack))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import math
 import traceback
@@ -93,14 +94,22 @@ class _Source:
 
 @chunks_requests.save_variables.handler
 def save_variables(context: Context, names: list[str] | None) -> dict[str, Any]:
-    return save_within(context, names, math.inf)
+    try:
+        return save_within(context, names, math.inf)
+    except OSError as error:
+        # A full disk is a reason to leave a machine, so it must not prevent that.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (
+            overflow := _shelf_of(context.layout).overflow
+        ):
+            raise
+    return save_within(context, names, math.inf, overflow)
 
 
-def save_within(context: Context, names: list[str] | None, limit: float) -> dict[str, Any]:
+def save_within(context: Context, names: list[str] | None, limit: float, folder: str = "") -> dict[str, Any]:
     shelf = _refreshed_shelf(context)
     try:
         with contextlib.ExitStack() as stack:
-            writers = [stack.enter_context(PackWriter(shelf.folder)) for _ in range(THREADS)]
+            writers = [stack.enter_context(PackWriter(folder or shelf.folder)) for _ in range(THREADS)]
             return state.save(context.shell, _Sink(shelf, writers, Meter(context.progress), limit), names)
     except BaseException as error:
         _let_go_of_buffers(error)
@@ -147,10 +156,10 @@ def _let_go_of_buffers(error: BaseException | None) -> None:
         error.__traceback__, error = None, error.__context__
 
 
-_shelf_in = functools.cache(Shelf)
+_shelf_of = functools.cache(Shelf.of)
 
 
 def _refreshed_shelf(context: Context) -> Shelf:
-    shelf = _shelf_in(context.layout.private)
+    shelf = _shelf_of(context.layout)
     shelf.refresh()
     return shelf

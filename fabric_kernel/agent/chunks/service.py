@@ -25,16 +25,16 @@ from fabric_kernel.common.wire.channel import Channel
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
 
-# So much of the work of interrupted saves and transfers is kept for the next attempt.
+# Up to this many bytes from interrupted saves and transfers are kept for the next attempt.
 _UNFINISHED_BYTES = 4 << 30
 
 
 class Service:
-    """A state's chunks stay while it is pinned. The rest are removed whenever no request is at work."""
+    """Keeps the chunks of pinned states and of autosaves, and removes the rest between requests."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._shelf = Shelf(agent.layout.private)
+        self._shelf = Shelf.of(agent.layout)
         self._cache = None if agent.layout.local else Cache(agent.layout.cache)
         self._pins: dict[str, list[str]] = {}
         self._latest: list[str] = []
@@ -44,7 +44,7 @@ class Service:
         self._untidy = False
         self._spare = 0
         self._collection: asyncio.Task[None] | None = None
-        self._kept = KeptAutosaves(agent.layout.cache)
+        self._kept = KeptAutosaves(agent.layout.data or agent.layout.cache)
         self._abandoned: set[str] = set()
         self.autosaver = Autosaves(self._operate_unheard, agent.layout, self._working, self._on_autosave)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import time
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from fabric_kernel.common.chunks.packs import (
     Table,
     read_table,
 )
+from fabric_kernel.common.layout import Layout
 
 _ABANDONED_DRAFT = 60.0
 
@@ -26,16 +28,25 @@ _ABANDONED_DRAFT = 60.0
 class Shelf:
     """The agent and the kernel each have their own, and `refresh` it to see what the other wrote."""
 
-    def __init__(self, parent: str) -> None:
+    def __init__(self, parent: str, overflow: str | None = None) -> None:
         self.folder = os.path.join(parent, FOLDER)
+        self.overflow = overflow
+        """A folder for packs while the disk is full. Those go by their absolute paths."""
         self.locations: Table = {}
         self.by_fingerprint: dict[bytes, str] = {}
         self.tables: dict[str, Table] = {}
+
+    @classmethod
+    def of(cls, layout: Layout) -> Shelf:
+        """A sandbox's own. The temporary folder with its sockets is often on another disk than its home."""
+        return cls(layout.private, None if layout.local else layout.sockets)
 
     def refresh(self) -> None:
         # An interrupt may come anywhere, so a pack enters or leaves `tables` last.
         os.makedirs(self.folder, exist_ok=True)
         packs = {name for name in os.listdir(self.folder) if name.endswith(SUFFIX)}
+        if self.overflow:
+            packs.update(glob.glob(os.path.join(glob.escape(self.overflow), f"*{SUFFIX}")))
         kept = {pack: table for pack, table in self.tables.items() if pack in packs}
         if len(kept) < len(self.tables):
             locations = {chunk: location for table in kept.values() for chunk, location in table.items()}
@@ -57,8 +68,11 @@ class Shelf:
             os.unlink(self.path(pack))
 
     def collect(self, pinned: set[str], spare: int) -> None:
-        """Remove what is not pinned, but for the newest `spare` bytes. Nothing else may use the folder."""
+        """Remove what is not pinned, except the newest `spare` bytes. Nothing else may use the folder."""
         self.refresh()
+        for pack in filter(os.path.isabs, self.tables):
+            if not self._live(pack, pinned):
+                self.remove(pack)
         sparse, small = [], []
         for entry in sorted(os.scandir(self.folder), key=lambda entry: -entry.stat().st_mtime):
             status, table = entry.stat(), self.tables.get(entry.name)

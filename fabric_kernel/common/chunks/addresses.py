@@ -53,7 +53,7 @@ def cut(data: Data) -> list[memoryview]:
 
 
 def _runs(count: int) -> list[range]:
-    """They shrink, so that the threads end together."""
+    """Split the items into runs that get shorter, so that the threads finish together."""
     runs, start = [], 0
     while left := count - start:
         runs.append(range(start, start + min(_LONGEST_RUN, 1 + left // (2 * THREADS))))

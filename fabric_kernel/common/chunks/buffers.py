@@ -17,7 +17,7 @@ _SLOW_SHIFTS = range(1, 32)
 
 
 def pieces_for(locations: Sequence[Location], buffer: Data) -> list[memoryview] | None:
-    """The part of the buffer that each fills, or None unless they fill it exactly."""
+    """The part of the buffer that each chunk fills, or None unless the chunks fill it exactly."""
     view, start, pieces = byte_view(buffer), 0, []
     for location in locations:
         pieces.append(view[start : start + location.size])
@@ -26,7 +26,7 @@ def pieces_for(locations: Sequence[Location], buffer: Data) -> list[memoryview] 
 
 
 def fill(piece: memoryview, packs: PackReader, location: Location) -> None:
-    """Unchecked. It doesn't hold the GIL while it waits for the disk or for fresh memory."""
+    """Read a chunk into `piece`, unchecked, without holding the GIL while waiting for disk or memory."""
     # AMD's cores copy at a quarter of their speed to an address just past the source's within a page,
     # and malloc starts every large block 16 bytes into one. Two copies are then quicker than one.
     start = ctypes.addressof(ctypes.c_char.from_buffer(piece)) if ctypes and piece else location.offset

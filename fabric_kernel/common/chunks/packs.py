@@ -131,7 +131,7 @@ class PackReader:
         return cls(lambda pack: io.FileIO(os.path.join(folder, pack)))
 
     def read(self, location: Location) -> bytes:
-        """The bytes at a place, unchecked."""
+        """The bytes at a location, unchecked."""
         return self._seek(location).read(location.size)
 
     def read_into(self, location: Location, buffer: memoryview) -> None:

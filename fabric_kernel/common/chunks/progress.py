@@ -1,4 +1,4 @@
-"""The lines by which a save or a load shows that it is getting on."""
+"""The lines by which a save or a load reports its progress."""
 
 from __future__ import annotations
 
