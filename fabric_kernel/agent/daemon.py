@@ -45,6 +45,10 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
         _serve(layout, listener, parent, start)
     adopt_orphans()  # Beside the agent's start, and long before a cell could leave one.
     listener.close()
+    # Imported after the fork, so that the agent's start does not wait for it.
+    from fabric_kernel.agent.memory_guard import start_memory_guard
+
+    start_memory_guard(agent)
     while os.wait()[0] != agent:
         pass
     kill_descendants(parent)
