@@ -22,11 +22,13 @@ class Proxy:
     """Listens on `port` and forwards to `upstream`, a port on this machine. Use it as a context manager.
 
     `delay` is the seconds added in each direction: 0.025 makes a 50 ms link. It may change at any time.
+    So may `rate`, the most bytes a second in each direction.
     """
 
     def __init__(self, upstream, delay=0.0):
         self.upstream = upstream
         self.delay = delay
+        self.rate = None
         self.accepted = 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -118,9 +120,12 @@ class _Link:
             thread.join()
 
     def _receive(self, source, on_the_way):
-        buffer = memoryview(bytearray(CHUNK))
+        buffer, free_at = memoryview(bytearray(CHUNK)), 0.0
         with contextlib.suppress(OSError):
             while count := source.recv_into(buffer):
+                if rate := self._proxy.rate:
+                    free_at = max(free_at, time.monotonic() - 0.01) + count / rate
+                    time.sleep(max(0, free_at - time.monotonic()))
                 on_the_way.put((time.monotonic() + self._proxy.delay, bytes(buffer[:count])))
         on_the_way.put(None)
 
