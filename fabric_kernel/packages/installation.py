@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -18,8 +17,8 @@ from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.reporter import Reporter
 
 _BLOCKS_AHEAD = 8
-_SLOW_BLOCKS = max(1, min(4, (os.cpu_count() or 1) - 1))
-"""With this many blocks still being coded, the next gets the quick coding, so that the link never idles."""
+_READY_BLOCKS = 5
+"""With fewer blocks coded and waiting, the next gets the quick coding, so that the link never idles."""
 _WAIT_WORTH_USING = 0.02
 """Seconds that sending one block must take for the link to count as slower than the coding."""
 
@@ -72,9 +71,7 @@ class Installation:
         ahead: deque[tuple[asyncio.Future[bytes], int]] = deque()
         waited = 0.0  # A running mean: the link takes data in bursts.
         while content := await asyncio.to_thread(next, contents, b""):
-            has_time = (
-                waited > _WAIT_WORTH_USING and sum(not block.done() for block, _ in ahead) < _SLOW_BLOCKS
-            )
+            has_time = waited > _WAIT_WORTH_USING and sum(block.done() for block, _ in ahead) >= _READY_BLOCKS
             coding = small if has_time else quick
             ahead.append((loop.run_in_executor(None, blocks.encode, content, coding), len(content)))
             if len(ahead) > _BLOCKS_AHEAD:

@@ -29,6 +29,7 @@ _CONFIGURATION = (
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "pki/tls/certs", "pki/ca-trust"),
     *("crypto-policies", "fonts", "matplotlibrc"),
 )
+_FONTS = (".fonts", ".local/share/fonts", ".config/fontconfig")
 _CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 
 _APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
@@ -142,6 +143,8 @@ class BubblewrapProvider(KeptProvider):
             if resolver.read_bytes() != settings:
                 resolver.write_bytes(settings)  # In place: replacing it would unmount it in other sandboxes.
             command += ["--ro-bind", str(resolver), "/etc/resolv.conf"]
+        for name in _FONTS:
+            command += ["--ro-bind-try", os.path.expanduser(f"~/{name}"), f"{HOME}/{name}"]
         keeper_needs = {sys.prefix, sys.base_prefix, str(Path(__file__).resolve().parent)}
         for path in sorted(keeper_needs - {"/", "/usr"}):
             command += ["--ro-bind", path, path]

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
+from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError
 from traitlets.config import Config
 
@@ -24,6 +25,7 @@ from fabric_kernel.agent.kernel import debugger, simple_cells
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.kernel.throttle import pace
+from fabric_kernel.agent.packages import kernel as packages_kernel
 from fabric_kernel.common import fork, state
 from fabric_kernel.common.layout import Layout
 
@@ -189,10 +191,12 @@ def main() -> None:
     # The host puts output before the reply, which is all that this pause is for.
     config.Kernel._execute_sleep = 0.0
     app = IPKernelApp.instance(kernel_class=RelayedKernel, config=config)
+    # On the class, since the user's profile may load Fabric's extension while the shell is being made.
+    ZMQInteractiveShell.is_fabric_sandbox = True
     with debugger_put_off():
         app.initialize(sys.argv[1:])
     shell = app.shell
-    shell.is_fabric_sandbox = True
+    packages_kernel.set_up(shell)
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
     app.kernel.operations = Operations(shell, layout, setup["progress"])
     app.kernel.witness = Witness(layout)
