@@ -56,7 +56,7 @@ class FabricFile:
 
     @property
     def provider(self) -> str | None:
-        """Where the file wants kernels to start, if it has a wish: some options need a local sandbox."""
+        """The provider that kernels start on: the named one, else `local` if an option needs a sandbox."""
         needs_sandbox = any(
             field not in ("env", "secret") and (field != "network" or parse_network(text) is not True)
             for field, text in self._options
@@ -68,7 +68,7 @@ class FabricFile:
         return self._make(*self._definition(name))
 
     def all_targets(self) -> list[Target]:
-        """Between them these hold every option that `target` can return, whatever the name."""
+        """The file's own target and its named ones, which together hold every option in the file."""
         own_provider, _ = self._definition(self._provider) if self._provider else ("local", [])
         return [self._make(own_provider, []), *map(self.target, self.named)]
 

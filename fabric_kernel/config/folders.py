@@ -34,7 +34,7 @@ def is_home_or_above(folder: Path) -> bool:
 
 
 def drop_from_import_path(root: Path) -> None:
-    """Import nothing that a sandbox could write, even if PYTHONPATH or an editable install leads there."""
+    """Take the workspace off `sys.path`, since a sandbox can write modules there."""
     sys.path[:] = without_workspace(sys.path, root)
 
 

@@ -17,7 +17,7 @@ _FOLDERS = (
 
 
 def fabric_home() -> Path:
-    """A real path, so that it can be recognised inside a folder that a sandbox is given."""
+    """Fabric's data folder, as a real path so that it is recognised inside a folder given to a sandbox."""
     if chosen := os.environ.get("FABRIC_HOME"):
         return Path(chosen).expanduser().resolve()
     from platformdirs import user_data_path
@@ -43,7 +43,7 @@ def home_folder(*parts: str) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, and a full disk leaves the old."""
+    """Replace a file so that readers see the old content or the new, and a full disk leaves the old."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         temporary.write_bytes(content)

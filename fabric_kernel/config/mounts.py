@@ -12,7 +12,7 @@ OWN_FOLDER = "/fabric"
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Of two paths in a sandbox."""
+    """Whether `path` is `folder` or lies in it. Both are paths in a sandbox."""
     return PurePosixPath(path).is_relative_to(folder)
 
 

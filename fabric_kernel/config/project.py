@@ -18,7 +18,7 @@ from fabric_kernel.errors import ConfigError, NotFoundError, TrustError, UsageEr
 
 
 class Project:
-    """Holds the file's content as it was when found: call `find` again to see edits."""
+    """A workspace with its `.fabric` as it was when found. Call `find` again to see edits."""
 
     def __init__(self, folder: Path, content: FabricFile | None) -> None:
         self.folder = folder
@@ -35,7 +35,7 @@ class Project:
 
     @property
     def settings(self) -> Settings:
-        """Those of an unconfirmed file are left out."""
+        """The settings in force. Those in an unconfirmed `.fabric` are left out."""
         obeyed = self._content.settings if self._content and not self.unconfirmed else None
         return Settings.from_environment(obeyed)
 
@@ -66,7 +66,7 @@ class Project:
         return reasons
 
     def starting_target(self, options: Iterable[Pair] = ()) -> Target | None:
-        """Where a kernel starts. On None, choose a default and `resolve` it."""
+        """The target that a kernel starts on. On None, the caller chooses a default and resolves it."""
         if chosen := self._chosen_by_environment():
             return self.resolve(chosen[0], [*chosen[1], *options])
         if self._content is None or self._content.provider is None:
