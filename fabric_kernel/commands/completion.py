@@ -13,6 +13,7 @@ from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.parser import all_flags
 from fabric_kernel.commands.spec import Command, Kind
 from fabric_kernel.commands.table import COMMANDS
+from fabric_kernel.config.ssh_hosts import configured_hosts
 from fabric_kernel.config.values import split_words
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import provider_names
@@ -75,11 +76,14 @@ def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
             return [*COMMANDS, BURST.name]
         case "target":
             providers = ["ssh://" if name == "ssh" else name for name in provider_names()]
+            login = re.match(r"(ssh|slurm)://([^@]*@)?", typed)
+            scheme = login[0] if login else "ssh://"
             return [
                 *session.project().target_names,
                 "local",
                 *(["host"] if supervisor.host else []),
                 *providers,
+                *(f"{scheme}{host}" for host in configured_hosts()),
             ]
         case "snapshot":
             return [summary.name for summary in reversed(session.store.list(session.root))]

@@ -35,4 +35,14 @@ def default_image() -> str:
 
 def takes_oci_images(provider: str) -> bool:
     """False where there are no images, or where `--image` names one of the service's own templates."""
-    return provider not in {"subprocess", "bubblewrap", "ssh", "command", "e2b", "vercel", "boxd", "sbx"}
+    return provider not in {
+        "subprocess",
+        "bubblewrap",
+        "ssh",
+        "slurm",
+        "command",
+        "e2b",
+        "vercel",
+        "boxd",
+        "sbx",
+    }

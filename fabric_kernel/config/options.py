@@ -108,6 +108,10 @@ OPTIONS = (
     Option("name", "NAME", "a name for the sandbox"),
     Option("identity", "FILE", "the SSH private key", values.host_path, on_host=True),
     Option("ssh_config", "FILE", "the SSH configuration file", values.host_path, on_host=True),
+    Option("home", "PATH", "for `ssh` and `slurm`: the folder there for Fabric's own files", str),
+    Option("queue", "PARTITION", "the Slurm partition"),
+    Option("account", "ACCOUNT", "the Slurm account"),
+    Option("slurm", "ARGS", "more arguments for sbatch", values.parse_command),
     Option("exec", "ARGV", "for `command`: what runs a process with stdin and stdout", values.parse_command),
     Option("context", "CONTEXT", "the kubectl context"),
     Option("namespace", "NAMESPACE", "the Kubernetes namespace"),
@@ -126,6 +130,9 @@ _SYNONYMS = {
     **dict.fromkeys(("environment", "e"), "env"),
     "template": "image",
     "cores": "cpus",
+    "partition": "queue",
+    "time": "ttl",
+    "gres": "gpu",
 }
 
 
@@ -262,7 +269,7 @@ def _as_text(option: Option, value: object) -> str:
             return f"{name}@{host}"
         case "network", [*hosts]:
             return ",".join(map(str, hosts)) or "false"
-        case "exec", [*words]:
+        case "exec" | "slurm", [*words]:
             return shlex.join(map(str, words))
     raise UsageError(
         f"`{option.field}` can't be of type {type(value).__name__}. Pass text: {option.metavar or 'true'}."

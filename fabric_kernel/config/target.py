@@ -47,7 +47,7 @@ class Target:
 
     provider: str
     address: str | None = None
-    """`[user@]host[:port]` of an `ssh://` target."""
+    """`[user@]host[:port]` of an `ssh://` or `slurm://` target."""
     image: str | None = None
     python: str | None = None
     cpus: float | None = None
@@ -66,6 +66,12 @@ class Target:
     name: str | None = None
     identity: str | None = None
     ssh_config: str | None = None
+    home: str | None = None
+    """The folder for Fabric's own files on an SSH host or a cluster."""
+    queue: str | None = None
+    account: str | None = None
+    slurm: str | None = None
+    """More arguments for `sbatch`, quoted as for a shell."""
     exec: str | None = None
     context: str | None = None
     namespace: str | None = None

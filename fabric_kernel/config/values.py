@@ -36,18 +36,20 @@ def parse_provider(text: str) -> tuple[str, str | None]:
         raise UsageError(f"{quoted(scheme)} is not a target. {fix}")
     if not separator and provider != "ssh":
         return provider, None
-    if provider != "ssh":
-        raise UsageError(f"Only ssh:// targets have an address. Write '{provider}' alone, or ssh://host.")
+    if provider not in ("ssh", "slurm"):
+        raise UsageError(
+            f"Only ssh:// and slurm:// targets have an address. Write '{provider}' alone, or ssh://host."
+        )
     address = address.removesuffix("/")
     if re.match(r"[^@:]*:.*@", address):
         raise UsageError(
-            "An ssh:// target can't hold a password. Leave it out, and use a key: --identity FILE."
+            "An SSH address can't hold a password. Leave it out, and use a key: --identity FILE."
         )
     match = _ADDRESS.fullmatch(address)
     if not match or not address.isprintable() or not 0 < int(match["port"] or 22) < 65536:
         raise UsageError(
             f"{quoted(text)} is not an SSH address. "
-            "Write ssh://[user@]host[:port], with an IPv6 host in brackets: ssh://[::1]:22."
+            f"Write {provider}://[user@]host[:port], with an IPv6 host in brackets: {provider}://[::1]:22."
         )
     return provider, address
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 
+from fabric_kernel.config.ssh_hosts import configured_hosts
 from fabric_kernel.errors import UnavailableError, UsageError, did_you_mean
 from fabric_kernel.providers.contract import Provider
 
@@ -55,5 +56,9 @@ def _unknown(name: str) -> UsageError:
 
     if name in ANSWERS:
         return UsageError(ANSWERS[name])
+    if name.lower() in (hosts := {host.lower(): host for host in configured_hosts()}):
+        return UsageError(
+            f"There is no provider '{name}'. For the host in your SSH config, write ssh://{hosts[name.lower()]}."
+        )
     suggestion = did_you_mean(name, [*provider_names(), "local"])
     return UsageError(f"There is no provider '{name}'.{suggestion} `%fabric providers` lists them.")

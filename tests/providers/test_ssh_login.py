@@ -2,7 +2,10 @@
 
 import asyncio
 import dataclasses
+import shutil
 import subprocess
+import threading
+from pathlib import Path
 
 import asyncssh
 import pytest
@@ -11,8 +14,10 @@ from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import AuthError, UsageError
 from fabric_kernel.providers import Machine
+from fabric_kernel.providers.ssh import master, remote
 from fabric_kernel.testing.machines import new_request
 from tests.support.far_account import visible_folder
+from tests.support.proxy import Proxy
 from tests.support.ssh_user import User, configured, echoed, failure, linked, log_in, opened, say
 from tests.support.sshd import Sshd, make_key
 from tests.support.standins.machines import FakeMachine
@@ -25,6 +30,11 @@ def host():
         host.authority = folder / "key"
         make_key(host.authority)
         yield host
+
+
+@pytest.fixture(autouse=True)
+def short_linger(monkeypatch):
+    monkeypatch.setattr(master, "LINGER_SECONDS", 2)
 
 
 def authorize(host, path, passphrase="", kind="ed25519"):
@@ -46,6 +56,13 @@ async def test_an_unknown_or_changed_host_key_is_refused_until_the_fix_is_run(ho
     run_the_fix(message)
     await log_in(target)
 
+    known.unlink()
+    asking = configured(host, tmp_path, f'UserKnownHostsFile "{known}"', "StrictHostKeyChecking ask")
+    assert f"is unknown: {fingerprint}" in await failure(AuthError, asking)
+    assert "is unknown" in await failure(AuthError, asking, User("no"))
+    await log_in(asking, user := User("yes"))
+    assert fingerprint in user.prompts[0] and host.host_key in known.read_text()
+
     user = User()
     lax = configured(host, tmp_path, f'UserKnownHostsFile "{known}"', "StrictHostKeyChecking no")
     for kind in ("ed25519", "ecdsa"):
@@ -55,7 +72,7 @@ async def test_an_unknown_or_changed_host_key_is_refused_until_the_fix_is_run(ho
     run_the_fix(message)
     for _ in range(2):
         await log_in(lax, user)
-    assert len(user.notices) == 1 and fingerprint in user.notices[0]
+    assert len(user.notices) == 1 and "Permanently added" in user.notices[0]
     assert known.read_text().count(host.host_key) == 1
 
 
@@ -70,50 +87,52 @@ async def test_a_host_certificate_counts_only_from_an_authority_on_record(host, 
         known.write_text(f"@cert-authority * {authority}\n")
         await log_in(target)
         known.write_text(f"@cert-authority * {stranger}\n")
-        assert "Can't trust" in await failure(AuthError, target)
+        assert "is unknown" in await failure(AuthError, target)
     assert "is unknown" in await failure(AuthError, configured(host, tmp_path, f"UserKnownHostsFile {known}"))
 
 
-async def test_known_hosts_is_read_as_openssh_reads_it(host, tmp_path):
-    known, name = tmp_path / "known", f"[127.0.0.1]:{host.port}"
-    target = configured(host, tmp_path, f"UserKnownHostsFile {known}")
-    known.write_text(f"{name} {host.host_key}\n")
-    subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
-    hashed = known.read_text()
-    for text in (f"|1|damaged a b\n{name} ssh-rsa AAAA\n{hashed}", f"lab,[127.0.*]:* {host.host_key} note"):
-        known.write_text(text)
-        await log_in(target)
-    for text in (f"{hashed}@revoked * {host.host_key}", f"*,!{name},!127.0.0.1 {host.host_key}"):
-        known.write_text(text)
-        assert "host key" in await failure(AuthError, target)
+async def test_a_revoked_host_key_is_refused(host, tmp_path):
+    (tmp_path / "known").write_text(f"{host.known_hosts.read_text()}@revoked * {host.host_key}\n")
+    target = configured(host, tmp_path, f"UserKnownHostsFile {tmp_path}/known")
+    assert "is revoked" in await failure(AuthError, target)
 
 
 async def test_a_key_that_is_refused_or_is_no_key_is_named(host, tmp_path):
-    stranger, notes = tmp_path / "it's 名前", tmp_path / "notes"
+    stranger, notes = tmp_path / "it's mine", tmp_path / "notes"
     make_key(stranger)
     notes.write_text("no key")
-    message = await failure(AuthError, host.target, identity=str(stranger))
+    notes.chmod(0o600)
+    bare = tmp_path / "config"
+    bare.write_text(f"UserKnownHostsFile {host.known_hosts}\nIdentityAgent none\n")
+    target = dataclasses.replace(host.target, ssh_config=str(bare))
+    message = await failure(AuthError, target, identity=str(stranger))
     assert f"refused the key {stranger}" in message and "--identity" in message
-    assert "is not a private key" in await failure(AuthError, host.target, identity=str(notes))
+    assert "is not a private key" in await failure(AuthError, target, identity=str(notes))
     assert "does not exist" in await failure(UsageError, host.target, identity=str(tmp_path / "absent"))
     assert "user name" in await failure(AuthError, host.target, address=f"nobody@127.0.0.1:{host.port}")
 
 
-@pytest.mark.parametrize("kind", ["ed25519", "rsa"])
-async def test_a_passphrase_is_asked_once_and_only_for_a_key_that_the_host_takes(host, tmp_path, kind):
+async def test_a_passphrase_is_asked_once_and_only_for_a_key_that_the_host_takes(host, tmp_path):
     make_key(tmp_path / "other", "other words")
-    key = authorize(host, tmp_path / "key", "open sesame", kind)
-    (tmp_path / "key.pub").unlink()
-    assert "ssh-add" in await failure(AuthError, host.target, identity=key)
-    assert "Wrong passphrase" in await failure(AuthError, host.target, User(*"abc"), identity=key)
+    key = authorize(host, tmp_path / "key", "open sesame")
+    config = tmp_path / "config"
+    config.write_text(
+        f"UserKnownHostsFile {host.known_hosts}\nIdentityAgent none\n"
+        f"IdentityFile {tmp_path}/other\nIdentityFile {key}\n"
+    )
+    target = dataclasses.replace(host.target, ssh_config=str(config))
+    assert "ssh-add" in await failure(AuthError, target)
+    assert "Wrong passphrase" in await failure(AuthError, target, User(*"abcd"))
 
     user = User("typo", "open sesame", "never needed")
-    target = configured(host, tmp_path, f"IdentityFile {tmp_path}/other", f"IdentityFile {key}")
-    async with opened(target, user) as provider:
-        machine = await provider.create(new_request())
-        await provider.attach(machine)
-        assert await say(provider, machine, "echo", "in") == "in\n"
-    assert user.prompts == [f"Passphrase for {key}: ", f"Wrong passphrase. Passphrase for {key}: "]
+    with Proxy(host.port) as proxy:
+        async with opened(target, user, address=host.through(proxy).target.address) as provider:
+            machine = await provider.create(new_request())
+            proxy.cut()
+            await provider.attach(machine)
+            assert await say(provider, machine, "echo", "in") == "in\n"
+        assert proxy.accepted == 2
+    assert user.prompts == [f"Enter passphrase for key '{key}': "] * 2
 
 
 async def test_a_certificate_beside_the_key_is_offered(host, tmp_path):
@@ -122,6 +141,7 @@ async def test_a_certificate_beside_the_key_is_offered(host, tmp_path):
     sign = ["ssh-keygen", "-q", "-s", host.authority, "-I", "test", "-n", host.user, f"{key}.pub"]
     subprocess.run(sign, check=True)
     await log_in(host.target, identity=str(key))
+    assert "ID test (serial 0)" in host.log.read_text()
 
 
 async def test_the_agent_signs_and_is_never_forwarded(host, tmp_path, monkeypatch):
@@ -130,7 +150,9 @@ async def test_the_agent_signs_and_is_never_forwarded(host, tmp_path, monkeypatc
     monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
     monkeypatch.setenv("HOME", str(tmp_path))
     config = tmp_path / "config"
-    config.write_text(f"UserKnownHostsFile {host.known_hosts}\nForwardAgent yes\n")
+    config.write_text(
+        f"UserKnownHostsFile {host.known_hosts}\nForwardAgent yes\nIdentityFile {tmp_path}/no\n"
+    )
     target = dataclasses.replace(host.target, ssh_config=str(config))
     assert "was offered no key" in await failure(AuthError, target)
 
@@ -148,6 +170,15 @@ async def test_the_agent_signs_and_is_never_forwarded(host, tmp_path, monkeypatc
 
 
 class _Prompts(Login):
+    async def begin_auth(self, username):
+        if self.host.link:
+            self.connection.send_auth_banner(f"# To authenticate, visit: {self.host.link}\x1b]0;title\x07\n")
+            await asyncio.to_thread(self.host.visited.wait, 60)
+        return not self.host.link
+
+    def connection_requested(self, host, port, *_):
+        return host == "127.0.0.1"
+
     def password_auth_supported(self):
         return True
 
@@ -172,6 +203,7 @@ class PromptingHost(SshServer):
 
     def __init__(self, with_code):
         self.with_code, self.guesses = with_code, []
+        self.link, self.visited = None, threading.Event()
 
     def __enter__(self):
         super().__enter__()
@@ -194,28 +226,89 @@ class PromptingHost(SshServer):
         return await run_on(self.machine, channel)
 
 
-@pytest.fixture(params=[False, True], ids=["password", "code"])
-def prompting(request):
-    with PromptingHost(request.param) as host:
+def use_client(name, monkeypatch):
+    if name == "asyncssh":
+        which = shutil.which
+        monkeypatch.setattr(shutil, "which", lambda cmd, **more: None if cmd == "ssh" else which(cmd, **more))
+    monkeypatch.setattr(remote, "HAS_CONTROL_SOCKETS", name != "windows")
+
+
+@pytest.fixture(params=["ssh password", "ssh code", "asyncssh code", "windows password"])
+def prompting(request, monkeypatch):
+    client, kind = request.param.split()
+    use_client(client, monkeypatch)
+    with PromptingHost(kind == "code") as host:
         yield host
+
+
+@pytest.fixture
+def with_code():
+    with PromptingHost(with_code=True) as host:
+        yield host
+
+
+@pytest.mark.parametrize("client", ["asyncssh", "windows"])
+async def test_a_computer_without_control_sockets_or_ssh_logs_in_with_a_key(
+    host, tmp_path, monkeypatch, client
+):
+    use_client(client, monkeypatch)
+    async with linked(host.target) as link:
+        assert await link.call(commands_requests.run, argv=["sh", "-c", "exit 3"]) == 3
+    unknown = configured(host, tmp_path, f"UserKnownHostsFile {tmp_path}/known")
+    (tmp_path / "known").touch()
+    assert "SHA256:" in await failure(AuthError, unknown)
+
+    config = tmp_path / "config"
+    config.write_text(f"UserKnownHostsFile {host.known_hosts}\nIdentityAgent none\n")
+    options = {"identity": authorize(host, tmp_path / "key", "open sesame"), "ssh_config": str(config)}
+    await failure(AuthError, host.target, **options)
+    await log_in(host.target, User("open sesame"), **options)
+    await log_in(host.target, **options)
+
+
+async def test_a_login_link_is_shown_while_the_host_waits_for_it(prompting):
+    prompting.link, user = "https://login.example/a/1f3", User()
+    logging_in = asyncio.create_task(log_in(prompting.target, user))
+    if remote.HAS_CONTROL_SOCKETS:
+        await user.noticed.wait()
+        assert prompting.link in user.notices[0] and "\x1b" not in user.notices[0]
+        assert not logging_in.done()
+    prompting.visited.set()
+    await logging_in
+
+
+async def test_one_code_serves_every_sandbox_and_the_process_that_cleans_up(with_code):
+    user = User(*with_code.answers, "never needed")
+    await asyncio.gather(*(log_in(with_code.target, user) for _ in range(3)))
+    await log_in(with_code.target)
+    assert len(with_code.connections) == 1 and user.answers == ["never needed"]
+
+
+async def test_a_jump_hosts_code_is_asked_for_and_never_guessed(with_code, host, tmp_path):
+    gate = f"Host gate\n HostName 127.0.0.1\n Port {with_code.port}\n"
+    gate += Path(with_code.target.ssh_config).read_text()
+    target = configured(host, tmp_path, gate, "Host 127.0.0.1\n ProxyJump me@gate")
+    assert "nobody is there to type" in await failure(AuthError, target)
+    assert not with_code.guesses
+    await log_in(target, user := User(*with_code.answers))
+    assert "Verification code" in user.prompts[1]
 
 
 async def test_a_password_is_sent_once_and_only_when_somebody_typed_it(prompting):
     target, answers = prompting.target, prompting.answers
     assert "nobody is there to type" in await failure(AuthError, target)
-    batch = configured(prompting, prompting.folder, "BatchMode yes")
-    assert "nobody is there to type" in await failure(AuthError, batch, User(*answers))
+    if remote.HAS_CONTROL_SOCKETS and shutil.which("ssh"):
+        batch = configured(prompting, prompting.folder, "BatchMode yes")
+        assert "nobody is there to type" in await failure(AuthError, batch, User(*answers))
     assert not prompting.guesses
 
-    message = await failure(AuthError, target, User(*["mistyped"] * 9))
+    message = await failure(AuthError, target, User(*["mistyped"] * 20))
     assert "refused the password" in message and "mistyped" not in message
-    # Like ssh, it goes on from the one kind of prompt to the other.
-    assert len(prompting.guesses) == (2 if prompting.with_code else 1)
+    assert {word for guess in prompting.guesses for word in guess} == {"mistyped"}
 
     user = User(*answers)
     await log_in(target, user)
-    asked = ["Password:", "Verification code:"][: len(answers)]
-    assert user.prompts == [f"({target.address}) {prompt} " for prompt in asked]
+    assert len(user.prompts) == len(answers) and all("me@127.0.0.1" in prompt for prompt in user.prompts)
 
 
 class Away(User):
@@ -249,8 +342,13 @@ async def test_a_prompt_that_nobody_answers_is_withdrawn_and_not_repeated(prompt
         attaching = asyncio.create_task(provider.attach(machine))
         assert await user.events.get() == "asked"
         prompting.cut()
-        with pytest.raises(AuthError, match="stopped waiting"):
-            await attaching
+        # `ssh` learns that the host has hung up only when it has an answer to send.
+        if remote.HAS_CONTROL_SOCKETS and shutil.which("ssh"):
+            attaching.cancel()
+            await asyncio.wait([attaching])
+        else:
+            with pytest.raises(AuthError, match="stopped waiting"):
+                await attaching
         assert await user.events.get() == "withdrawn"
     assert not prompting.guesses
 

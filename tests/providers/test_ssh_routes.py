@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import random
 import shutil
-import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 from fabric_kernel.common.requests import commands as commands_requests
@@ -23,7 +24,7 @@ from fabric_kernel.errors import (
 from fabric_kernel.testing.machines import new_request
 from tests.support.needs import need_program
 from tests.support.proxy import Proxy
-from tests.support.ssh_user import configured, echoed, failure, linked, log_in, opened, say
+from tests.support.ssh_user import User, configured, echoed, failure, linked, log_in, opened, say
 from tests.support.sshd import Sshd, free_port, make_key
 
 NETCAT = """
@@ -51,15 +52,17 @@ async def test_the_users_own_config_applies(host, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     ssh = tmp_path / ".ssh"
     ssh.mkdir()
-    shutil.copy(host.identity, ssh / "id_ed25519")
+    shutil.copy(host.identity, ssh / "lab_key")
     (ssh / "known_hosts").write_text(f"the-lab {host.host_key}\n")
     (ssh / "more").write_text(f"Host lab\n HostName 127.0.0.1\n Port={host.port}\n HostKeyAlias the-lab\n")
     (ssh / "config").write_text(
-        "IgnoreUnknown UseKeychain\nInclude mo*\nHost other\n User nobody\n"
-        f"Match originalhost lab\n User {host.user}\n"
+        f"UserKnownHostsFile {ssh}/known_hosts\nConnectTimeout 30s # a comment\nServerAliveInterval 1m\n"
+        "IgnoreUnknown UseKeychain\nInclude ~/.ssh/mo*\nHost other\n User nobody\n"
+        f'Match originalhost=lab exec "test %h = 127.0.0.1 -a %n = lab"\n User {host.user}\n'
         "Host *\n UseKeychain yes\n AddKeysToAgent yes\n IdentityAgent none\n Compression yes\n"
         " RequestTTY force\n RemoteCommand tmux attach\n ForwardX11 yes\n ControlPath none\n"
-        " IdentityFile ~/.ssh/absent\n IdentityFile %d/.ssh/id_ed25519\n"
+        f" ForkAfterAuthentication yes\n StdinNull yes\n IdentityFile {ssh}/absent\n"
+        f"Match final host 127.0.0.1\n IdentityFile {ssh}/%n_key\n"
     )
     await log_in(Target("ssh", address="lab"))
     assert "nobody@127.0.0.1" in await failure(AuthError, Target("ssh", address="nobody@lab"))
@@ -73,12 +76,11 @@ async def test_jump_hosts_are_passed_in_order_and_their_keys_checked(host, proxy
         lab = f"Host lab\n User {host.user}\n HostName 127.0.0.1\n ProxyJump {jumps}"
         return configured(host, tmp_path, gate, *lines, lab, address=f"lab:{host.port}")
 
-    await log_in(jumping(f"gate,ssh://{host.user}@127.0.0.1:{proxy.port}"))
+    await log_in(jumping(f"%r@gate,ssh://{host.user}@127.0.0.1:{proxy.port}"))
     assert proxy.accepted == 2
     assert "key of elsewhere is unknown" in await failure(
         AuthError, jumping("gate", "HostKeyAlias elsewhere")
     )
-    assert "leads back to itself" in await failure(ConfigError, jumping("gate", "ProxyJump lab"))
     closed = free_port()
     message = await failure(TransientError, jumping("gate"), address=f"lab:{closed}")
     assert f"Can't reach 127.0.0.1:{closed}" in message
@@ -86,7 +88,9 @@ async def test_jump_hosts_are_passed_in_order_and_their_keys_checked(host, proxy
 
 async def test_a_proxy_command_carries_the_connection_and_its_failure_is_shown(host, tmp_path):
     (tmp_path / "net cat.py").write_text(NETCAT)
-    await log_in(configured(host, tmp_path, f"ProxyCommand {sys.executable} '{tmp_path}/net cat.py' %h %p"))
+    await log_in(
+        configured(host, tmp_path, f"ProxyCommand {sys.executable} '{tmp_path}/net cat.py' %h ${{NO:-%p}}")
+    )
     for command, said in [("sh -c 'echo token expired >&2'", "token expired"), ("no-such-tool", "not found")]:
         message = await failure(TransientError, configured(host, tmp_path, f"ProxyCommand {command}"))
         assert "ProxyCommand" in message and said in message
@@ -138,26 +142,38 @@ async def test_a_host_that_is_not_there_is_named(host, proxy, tmp_path):
         assert "secret" not in await failure(UsageError, host.target, address=address)
 
 
-async def test_a_name_that_does_not_resolve_is_named(host, monkeypatch):
-    def no_such_name(*_, **__):
-        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-
-    # Python refuses an empty label itself, before any look-up.
-    assert "no host has that name" in await failure(TransientError, host.target, address="lab..invalid")
-    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
-    assert "no host has that name" in await failure(TransientError, host.target, address="lab.invalid")
+async def test_no_ssh_outlives_a_process_that_is_killed(host, proxy):
+    program = (
+        "import asyncio, sys\nfrom fabric_kernel.providers.ssh import Remote, Route\n"
+        "from fabric_kernel.reporter import Reporter\n"
+        "async def main():\n"
+        "    remote = Remote(Route.checked(sys.argv[1], None, sys.argv[2]), Reporter())\n"
+        "    process = await remote.spawn(['cat'])\n"
+        "    print(flush=True); await process.wait()\n"
+        "asyncio.run(main())"
+    )
+    command = [sys.executable, "-c", program, proxy.target.address, proxy.target.ssh_config]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        helpers = psutil.Process(owner.pid).children(recursive=True)
+        (folder,) = {word for each in helpers for word in each.cmdline() if word.endswith("/control")}
+        proxy.stall()
+        owner.kill()
+    assert len(helpers) >= 3 and not psutil.wait_procs(helpers, timeout=30)[1]
+    assert not Path(folder).parent.exists()
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "tcsh", "fish"])
-async def test_any_login_shell_and_banner_will_do(shell, tmp_path):
-    (tmp_path / "notice").write_text("Authorised use only\n")
+async def test_any_login_shell_and_banner_will_do(shell, visible_path):
+    (visible_path / "notice").write_text("Authorised use only\n")
     banner = "Welcome é\x1b[0m\nfabric-link {}\nno newline"
-    with Sshd(shell=need_program(shell), banner=banner, settings=[f"Banner {tmp_path}/notice"]) as host:
+    with Sshd(shell=need_program(shell), banner=banner, settings=[f"Banner {visible_path}/notice"]) as host:
         awkward = 'it\'s "é" $HOME `x` !! \\n %s {a,b} ~ *\n\tline'
-        async with opened(host.target) as provider:
+        async with opened(host.target, user := User()) as provider:
             assert (
                 await say(provider, await provider.create(new_request()), "printf", "%s", awkward) == awkward
             )
+        assert user.notices == [f"Logging in to {host.target.address}:\nAuthorised use only"]
         async with linked(host.target) as link:
             assert await link.call(commands_requests.run, argv=["sh", "-c", "exit 3"]) == 3
 

@@ -1,5 +1,6 @@
 """The user's side of an SSH test: somebody who answers prompts, and short ways to use a provider."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -19,18 +20,20 @@ class User(Reporter):
 
     def __init__(self, *answers):
         self.answers, self.prompts, self.notices = list(answers), [], []
+        self.noticed = asyncio.Event()
 
     @property
     def can_ask(self):
         return bool(self.answers)
 
     async def ask(self, prompt, *, secret=False):
-        assert secret
+        assert secret != ("yes/no" in prompt)
         self.prompts.append(prompt)
         return self.answers.pop(0)
 
     def notice(self, text):
         self.notices.append(text)
+        self.noticed.set()
 
 
 @contextlib.asynccontextmanager

@@ -15,7 +15,7 @@ import psutil
 
 from fabric_kernel.config.target import Target
 from tests.support.far_account import FOLDERS, far_account, far_python, hiding_this_computer
-from tests.support.needs import need_program
+from tests.support.needs import missing, need_program
 from tests.support.standins.machines import FakeMachine
 
 # What a host with nothing but a shell and Python has on its PATH.
@@ -67,11 +67,12 @@ class Sshd:
     By default `python3` there has ipykernel and the common data libraries. `python` names another
     interpreter to put first on the PATH, and False leaves the host with none. `path` replaces the whole PATH.
     `shell` is the login shell, `banner` what it prints first, and `settings` more lines for sshd_config.
+    `first` is a shell command that root runs before sshd starts, among mounts and a host name of its own.
     """
 
-    def __init__(self, *, python=None, path=None, shell="/bin/sh", banner="", settings=()):
+    def __init__(self, *, python=None, path=None, shell="/bin/sh", banner="", settings=(), first=""):
         self._python, self._path, self._shell = python, path, shell
-        self._banner, self._settings = banner, settings
+        self._banner, self._settings, self._first = banner, settings, first
         self._account = far_account()
         self.user = self._account.pw_name
 
@@ -175,6 +176,11 @@ class Sshd:
         if os.geteuid() == 0:
             Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)
         apart = hiding_this_computer(self.folder)
+        if self._first:
+            if not apart:
+                missing("Root")
+            script = f'{self._first} && exec "$@"'
+            apart += ["env", f"HOME={self.home}", "unshare", "--uts", "sh", "-c", script, "-"]
         for _ in range(5):  # Another process may take the port first.
             self.port = free_port()
             self.log.write_text("")

@@ -25,7 +25,6 @@ from fabric_kernel.providers.exe.lobby import HOST, Lobby, Vm, refusal
 from fabric_kernel.providers.processes import run_to_end
 from fabric_kernel.providers.retry import with_retries
 from fabric_kernel.providers.ssh import Address, Remote, Route, known_hosts
-from fabric_kernel.providers.ssh.system import in_terminal
 
 _BOOT_SECONDS = 60
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
@@ -143,7 +142,7 @@ class ExeProvider(Provider):
         await with_retries(lambda: self._delete(machine))
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str]:
-        return in_terminal(self._remote(machine).route, argv)
+        return self._remote(machine).terminal_command(argv)
 
     async def close(self) -> None:
         for remote in self._remotes.values():

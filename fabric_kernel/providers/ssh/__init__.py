@@ -1,4 +1,4 @@
-"""Any SSH host. Importing this package does not import asyncssh: `Remote` does, on first use."""
+"""Any SSH host. asyncssh is imported only when the system's `ssh` can't serve."""
 
 from fabric_kernel.providers.ssh.address import Address
 from fabric_kernel.providers.ssh.provider import SshProvider

@@ -1,69 +1,124 @@
-"""The SSH config as it applies to one host."""
+"""The SSH config as OpenSSH itself reads it, and the `ssh` options that Fabric lays over it."""
 
 from __future__ import annotations
 
-import getpass
+import asyncio
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from asyncssh.config import SSHClientConfig
-
-from fabric_kernel.errors import ConfigError
+from fabric_kernel.errors import ConfigError, TransientError
+from fabric_kernel.providers.processes import LocalProcess, run_to_end
+from fabric_kernel.providers.ssh import known_hosts
 from fabric_kernel.providers.ssh.address import Address
-from fabric_kernel.providers.ssh.route import CONNECT_SECONDS, Route
+from fabric_kernel.providers.ssh.route import CONNECT_SECONDS, KEEPALIVE_SECONDS, LOGIN_SECONDS, Route
+from fabric_kernel.providers.ssh.shell import in_any_shell, printable
 
-# A ProxyCommand is for a shell, and asyncssh would split it into words.
-_READ_AS_TEXT = ("BatchMode", "ControlPath", "ControlPersist", "ProxyCommand", "StrictHostKeyChecking")
+# Whatever the config says, code on the host gets no way back to this computer.
+_NO_FORWARDING = {
+    "ForwardAgent": "no",
+    "ForwardX11": "no",
+    "ClearAllForwardings": "yes",
+    "Tunnel": "no",
+    "PermitLocalCommand": "no",
+}
+# An older `ssh` refuses these keywords, so each is given only if `ssh -G` lists it.
+_PLAIN_COMMAND = {"RemoteCommand": "none", "ForkAfterAuthentication": "no", "StdinNull": "no"}
 
 
-class HostConfig(SSHClientConfig):
-    """asyncssh's parser, taught the keywords that it skips."""
+def ssh_command(route: Route, *flags: str, **options: object) -> list[str]:
+    """`ssh` with the user's config, up to and including the host's name."""
+    address = route.address
+    options = _NO_FORWARDING | ({"IdentitiesOnly": "yes"} if route.identity else {}) | options
+    port = route.node.port if route.node and "HostName" in options else address.port
+    values = {"-F": route.config_file, "-i": route.identity, "-l": address.user, "-p": port}
+    given = [f"{flag}{value}" for flag, value in values.items() if value]
+    return [
+        "ssh",
+        *flags,
+        *(f"-o{key}={value}" for key, value in options.items()),
+        *given,
+        "--",
+        address.host,
+    ]
 
-    _handlers = SSHClientConfig._handlers | {
-        keyword.lower(): (keyword, SSHClientConfig._set_string) for keyword in _READ_AS_TEXT
-    }
-    _percent_expand = SSHClientConfig._percent_expand | {"UserKnownHostsFile"}
-    _shell_expand = {"ProxyCommand"}
 
-    def get(self, option: str, default: object = None) -> Any:
-        return super().get(option, default)
+def in_terminal(route: Route, argv: Sequence[str]) -> list[str]:
+    """The command on this computer that runs `argv` on the host, in the user's terminal."""
+    return [*ssh_command(route, "-t", RemoteCommand="none"), in_any_shell(argv)]
 
-    def paths(self, option: str, default: list[str]) -> list[Path]:
-        return [Path(name).expanduser() for name in self.get(option, default)]
+
+class HostConfig:
+    """What `ssh -G` prints for one host. Keywords are in lower case."""
+
+    def __init__(self, route: Route, printed: str) -> None:
+        self.route = route
+        self._values: dict[str, list[str]] = {}
+        for keyword, _, value in (line.partition(" ") for line in printed.splitlines()):
+            self._values.setdefault(keyword, []).append(value)
+
+    @classmethod
+    async def read(cls, route: Route) -> HostConfig:
+        try:
+            async with asyncio.timeout(LOGIN_SECONDS):
+                code, stdout, stderr = await run_to_end(
+                    await LocalProcess.start(ssh_command(route, "-G", "-T"))
+                )
+        except TimeoutError:
+            raise TransientError(
+                "`ssh` did not finish reading its config. Check each `Match exec`."
+            ) from None
+        if code:
+            raise ConfigError(
+                f"`ssh` can't use its config: {printable(stderr, 300).rstrip('.')}. "
+                "Correct it, or give another --ssh-config."
+            )
+        return cls(route, stdout.decode(errors="replace"))
+
+    def all(self, keyword: str) -> list[str]:
+        return [value for value in self._values.get(keyword, ()) if value != "none"]
+
+    def get(self, keyword: str) -> str:
+        return next(iter(self.all(keyword)), "")
 
     @property
     def address(self) -> Address:
         """The real host, user and port behind an alias."""
-        host = self.get("Hostname", self._orig_host)
-        return Address(host, self.get("User") or self._local_user, self.get("Port", 22))
+        return Address(self.get("hostname"), self.get("user"), int(self.get("port")))
+
+    @property
+    def is_proxied(self) -> bool:
+        return bool(self.get("proxyjump") or self.get("proxycommand"))
 
     @property
     def connect_seconds(self) -> int:
-        return self.get("ConnectTimeout") or CONNECT_SECONDS
+        """A jump host or a proxy command may have a login of its own to get through first."""
+        usual = LOGIN_SECONDS if self.is_proxied else CONNECT_SECONDS
+        return int(self.get("connecttimeout") or 0) or usual
 
-    def proxy(self, keyword: str) -> str | None:
-        """The ProxyJump or ProxyCommand. Of the two, only the one that is set first applies."""
-        first = next((name for name in self._options if name in ("ProxyJump", "ProxyCommand")), None)
-        value = self.get(keyword) if first == keyword else None
-        return value.lstrip("= ") if value else None
+    @property
+    def names_who_asks(self) -> bool:
+        """Whether `ssh` puts the host's name before a host's prompt. It does from 8.5, as this keyword."""
+        return "pubkeyacceptedalgorithms" in self._values
 
+    @property
+    def key_name(self) -> str:
+        """The host's name in known_hosts."""
+        return self.get("hostkeyalias") or known_hosts.name_of(self.address.host, self.address.port)
 
-def read_config(route: Route) -> HostConfig:
-    address = route.address
-    files = [route.config_file] if route.config_file else []
+    @property
+    def has_known_key(self) -> bool:
+        files = f"{self.get('userknownhostsfile')} {self.get('globalknownhostsfile')}".split()
+        return any(any(known_hosts.entries(Path(name).expanduser(), self.key_name)) for name in files)
 
-    def load(final: bool) -> Any:
-        known = (getpass.getuser(), address.user or (), address.host, address.port or ())
-        return HostConfig.load(None, files, False, False, final, *known)
-
-    try:
-        config = load(final=False)
-        return load(final=True) if config.has_match_final() else config
-    except (OSError, ValueError) as error:
-        raise unusable_config(route, error) from error
-
-
-def unusable_config(route: Route, error: Exception) -> ConfigError:
-    return ConfigError(
-        f"Can't use the SSH config {route.config_file}: {error}. Correct it, or give another --ssh-config."
-    )
+    def overrides(self) -> dict[str, object]:
+        """The options for a connection that carries Fabric's link."""
+        options: dict[str, object] = {k: v for k, v in _PLAIN_COMMAND.items() if k.lower() in self._values}
+        options["ServerAliveInterval"] = int(self.get("serveraliveinterval") or 0) or KEEPALIVE_SECONDS
+        options["Compression"] = "no"  # The link compresses what is worth it.
+        # Of the ciphers that the config allows, processors run AES-GCM fastest.
+        options["Ciphers"] = ",".join(sorted(self.get("ciphers").split(","), key=lambda c: "gcm" not in c))
+        if self.get("stricthostkeychecking") in ("false", "no", "off"):
+            options["StrictHostKeyChecking"] = "accept-new"  # A key that has changed is always refused.
+        if node := self.route.node:
+            options |= {"HostName": node.host, "HostKeyAlias": self.key_name, "StrictHostKeyChecking": "yes"}
+        return options

@@ -1,7 +1,4 @@
-"""Reads known_hosts files as OpenSSH does, without importing asyncssh.
-
-asyncssh's reader stops at a damaged line, and can't tell a key for one port from one for port 22.
-"""
+"""Finds a host in known_hosts files, without starting `ssh-keygen` or importing asyncssh."""
 
 from __future__ import annotations
 
@@ -13,6 +10,10 @@ from pathlib import Path
 
 USER_FILES = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
 GLOBAL_FILES = ["/etc/ssh/ssh_known_hosts"]
+
+
+def name_of(host: str, port: int | None) -> str:
+    return host.lower() if port in (None, 22) else f"[{host.lower()}]:{port}"
 
 
 def entries(path: Path, name: str) -> Iterator[tuple[str, str]]:

@@ -1,201 +1,181 @@
-"""One attempt to log in to one host: its key, our keys, and the prompts."""
+"""One attempt to log in with the system's `ssh`, whose prompts come to Fabric through `SSH_ASKPASS`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
-import functools
+import json
 import os
-from collections.abc import Sequence
+import re
+import shlex
+import sys
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import IO
 
-import asyncssh
-from asyncssh import SSHKey, SSHKeyPair
+from fabric_kernel.config.home import home_folder
+from fabric_kernel.errors import AuthError, UnavailableError
+from fabric_kernel.providers.ssh.config import HostConfig, ssh_command
+from fabric_kernel.providers.ssh.master import Master
+from fabric_kernel.providers.ssh.prompts import Prompts
+from fabric_kernel.providers.ssh.route import LOGIN_SECONDS
+from fabric_kernel.providers.ssh.transcript import Transcript
 
-from fabric_kernel.errors import AuthError
-from fabric_kernel.providers.ssh.config import HostConfig
-from fabric_kernel.providers.ssh.hostkeys import HostKeys
-from fabric_kernel.providers.ssh.keys import DeferredKey, certificates_for, public_half, unlock
-from fabric_kernel.providers.ssh.route import Route
-from fabric_kernel.providers.ssh.shell import printable
-from fabric_kernel.reporter import Reporter
+_PASSPHRASE_PROMPT = re.compile(r"Enter passphrase for key '(.*)': ")
+_CHECK_SECONDS = 0.25
 
-_USUAL_KEYS = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk")]
-_LOGIN_SECONDS = 60
+# By their prompts, and only in memory. With them, reconnecting needs nobody.
+_passphrases: dict[str, str] = {}
 
 
-class Login(asyncssh.SSHClient):
-    """Each password or code is asked for once, sent once and forgotten."""
+class Login:
+    def __init__(self, config: HostConfig, prompts: Prompts) -> None:
+        self._config, self._prompts = config, prompts
+        self._transcript = Transcript(config)
+        self._questions: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Queue()
+        self._tried_passphrases: dict[str, str] = {}
+        self._wrong_passphrase: str | None = None
+        self._is_asking = False
+        prompts.may_ask = config.get("batchmode") != "yes"
 
-    deadline: asyncio.Timeout
-    """Set by the caller. It does not run while the user types."""
+    async def run(self, options: dict[str, object]) -> Master:
+        """Returns a master that is logged in. `options` go to `ssh`."""
+        master, prompts = Master.new(), self._prompts
+        options = options | {"LogLevel": "DEBUG1", "ControlPersist": "no"}
+        argv = ssh_command(self._config.route, "-T", "-N", "-M", "-S", str(master.socket), **options)
+        try:
+            async with asyncio.timeout(self._config.connect_seconds) as prompts.deadline:
+                await self._follow(master, argv)
+        except BaseException as error:
+            prompts.finish(logged_in=False)
+            await master.release()
+            if isinstance(error, TimeoutError):
+                raise (prompts.lapsed() if prompts.unanswered else self._transcript.no_answer()) from None
+            raise
+        prompts.finish(logged_in=True)
+        # An older `ssh` can't tell its own request for a passphrase from a host's imitation.
+        if self._config.names_who_asks:
+            _passphrases.update(self._tried_passphrases)
+        return master
 
-    def __init__(self, route: Route, config: HostConfig, reporter: Reporter) -> None:
-        self.host_keys = HostKeys(route, config)
-        self.needed_typing = False
-        self.unanswered = False
-        """A prompt was shown, and no answer has come."""
-        self.host_key_error: AuthError | None = None
-        self._route, self._config, self._reporter = route, config, reporter
-        self._new_host_key: SSHKey | None = None
-        self._agent: asyncssh.SSHAgentClient | None = None
-        self._tried_methods: set[str] = set()
-        self._offered: list[str] = []
-        self._key_error: AuthError | None = None
-        self._unlock_error: AuthError | None = None
+    async def _follow(self, master: Master, argv: list[str]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            env = await stack.enter_async_context(self._askpass(master.folder))
+            ssh = master.start(argv, env)
+            assert ssh.stdout and ssh.stderr
+            stdout = await stack.enter_async_context(_reading(ssh.stdout))
+            stderr = await stack.enter_async_context(_reading(ssh.stderr))
+            # `ssh` closes its stdout when it has logged in, or else when it exits.
+            jobs = (stdout.read(), self._answer_questions(), self._listen(stderr))
+            settled, answering, listening = tasks = [asyncio.create_task(job) for job in jobs]
+            try:
+                while not (settled.done() or master.socket.exists()):
+                    await asyncio.wait(tasks[:2], timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                    if answering.done():
+                        answering.result()
+                if not master.socket.exists():
+                    await asyncio.wait([listening], timeout=1)
+                    if self._is_asking:
+                        raise self._prompts.lapsed()
+                    typed = self._prompts.needed_typing
+                    raise self._transcript.failure(typed=typed, wrong_passphrase=self._wrong_passphrase)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    def allow(self, seconds: float | None) -> None:
-        with contextlib.suppress(RuntimeError):  # The attempt is over already.
-            self.deadline.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
-
-    def finish(self) -> None:
-        if self._agent:
-            self._agent.close()
-
-    def refusal(self) -> AuthError:
-        """Why the host did not let us in."""
-        who = self._config.address
-        if self.needed_typing:
-            return AuthError(f"{who} refused the password or code. Run the cell again to retype it.")
-        if error := self._unlock_error or (None if self._offered else self._key_error):
-            return error
-        cause = f"refused the key {', '.join(self._offered)}" if self._offered else "was offered no key"
-        if not self._can_ask and self._tried_methods & {"password", "keyboard-interactive"}:
-            return AuthError(
-                f"{who} {cause}, and nobody is there to type a password or code. "
-                "Run a cell to be asked, or name a key that it accepts with --identity."
-            )
-        return AuthError(
-            f"{who} {cause}. Check the user name, or name a key that it accepts with --identity."
+    @contextlib.asynccontextmanager
+    async def _askpass(self, folder: Path) -> AsyncIterator[dict[str, str]]:
+        """Yields the environment in which `ssh`, and the `ssh` of each jump host, send prompts here."""
+        server = await asyncio.start_unix_server(
+            lambda *ends: self._questions.put_nowait(ends), folder / "ask"
         )
-
-    def validate_host_public_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
-        if key in self.host_keys.trusted:
-            return True
+        program = [sys.executable, "-IS", str(Path(__file__).with_name("askpass.py")), str(folder / "ask")]
         try:
-            self.host_keys.check_unlisted(key)
-        except AuthError as error:
-            self.host_key_error = error
-            return False
-        # The keys are exchanged again after each gigabyte or hour: only the same one will do then.
-        self._new_host_key = self._new_host_key or key
-        return key == self._new_host_key
+            with _executable(f'#!/bin/sh\nexec {shlex.join(program)} "$@"\n', folder) as script:
+                # Before 8.4, `ssh` uses the program only if there seems to be a display.
+                display = {"DISPLAY": os.environ.get("DISPLAY") or "none"}
+                yield {**os.environ, **display, "SSH_ASKPASS": str(script), "SSH_ASKPASS_REQUIRE": "force"}
+        finally:
+            server.close()
+            while not self._questions.empty():
+                self._questions.get_nowait()[1].close()
 
-    def validate_host_ca_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
-        return key in self.host_keys.authorities
+    async def _listen(self, stderr: asyncio.StreamReader) -> None:
+        unfinished = b""
+        while piece := await stderr.read(1 << 16):
+            *lines, unfinished = (unfinished[-(1 << 16) :] + piece).split(b"\n")
+            if unfinished and not b"debug".startswith(unfinished[:5]):
+                lines, unfinished = [*lines, unfinished], b""  # A banner need not end its last line.
+            for line in (each.decode(errors="replace").rstrip("\r") for each in lines):
+                had_answered = self._transcript.host_answered
+                if self._transcript.add(line):
+                    self._prompts.host_said(line + "\n")
+                elif self._transcript.host_answered and not had_answered:
+                    self._prompts.unanswered = False
+                    self._prompts.allow(LOGIN_SECONDS)
 
-    def begin_auth(self, username: str) -> None:
-        self.allow(_LOGIN_SECONDS)
-        if self._new_host_key and (outcome := self.host_keys.add(self._new_host_key)):
-            self._reporter.notice(outcome)
+    async def _answer_questions(self) -> None:
+        while True:
+            reader, writer = await self._questions.get()
+            with contextlib.closing(writer):
+                if line := await reader.readline():
+                    answer = await self._answer(*json.loads(line))
+                    writer.write(answer.encode(errors="replace") + b"\n")
 
-    async def public_key_auth_requested(self) -> list[SSHKeyPair] | None:
-        if not self._first_try("publickey"):
-            return None
-        identity = self._route.identity
-        files = [identity] if identity else self._config.paths("IdentityFile", _USUAL_KEYS)
-        if not identity and not self._config.get("IdentityFile"):
-            files = [path for path in files if path.exists()]
-        in_agent = await self._agent_keys()
-        held: list[SSHKeyPair] = []
-        on_disk: list[SSHKeyPair] = []
-        for path in files:
-            if public := await self._public_half(path):
-                self._offered.append(str(path))
-                same = [pair for pair in in_agent if pair.key_public_data == public.public_data]
-                in_agent = [pair for pair in in_agent if pair not in same]
-                held += same
-                on_disk += self._pairs(path, public, same)
-        if identity or self._config.get("IdentitiesOnly"):
-            in_agent = []
-        if in_agent:
-            self._offered.append(f"in the agent ({len(in_agent)})")
-        # Hosts allow few tries, so keys that the config names go before the agent's others.
-        named = bool(self._config.get("IdentityFile"))
-        return [*held, *on_disk, *in_agent] if named else [*held, *in_agent, *on_disk]
-
-    async def password_auth_requested(self) -> str | None:
-        if not self._first_try("password"):
-            return None
-        return await self._ask_for_host("Password:")
-
-    def kbdint_auth_requested(self) -> str | None:
-        return "" if self._first_try("keyboard-interactive") and self._can_ask else None
-
-    async def kbdint_challenge_received(
-        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
-    ) -> list[str] | None:
-        answers = []
-        for prompt, _ in prompts:
-            answer = await self._ask_for_host(printable(f"{instructions} {prompt}", limit=600))
-            if answer is None:
-                return None
-            answers.append(answer)
-        return answers
-
-    @property
-    def _can_ask(self) -> bool:
-        return self._reporter.can_ask and str(self._config.get("BatchMode")).lower() != "yes"
-
-    def _first_try(self, method: str) -> bool:
-        first = method not in self._tried_methods
-        self._tried_methods.add(method)
-        return first
-
-    async def _ask(self, prompt: str) -> str | None:
-        if not self._can_ask:
-            return None
-        self.allow(None)
-        self.unanswered = True
-        answer = await self._reporter.ask(prompt, secret=True)
-        self.unanswered = False
-        self.allow(_LOGIN_SECONDS)
+    async def _answer(self, kind: str, prompt: str) -> str:
+        if kind == "none":  # Only a message, such as to touch a hardware key.
+            self._prompts.host_said(prompt + "\n")
+            return ""
+        key = _PASSPHRASE_PROMPT.fullmatch(prompt)
+        if key and prompt in self._tried_passphrases:
+            self._wrong_passphrase = key[1]
+            _passphrases.pop(prompt, None)
+        answer = _passphrases.get(prompt)
+        if answer is None:
+            answer = await self._ask(prompt, secret=not (kind == "confirm" or _is_about_host_key(prompt)))
+        if key:
+            self._tried_passphrases[prompt] = answer
         return answer
 
-    async def _ask_for_host(self, prompt: str) -> str | None:
-        # The name in front keeps a host's prompt from passing for one of ours.
-        answer = await self._ask(f"({self._config.address}) {prompt} ")
-        self.needed_typing |= answer is not None
+    async def _ask(self, prompt: str, *, secret: bool) -> str:
+        if not self._prompts.can_ask:
+            if self._prompts.needed_typing and not _PASSPHRASE_PROMPT.fullmatch(prompt):
+                raise AuthError(f"{self._config.address} asks for more than was typed. Run the cell again.")
+            raise self._transcript.nobody_to_ask(prompt)
+        self._is_asking = True
+        answer = await self._prompts.ask(prompt, secret=secret)
+        self._is_asking = False
         return answer
 
-    async def _agent_keys(self) -> list[SSHKeyPair]:
-        path = self._config.get("IdentityAgent", "SSH_AUTH_SOCK")
-        if path is None:
-            return []
-        if path == "SSH_AUTH_SOCK" or path.startswith("$"):
-            path = os.environ.get(path.removeprefix("$"), "")
-        self._agent = asyncssh.SSHAgentClient(os.path.expanduser(path))
+
+def _is_about_host_key(prompt: str) -> bool:
+    return prompt.startswith(("The authenticity of host", "Please type 'yes'", "Warning: the "))
+
+
+@contextlib.contextmanager
+def _executable(script: str, folder: Path) -> Iterator[Path]:
+    """The script as a program in `folder`, or in Fabric's home if `folder` is mounted `noexec`."""
+    for parent in (folder, home_folder("ssh")):
+        path = parent / f"askpass-{folder.name}"
         try:
-            return list(await self._agent.get_keys())
-        except (OSError, ValueError):
-            return []
-
-    async def _public_half(self, path: Path) -> SSHKey | None:
-        try:
-            return await asyncio.to_thread(public_half, path) or await unlock(path, self._ask)
-        except AuthError as error:
-            self._key_error = self._key_error or error
-            return None
-
-    def _pairs(self, path: Path, public: SSHKey, in_agent: list[SSHKeyPair]) -> list[SSHKeyPair]:
-        """Ways to offer a key: with each certificate, then bare. The agent signs where it holds the key."""
-        paths = [*self._config.paths("CertificateFile", []), Path(f"{path}-cert.pub")]
-        certificates = certificates_for(public, paths)
-        if in_agent:
-            return [_certified(in_agent[0], certificate) for certificate in certificates]
-        fetch = functools.partial(self._private_half, path)
-        return [DeferredKey(public, certificate, fetch) for certificate in (*certificates, None)]
-
-    async def _private_half(self, path: Path) -> SSHKey | None:
-        try:
-            return await unlock(path, self._ask)
-        except AuthError as error:
-            self._unlock_error = error
-            return None
+            path.write_text(script)
+            path.chmod(0o700)
+            if os.access(path, os.X_OK):
+                yield path
+                return
+        finally:
+            path.unlink(missing_ok=True)
+    raise UnavailableError(
+        f"No program can run from {folder.parent} or {parent}, so `ssh` can't ask for a password. "
+        "Set FABRIC_HOME to a folder that is not mounted noexec."
+    )
 
 
-def _certified(pair: SSHKeyPair, certificate: asyncssh.SSHCertificate) -> SSHKeyPair:
-    pair = copy.copy(pair)
-    pair.set_certificate(certificate)
-    return pair
+@contextlib.asynccontextmanager
+async def _reading(pipe: IO[bytes]) -> AsyncIterator[asyncio.StreamReader]:
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
+    with contextlib.closing(transport):
+        yield reader

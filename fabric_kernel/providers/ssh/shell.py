@@ -31,6 +31,10 @@ def portable_command(script: str) -> str:
     return f"""exec sh -c 'eval "$(printf "$0")"' '{escaped}'"""
 
 
+def in_any_shell(argv: Sequence[str]) -> str:
+    return portable_command(f"exec {shlex.join(argv)}")
+
+
 async def start_in_shell(
     execute: Callable[[str], Awaitable[Process]], argv: Sequence[str], host: str, seconds: float
 ) -> Process:
