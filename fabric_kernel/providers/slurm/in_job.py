@@ -5,6 +5,7 @@ Slurm ends a step's processes with the step, and a step ends with its connection
 """
 
 import array
+import contextlib
 import ctypes
 import json
 import os
@@ -39,8 +40,23 @@ def serve(sandbox_id: str, idle_seconds: str) -> None:
             listener.listen(64)
             _accept(listener, float(idle_seconds))
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
         for made in (folder, f"/tmp/{sandbox_id}-{os.getuid()}"):  # The second has the agent's sockets.
             shutil.rmtree(made, ignore_errors=True)
+
+
+def _kill_descendants() -> None:
+    """Without cgroups, Slurm loses track of daemons. Each round orphans the next generation."""
+    while True:
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+                if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                    os.kill(int(pid), signal.SIGKILL)
+        try:
+            os.wait()
+        except ChildProcessError:
+            return
 
 
 def _accept(listener: socket.socket, idle_seconds: float) -> None:

@@ -46,7 +46,7 @@ class SlurmProvider(Provider):
     def _login(self) -> LoginNode:
         target = self.target
         route = Route.checked(target.address, target.identity, target.ssh_config) if target.address else None
-        return LoginNode(route and Remote(route, self.host.reporter))
+        return LoginNode(Remote(route, self.host.reporter) if route else None)
 
     @property
     def _queue(self) -> Queue:

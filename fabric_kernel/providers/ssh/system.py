@@ -36,7 +36,7 @@ class ControlSocket:
     @classmethod
     def of_another_sandbox(cls, config: HostConfig) -> ControlSocket | None:
         master = Master.shared_for(config.route)
-        return master and cls(config, master.socket, master)
+        return cls(config, master.socket, master) if master else None
 
     @property
     def is_open(self) -> bool:
