@@ -18,6 +18,19 @@ class Parcel(TypedDict):
     digest: str
 
 
+class RebuiltStatement(TypedDict):
+    cell: int | None
+    source: str
+
+
+class Rebuilt(TypedDict):
+    rebuilt: list[str]
+    refused: dict[str, str]
+    """Why each of the other variables was not made again."""
+    statements: list[RebuiltStatement]
+    notices: list[str]
+
+
 @operation("common.shell.questions")
 def look_up(*, names: list[str]) -> Surroundings:
     """The current folder, and the text of each of these variables that exists."""
@@ -81,3 +94,28 @@ def unpack(*, digests: dict[str, str]) -> None:
 @operation("common.shell.parcels")
 def assign(*, parcels: dict[str, bytes]) -> None:
     """Assign all of these, or none. Bytes can't cross the link, so only the extension's shell takes this."""
+
+
+@operation("common.shell.rebuild")
+def rebuild(*, names: list[str], dry_run: bool) -> Rebuilt:
+    """Run again the statements that made these missing variables, or all that the last load lost."""
+
+
+@operation("common.shell.random_state")
+def random_states() -> dict[str, str]:
+    """By module, the state of each global random generator that is imported, as JSON."""
+
+
+@operation("common.shell.random_state")
+def set_random_states(*, states: dict[str, str]) -> None:
+    """Set these generators, now or when their modules are imported. No code from `states` runs."""
+
+
+@operation("common.shell.changes")
+def watch_inputs(*, names: list[str]) -> None:
+    """Note what these variables hold, for `changed_inputs`."""
+
+
+@operation("common.shell.changes")
+def changed_inputs() -> list[str]:
+    """Those of the watched variables whose objects have been changed in place."""

@@ -81,6 +81,8 @@ def load_state(
             else:
                 process.apply(loading, key, value)
     session.bindings.start_over()
+    if replace:
+        session.lost = list(lost)
     return {
         "carried": [name for name in saved["carried"] if name not in lost],
         "not_carried": list(lost.values()),
@@ -96,3 +98,4 @@ def _clear(loading: Loading) -> None:
         else:
             shell.user_ns.pop(name, None)
     loading.session.origins.clear()
+    loading.session.statements.clear()

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import linecache
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.common.state.bindings import Bindings
 from fabric_kernel.common.state.cells import Facts, bound_names, magic_bodies
+from fabric_kernel.common.state.statements import Log, Running, Statement
+
+if TYPE_CHECKING:
+    from fabric_kernel.common.state.library.watcher import Watcher
 
 NO_FILE = "<unknown>"
 
@@ -37,6 +44,14 @@ def flat_config(shell: Any) -> dict[str, Any]:
     }
 
 
+def _is_timed(node: ast.stmt) -> bool:
+    """Whether it is a `%time` or a `%%time`, which runs all its statements at once."""
+    match getattr(node, "value", None):
+        case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [ast.Constant("time"), *_]):
+            return True
+    return False
+
+
 class Session:
     """What one shell's cells have done, and the state of its process before the first of them."""
 
@@ -58,6 +73,14 @@ class Session:
         self.first_extensions = set(shell.extension_manager.loaded)
         self.first_config = flat_config(shell)
         self.first_hidden = set(shell.user_ns_hidden)
+        self.statements = Log()
+        # The variables that the last load could not bring.
+        self.lost: list[str] = []
+        self._libraries: Watcher | None = None
+        # By file name, the statements of a cell that have yet to run, and the cell's lines.
+        self._upcoming: dict[str, tuple[Iterator[ast.stmt], list[str]]] = {}
+        self._begun: list[tuple[Running, Callable[[bool], None] | None]] = []
+        self._finished: list[Statement] = []
         self._caches: dict[Any, Any] = {}
         self._running: list[str] = []
         self._recall_earlier_cells()
@@ -74,18 +97,37 @@ class Session:
         facts.catch_up(self.sources)
         return facts
 
+    def libraries(self) -> Watcher:
+        """It is imported at its first use, which keeps it out of the kernel's start."""
+        if self._libraries is None:
+            from fabric_kernel.common.state.library.watcher import Watcher
+
+            self._libraries = Watcher(self.shell, self.holds)
+        return self._libraries
+
     def holds(self, path: str) -> bool:
         """Whether an absolute path is in the workspace."""
         return (path + os.sep).startswith((self.workspace + os.sep, self.real_workspace + os.sep))
 
     def watch(self) -> None:
-        parse = self.shell.compile.ast_parse
+        parse, run = self.shell.compile.ast_parse, self.shell.run_code
 
         def parse_and_record(source: str, filename: str = NO_FILE, symbol: str = "exec") -> Any:
             tree = parse(source, filename, symbol)
             self.sources.append((filename, source))
+            if filename != NO_FILE:
+                self._upcoming[filename] = iter(tree.body), source.split("\n")
+            elif self._begun and _is_timed(self._begun[0][0].node):
+                self._begin_statements(tree.body, source.split("\n"))
             return tree
 
+        def note_and_run(code: Any, *arguments: Any, **keywords: Any) -> Any:
+            """IPython runs each top-level statement on its own. This adds no frame under the user's code."""
+            statements, lines = self._upcoming.get(getattr(code, "co_filename", ""), (iter(()), []))
+            self._begin_statements(list(islice(statements, 1)), lines)
+            return run(code, *arguments, **keywords)
+
+        self.shell.run_code = note_and_run
         self.shell.compile.ast_parse = parse_and_record
         self.shell.events.register("pre_run_cell", self._begin_cell)
         self.shell.events.register("post_run_cell", self._end_cell)
@@ -93,13 +135,43 @@ class Session:
     def _begin_cell(self, info: Any) -> None:
         self._running.append(info.raw_cell)
 
+    def _begin_statements(self, nodes: list[ast.stmt], lines: list[str]) -> None:
+        self._finish_statements(succeeded=True)
+        for node in nodes:
+            running, finish_watching = Running(node, lines, self.shell.user_ns), None
+            if running.may_reach_a_library:
+                with self._naming_failures(node):
+                    finish_watching = self.libraries().watch(node)
+            self._begun.append((running, finish_watching))
+
+    def _finish_statements(self, *, succeeded: bool) -> None:
+        begun, self._begun = self._begun, []
+        for running, finish_watching in begun:
+            with self._naming_failures(running.node):
+                if statement := running.finish(self.workspace):
+                    self._finished.append(statement)
+                if finish_watching:
+                    finish_watching(succeeded)
+
+    @contextlib.contextmanager
+    def _naming_failures(self, node: ast.stmt) -> Iterator[None]:
+        """A library's odd object must not fail the user's cell. The next save names the statement."""
+        try:
+            yield
+        except Exception:
+            called = next((each.func for each in ast.walk(node) if isinstance(each, ast.Call)), None)
+            self.libraries().unexplained[getattr(called, "attr", getattr(called, "id", "a statement"))] = None
+
     def _end_cell(self, result: Any) -> None:
+        self._finish_statements(succeeded=getattr(result, "success", True))
         if self._running:
             text = self._running.pop()
             # A cell that a magic runs belongs to the cell around it.
             if not self._running:
                 cell = getattr(result, "execution_count", None), text
                 self.origins.update(dict.fromkeys(self.bindings.bound_by(text), cell))
+                self.statements += [statement._replace(cell=cell[0]) for statement in self._finished]
+                self._finished, self._upcoming = [], {}
 
     def _recall_earlier_cells(self) -> None:
         numbers = getattr(self.shell.compile, "_filename_map", {})

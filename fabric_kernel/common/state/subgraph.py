@@ -138,6 +138,7 @@ class _Pickler(pickle.Pickler):
             is_plain_python
             and not (is_hashed_by_state or reducers_for(saving, kind) or kind in copyreg.dispatch_table)
             and references.name_of(kind)
+            and not omissions.is_configured(saving, kind)
             and not omissions.left_out(value, instances.harmless_reduction(value))
         ):
             return self._unless_constant(kind, instances.harmless_reduction)

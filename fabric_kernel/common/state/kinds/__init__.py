@@ -27,6 +27,7 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     nans,
     omissions,
     science,
+    sql,
     standard,
     tensors,
     weak,

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fabric_kernel.common.state.context import Saving
-from fabric_kernel.common.state.kinds import generated, references
+from fabric_kernel.common.state.kinds import declared_classes, generated, references
 from fabric_kernel.common.state.kinds.containers import new_tuple
 from fabric_kernel.common.state.kinds.functions import annotation_steps, is_from_notebook
 from fabric_kernel.common.state.kinds.layouts import HEAP_TYPE, IMMUTABLE_TYPE, is_written_in_python
@@ -61,7 +61,8 @@ def new_class(meta: Any, name: str, bases: tuple[type, ...], *names_and_values: 
     )
     plain_meta: Any = abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type
     if not generated.is_model(bases):
-        # A library may keep a register of its subclasses, but may also refuse one that is still empty.
+        # A library may keep a register of its subclasses. It may also refuse, with any error, one that is
+        # still empty, which is then made without its hooks.
         own = [kind for kind in hooked if not references.name_of(kind)]
         with contextlib.suppress(Exception), _without_subclass_hooks(own):
             made = library_meta.__new__(meta, name, bases, dict(namespace))
@@ -169,4 +170,4 @@ def _class(saving: Saving, kind: type) -> Recipe:
             return recipe
     if kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
         raise Unmovable(f"the built-in class {kind.__name__}, which no module has")
-    return _by_value(saving, kind)
+    return declared_classes.reduce_declared(saving, kind) or _by_value(saving, kind)

@@ -13,7 +13,7 @@ from typing import Any
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds import references
 from fabric_kernel.common.state.kinds.memory import mapped_paths
-from fabric_kernel.common.state.recipes import ATOMS, Recipe, Unmovable, builder, reducer
+from fabric_kernel.common.state.recipes import ATOMS, Recipe, Unmovable, builder, reducer, set_attribute
 from fabric_kernel.common.state.storage import CHUNK, Data, Stream, size_of
 
 # The omissions of these libraries are known to be made good.
@@ -49,18 +49,36 @@ def left_out(value: Any, reduction: Any) -> list[str]:
     ]
 
 
+def is_configured(saving: Saving, kind: type) -> bool:
+    """Whether settings of the class's library travel too."""
+    if "configured" not in saving.memo:
+        settings = saving.session.libraries().settings.values() if saving.whole else ()
+        saving.memo["configured"] = {setting.path[0][1].partition(".")[0] for setting in settings}
+    return str(kind.__module__).partition(".")[0] in saving.memo["configured"]
+
+
+def _keys_to_settings(saving: Saving, value: Any, reduction: Any) -> list[tuple[str, int]]:
+    """A library blanks an object's key into its own tables, as HoloViews does, expecting those to be gone."""
+    state = _state_of(reduction)
+    if type(state) is not dict or not type(value).__dictoffset__ or not is_configured(saving, type(value)):
+        return []
+    numbers = [item for item in vars(value).items() if type(item[1]) is int and state.get(item[0], 0) is None]
+    return [item for item in numbers if item[0] in ("id", "key") or item[0].endswith("_id")]
+
+
 def guard(saving: Saving, value: Any, reduction: Any) -> tuple[Any, list[Any]]:
     """The reduction, with the files that it needs, and the steps that check the loaded object."""
     kind = type(value)
     if str(kind.__module__).partition(".")[0] in TRUSTED or references.is_the_users(saving, kind):
         return reduction, []
+    steps = [(set_attribute, *item) for item in _keys_to_settings(saving, value, reduction)]
     if not (names := left_out(value, reduction)):
-        return reduction, []
+        return reduction, steps
     state = {name: _with_file(saving, held) for name, held in reduction[2].items()}
     is_replaced = bool(state.keys() - vars(value).keys())
     if not is_replaced and not hasattr(kind, "__len__") and any(map(NATIVE_HANDLE.search, names)):
         saving.notice(f"what its {kind.__name__} keeps in compiled code is left out by its own pickling.")
-    return (*reduction[:2], state, *reduction[3:]), [(check_arrival, _length(value), *names)]
+    return (*reduction[:2], state, *reduction[3:]), [*steps, (check_arrival, _length(value), *names)]
 
 
 def _length(value: Any) -> int | None:

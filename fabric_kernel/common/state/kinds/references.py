@@ -218,6 +218,17 @@ def _module(saving: Saving, module: types.ModuleType) -> Recipe:
     return Recipe(new_module, name, is_registered, steps=[(fill_module, names)])
 
 
+def _is_global(saving: Saving, path: tuple[tuple[str, Any], ...], value: Any) -> bool:
+    """Whether a library's module holds `value` under this path, as after `config = library.config`."""
+    found = sys.modules.get(path[0][1])
+    for kind, key in path[1:]:
+        is_step = (
+            kind == "attribute" and isinstance(found, types.ModuleType) and not is_local_module(saving, found)
+        )
+        found = vars(found).get(key) if is_step else None
+    return found is value
+
+
 def find_fixtures(saving: Saving) -> None:
     """Notes the objects of which a copy would be wrong, such as `sys.stdout` and the namespace itself."""
     fixtures, shell = saving.fixtures, saving.shell
@@ -232,6 +243,12 @@ def find_fixtures(saving: Saving) -> None:
             and not is_local_module(saving, sys.modules[module])
         ):
             fixtures[id(value)] = by_name(saving, module, name)
+    for name, steps in saving.session.libraries().finder.aliases.items():
+        value = saving.variables.get(name)
+        is_definition = isinstance(value, type | types.FunctionType | types.ModuleType)
+        if type(value).__dictoffset__ and not is_definition and _is_global(saving, steps, value):
+            recipe = by_name(saving, steps[0][1], ".".join(key for _, key in steps[1:]))
+            fixtures.setdefault(id(value), recipe)
     for module, names in PROCESS_FIXTURES.items():
         for name in names if module in sys.modules else ():
             if (value := getattr(sys.modules[module], name, None)) is not None:

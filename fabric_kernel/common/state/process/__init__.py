@@ -10,6 +10,7 @@ from fabric_kernel.common.state.namespace import variables_of
 from fabric_kernel.common.state.process import (
     environment,
     libraries,
+    library_settings,
     loggers,
     machine,
     modules,
@@ -28,11 +29,13 @@ BEFORE_VARIABLES = [
     modules.IMPORTS,
     shell.EXTENSIONS,
     *libraries.EARLY,
+    library_settings.EARLY,
     modules.REDUCERS,
 ]
 # Random state is last, since anything before it may draw numbers.
 AFTER_VARIABLES = [
     *own_modules.ASPECTS,
+    library_settings.LATE,
     *patches.ASPECTS,
     *shell.ASPECTS,
     *loggers.ASPECTS,
@@ -40,7 +43,7 @@ AFTER_VARIABLES = [
     *libraries.ASPECTS,
 ]
 BY_NAME = {aspect.name: aspect for aspect in BEFORE_VARIABLES + AFTER_VARIABLES}
-_LASTING = ("extension", "patch", "hook", "%config", "signal handler")
+_LASTING = ("extension", "patch", "hook", "%config", "signal handler", "library setting")
 
 
 def _capture(saving: Saving, aspects: list[Aspect]) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def apply(loading: Loading, key: str, value: Any) -> None:
 
 def label(key: str) -> str:
     name, _, part = key[1:].partition(":")
-    return f"{name} ({part})" if part else name
+    return f"{name} ({part.partition(' #')[0]})" if part else name
 
 
 def report_loss(context: Context, key: str, reason: str) -> None:
@@ -87,7 +90,9 @@ def report_loss(context: Context, key: str, reason: str) -> None:
     if name != "Out" or part.isdigit():
         text = BY_NAME[name].loss if name in BY_NAME else Aspect._field_defaults["loss"]
         context.variable = key
-        context.notice(text.format(label=label(key), part=part, reason=reason))
+        context.notice(
+            text.format(label=label(key), part=part, subject=part.partition(" #")[0], reason=reason)
+        )
 
 
 def undo_later_changes(loading: Loading, keys: set[str]) -> None:
@@ -99,8 +104,12 @@ def undo_later_changes(loading: Loading, keys: set[str]) -> None:
             except Exception as error:
                 loading.notice(f"{aspect.name} could not be reset ({explain(error)}).")
     session = loading.session
+    try:
+        session.libraries().undo()
+    except Exception as error:
+        loading.notice(f"later settings of libraries could not all be taken back ({explain(error)}).")
     # Capturing stores nothing.
     present = Saving(session, cast(Store, None), variables_of(session), whole=True)
     lasting = _capture(present, [BY_NAME[name] for name in _LASTING])
     if later := [label(key) for key in lasting if key not in keys]:
-        loading.notice(f"still in effect, though newer than the snapshot: {', '.join(later)}.")
+        loading.notice(f"still in effect, though newer than the snapshot: {', '.join(dict.fromkeys(later))}.")

@@ -14,6 +14,7 @@ from fabric_kernel.common.state.namespace import RECENT_OUTPUTS, is_history
 from fabric_kernel.common.state.process.aspect import Aspect
 from fabric_kernel.common.state.recipes import ATOMS
 from fabric_kernel.common.state.session import flat_config
+from fabric_kernel.common.state.statements import Log, Statement
 
 TRANSFORMERS = ("input_transformers_cleanup", "input_transformers_post", "ast_transformers")
 RELOADER_SETTINGS = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
@@ -31,6 +32,18 @@ def _capture_inputs(saving: Saving) -> tuple[list[str], list[str]]:
     if not saving.secrets:
         return history.input_hist_parsed[:], history.input_hist_raw[:]
     return [*map(saving.redact, history.input_hist_parsed)], [*map(saving.redact, history.input_hist_raw)]
+
+
+def _capture_statements(saving: Saving) -> list[tuple[Any, ...]]:
+    """A statement that holds a secret loses its text, as it would run wrongly without that."""
+    statements = saving.session.statements
+    if not saving.secrets:
+        return list(map(tuple, statements))
+    return [(cell, text if saving.redact(text) == text else "", *rest) for cell, text, *rest in statements]
+
+
+def _apply_statements(loading: Loading, statements: list[tuple[Any, ...]]) -> None:
+    loading.session.statements = Log(Statement(*fields) for fields in statements)
 
 
 def _push_hidden(loading: Loading, names: dict[str, Any]) -> None:
@@ -181,6 +194,7 @@ EXTENSIONS = Aspect(
 )
 ASPECTS = [
     Aspect("In", _capture_inputs, _apply_inputs),
+    Aspect("statements", _capture_statements, _apply_statements),
     Aspect(
         "Out", _capture_outputs, _apply_output, in_parts=True, loss="Out[{part}] was left out, as {reason}."
     ),

@@ -1,0 +1,239 @@
+"""Turns the statements that configure libraries into settings that another process can take over."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import os
+import re
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fabric_kernel.common.state.library import paths
+from fabric_kernel.common.state.library.paths import ABSENT, Path
+from fabric_kernel.common.state.library.survey import Change, Survey, generator_state, is_generator
+from fabric_kernel.common.state.library.uses import Finder, Use
+
+# A statement that changes more than this is starting something up.
+MAX_CHANGES = 500
+# With only numbers and switches for arguments, such a call can only be about the process.
+REPEATABLE = frozenset({"set", "enable", "disable", "use", "limits"})
+REPEATABLE_WITH_TEXT = frozenset(
+    {"enable", "disable", "use", "limits", "option", "options", "param", "flags"}
+)
+# These write to a record of work, and not to the library.
+ABOUT_DATA = frozenset({"tag", "tags", "title", "label", "description", "password", "key"})
+_SETTER = re.compile(r"(\w*?)set(_?)(\w+)")
+
+
+class Setting(NamedTuple):
+    how: str
+    """`module`, `value`, `members`, `generator`, `setter` or `call`."""
+    path: Path
+    source: str
+    """The name of the call or the assignment that made it."""
+    detail: Any = None
+    """For `members`, the earlier ones. For `setter`, the getter's path, the first arguments, and the value.
+    For `call`, the arguments and the keywords."""
+
+
+class Watcher:
+    def __init__(self, shell: Any, is_in_workspace: Callable[[str], bool]) -> None:
+        self._shell = shell
+        self.finder = Finder(shell.user_ns, is_in_workspace)
+        self.settings: dict[Any, Setting] = {}
+        """Oldest first, which is the order to apply them in."""
+        self.unexplained: dict[str, None] = {}
+        """The calls that seem to configure a library, and left no trace that can be carried."""
+        self.explained: set[str] = set()
+        self._traced: set[Any] = set()
+        self._undoings: dict[Any, Callable[[], object]] = {}
+
+    def watch(self, statement: ast.stmt) -> Callable[[bool], None]:
+        """Call before the statement runs. Call the result afterwards, with whether it succeeded."""
+        uses = self.finder.in_statement(statement)
+        for use in uses:
+            if use.path and not use.call and use.path[0][1] in sys.modules and not _is_patch(use.path):
+                self.remember(paths.find(use.path[:-1]), use.path[-1], paths.find(use.path))
+        surveyed = [use for use in uses if (use.call or not use.path) and not _getter(use)]
+        survey = (
+            Survey(frozenset().union(*(use.packages for use in surveyed)), self._shell) if surveyed else None
+        )
+        return functools.partial(self._finish, statement, uses, survey, _shared_state(uses))
+
+    def _finish(
+        self, statement: ast.stmt, uses: list[Use], survey: Survey | None, shared: Any, succeeded: bool
+    ) -> None:
+        self.finder.note_aliases(statement)
+        changes = list(survey.changes()) if survey else []
+        for change in changes:
+            if change.how == "value":
+                self.remember(change.owner, change.path[-1], change.old)
+            elif change.how == "members":
+                self.remember_members(change.owner, change.old)
+        others = [use for use in uses if not (succeeded and self._take(use, statement))]
+        # Repeating a call also does its work in compiled code. Undoing its trace is enough to take it back.
+        if changes and not others:
+            names = {use.name for use in uses}
+            self._traced.update(key for key, each in self.settings.items() if each.source in names)
+        if survey and others:
+            self._take_changes(survey, changes, others[0].name)
+        for use in others if succeeded else ():
+            is_seeded = any(
+                each.how == "generator" or is_generator(paths.find(each.path)) for each in changes
+            )
+            left_a_trace = is_seeded if "seed" in use.words else bool(changes)
+            self._judge(use, left_a_trace or _shared_state(uses)[0] != shared[0])
+
+    def _take(self, use: Use, statement: ast.stmt) -> bool:
+        """Whether the use itself says what to carry, so that its traces in the library need not be."""
+        if use.call:
+            return "seed" not in use.words and (self._take_setter(use) or self._take_call(use, statement))
+        if use.path and not _is_patch(use.path):
+            self.add(Setting("value", use.path, use.name))
+        return bool(use.path)
+
+    def _judge(self, use: Use, left_a_trace: bool) -> None:
+        """A call that left a trace once may leave none the next time, by setting the same again."""
+        if left_a_trace:
+            self.explained.add(use.name)
+        elif use.configures and use.name not in self.explained and use.words.isdisjoint(ABOUT_DATA):
+            self.unexplained[use.name] = None
+
+    def _take_changes(self, survey: Survey, changes: list[Change], source: str) -> None:
+        if len(changes) > MAX_CHANGES:
+            self.unexplained[source] = None
+            return
+        for name in survey.new_modules() if changes else ():
+            self.add(Setting("module", (("module", name),), source))
+        for change in changes:
+            holder = change.path[:-1] if change.how == "value" else change.path
+            if paths.find(holder) is change.owner:
+                earlier = self.settings.get((change.how, change.path))
+                first = earlier.detail if earlier else change.old if change.how == "members" else None
+                self.add(Setting(change.how, change.path, source, first))
+
+    def _take_setter(self, use: Use) -> bool:
+        """A setting that compiled code holds can still be read, where the library has a getter for it."""
+        for getter, first_arguments in _getters(use):
+            if (value := paths.find(getter)) is not ABSENT and not inspect.isroutine(value):
+                self.add(Setting("setter", use.path, use.name, (getter, first_arguments, value)))
+                return True
+        return False
+
+    def _take_call(self, use: Use, statement: ast.stmt) -> bool:
+        assert use.call
+        is_sure_to_have_run = getattr(statement, "value", None) is use.call
+        if not (use.configures and is_sure_to_have_run and use.words & REPEATABLE) or use.words & ABOUT_DATA:
+            return False
+        arguments = tuple(map(self._constant, use.call.args))
+        keywords = tuple((each.arg, self._constant(each.value)) for each in use.call.keywords)
+        allowed = (type(None), bool, int, float, *([str] if use.words & REPEATABLE_WITH_TEXT else []))
+        if not all(type(value) in allowed for value in (*arguments, *dict(keywords).values())):
+            return False
+        self.add(Setting("call", use.path, use.name, (arguments, keywords)))
+        return True
+
+    def _constant(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Name):
+            return self._shell.user_ns.get(node.id, ABSENT)
+        try:
+            return ast.literal_eval(node)
+        except (ValueError, TypeError):
+            return ABSENT
+
+    def add(self, setting: Setting) -> None:
+        """It replaces an earlier setting of the same thing."""
+        arguments = {"setter": lambda: setting.detail[1], "call": lambda: setting.detail}.get(setting.how)
+        key = (setting.how, setting.path, arguments()) if arguments else (setting.how, setting.path)
+        if setting.how != "module":
+            self.settings.pop(key, None)
+        self.settings[key] = setting
+
+    def remember(self, owner: Any, step: paths.Step, old: Any) -> None:
+        if owner is not ABSENT:
+            self._undoings.setdefault((id(owner), step), lambda: paths.put(owner, step, old))
+
+    def remember_members(self, owner: Any, old: list[Any]) -> None:
+        self._undoings.setdefault(id(owner), lambda: refill(owner, old))
+
+    def undo(self) -> None:
+        """Takes back what can be, before a snapshot's settings are applied. What left no trace can't be."""
+        self.settings = {
+            key: each
+            for key, each in self.settings.items()
+            if each.how in ("setter", "call") and key not in self._traced
+        }
+        while self._undoings:
+            self._undoings.popitem()[1]()
+
+
+def refill(container: Any, members: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(members)
+
+
+def _is_patch(path: Path) -> bool:
+    """`process.patches` carries what is assigned straight to a module or a class."""
+    return path[-1][0] == "attribute" and isinstance(paths.find(path[:-1]), types.ModuleType | type)
+
+
+def _getters(use: Use) -> list[tuple[Path, tuple[Any, ...]]]:
+    """Paths that may read back what a call sets, each with the arguments that go before the value."""
+    if getter := _getter(use):
+        return [(getter, ())]
+    match use.call:
+        case ast.Call(_, [ast.Constant(str(key)), _], []) if use.path and use.words & {"set", "update"}:
+            owner, name = use.path[:-1], use.path[-1][1]
+            if use.words & ABOUT_DATA or not re.search(
+                "conf|opt|setting|param|flag", use.name, re.IGNORECASE
+            ):
+                return []
+            readers = [
+                (("attribute", reader), ("call", (key,)))
+                for reader in (re.sub("set|update", "get", name, count=1), "read")
+            ]
+            return [((*owner, *steps), (key,)) for steps in (*readers, (("attribute", key),))]
+    return []
+
+
+def _getter(use: Use) -> Path | None:
+    """The call of `get_x()` or its like, for a call of `set_x(value)`."""
+    if not (use.path and use.call and len(use.call.args) == 1) or use.call.keywords or "seed" in use.words:
+        return None
+    if use.path[0][1] not in sys.modules or not (parts := _SETTER.fullmatch(str(use.path[-1][1]))):
+        return None
+    prefix, gap, subject = parts.groups()
+    for name in (f"{prefix}get{gap}{subject}", f"is_{subject}", f"is_{subject}_enabled"):
+        path = (*use.path[:-1], ("attribute", name))
+        if callable(function := paths.find(path)) and _takes_no_arguments(function):
+            return (*path, ("call", ()))
+    return None
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function has no signature.
+        return True
+    return True
+
+
+def _shared_state(uses: list[Use]) -> tuple[Any, Any]:
+    """What a library may change outside itself, all of which `process` carries.
+
+    The second part keeps the objects alive whose ids are in the first.
+    """
+    if not any(use.configures for use in uses):
+        return None, None
+    generators = [sys.modules["random"]._inst, getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)]
+    objects = [*warnings.filters, *dict.values(getattr(sys.modules.get("matplotlib"), "rcParams", {}))]
+    random_states = [repr(generator_state(each)) for each in generators if each]
+    torch_seed = "torch" in sys.modules and sys.modules["torch"].initial_seed()
+    return (dict(os.environ), list(map(id, objects)), random_states, torch_seed), objects

@@ -1,0 +1,169 @@
+"""Libraries that Fabric has never heard of: their settings arrive, or are named."""
+
+import pytest
+
+from tests.common.state.steps import SAVE, load
+
+LIBRARY = """
+import contextvars, ctypes, logging, mmap, random, threading
+
+OPTIONS, FORMATS, FONTS, _cache = {"join": "inner"}, {}, ["built-in"], {}
+_mode, _noise, _login = contextvars.ContextVar("mode", default="eager"), random.Random(), None
+_threads, _fast, _palette = ctypes.c_int(1), ctypes.c_int(0), ctypes.create_string_buffer(9)
+
+class Context:
+    __slots__ = ("bits",)
+    digits = property(lambda self: self.bits // 3, lambda self, digits: setattr(self, "bits", digits * 3))
+
+context = Context()
+context.digits = 15
+MODE_AT_LOAD = []
+
+def set_options(**options): OPTIONS.update(options); _cache["lock"] = threading.Lock()
+def register_format(function): FORMATS[function.__name__] = function; return function
+def addfont(name): FONTS.append(name)
+def use_mode(name, checked=True): _mode.set(name)
+def seed(number): _noise.seed(number)
+def set_verbosity(): logging.getLogger("sample").setLevel(5)
+def set_threads(count): _threads.value = count
+def get_threads(): return _threads.value
+def enable_fast_math(): _fast.value += 1
+def set_palette(name): _palette.value = name.encode()
+def setup_workers(): OPTIONS["workers"] = (n for n in "a")
+def configure_login(): global _login; _login = {"token": "read-from-a-file-" + "0123"}
+def compute(key): _cache[key] = OPTIONS["last"] = (n for n in "a")
+
+class Number:
+    def __reduce__(self): return load_number, ()
+def load_number():
+    MODE_AT_LOAD.append(context.digits)
+    return Number()
+
+class Index:
+    def __init__(self): self.handle = [1, 2]
+    def __len__(self): return len(self.handle)
+    def __getstate__(self): return {"version": 1}
+    def __setstate__(self, state): self.handle = []
+
+class Chart:
+    def __init__(self): self.title, self.callbacks, self._cache = "t", [print], [1]
+    def __getstate__(self): return {"title": self.title}
+
+class Formula:
+    def __init__(self): self.terms = ["x"]
+    def __getstate__(self): raise NotImplementedError
+
+class Table:
+    def __init__(self, path): self.__setstate__({"path": path})
+    def __getstate__(self): return {"path": self.path}
+    def __setstate__(self, state):
+        with open(state["path"], "rb") as file:
+            self.path, self.rows = state["path"], mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+class Registry:
+    def __init__(self): self.Unit = type("Unit", (Unit,), {"registry": self})
+class Unit:
+    def __reduce__(self): return Unit, ()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """The first cell, which imports a library from outside the workspace."""
+    (tmp_path / "libraries").mkdir()
+    (tmp_path / "libraries" / "sample.py").write_text(LIBRARY)
+    return f"import sys\nsys.path.append({str(tmp_path / 'libraries')!r})\nimport sample"
+
+
+def test_settings_arrive_through_two_moves_however_they_were_made(notebook, start):
+    cells = [
+        "from sample import context\ncontext.digits = 50; sample.set_options(join='outer')",
+        "@sample.register_format\ndef shout(text): return text.upper() + END\nEND = '!'",
+        "def prepare():\n    from sample import addfont\n    addfont('Orchard'); sample.set_threads(2 + 1)",
+        "%%time\nprepare()\nsample.enable_fast_math()",
+        "if True:\n    sample.use_mode('la' + 'zy'); sample.set_verbosity()\nsample.seed(4)",
+        "first, number = sample._noise.random(), sample.Number()\nsample.compute(1)",
+    ]
+    check = """import logging, random
+assert sample.OPTIONS == {"join": "outer"} and 1 not in sample._cache
+assert sample.FORMATS["shout"]("a") == "A!"
+assert context is sample.context and context.digits == 50 and sample.MODE_AT_LOAD == [50]
+assert sample.FONTS == ["built-in", "Orchard"] and sample.get_threads() == 3 and sample._fast.value == 1
+assert sample._mode.get() == "lazy" and logging.getLogger("sample").level == 5
+twin = random.Random(4)
+assert [first, sample._noise.random()] == [twin.random(), twin.random()]"""
+    (saved,) = notebook.run(start, *cells, SAVE)
+    first, saved = notebook.run(load(saved), SAVE)
+    (second,) = notebook.run(load(saved), check)
+    assert first["notices"] == second["notices"] == second["not_carried"] == []
+
+
+def test_what_cannot_arrive_is_named_and_a_login_stays_behind(notebook, start):
+    cells = ["sample.set_palette('deep')", "sample.setup_workers()", "sample.configure_login()"]
+    (saved,) = notebook.run(start, *cells, SAVE)
+    palette, login, workers = notebook.run(load(saved), "assert sample._login is None")[0]["notices"]
+    assert "sample.set_palette()" in palette and "sample.setup_workers" in workers and "secret" in login
+    assert not any(b"read-from-a-file-0123" in path.read_bytes() for path in notebook.store.iterdir())
+
+
+def test_a_restore_takes_back_later_settings_or_names_them(notebook, start):
+    later = "sample.set_options(join='left', new=1); sample.addfont('B'); sample.set_threads(8)"
+    check = "assert sample.OPTIONS == {'join': 'outer'} and sample.FONTS == ['built-in', 'A']"
+    first = "sample.set_options(join='outer'); sample.addfont('A')"
+    _, report = notebook.run(start, first, SAVE, later, load(0), check)
+    assert report["notices"] == [
+        "Still in effect, though newer than the snapshot: library setting (sample.set_threads)."
+    ]
+
+
+def test_objects_that_their_library_pickles_badly_arrive_whole_or_are_named(notebook, start, tmp_path):
+    (cached := tmp_path / "rows.bin").write_text("1,2,3")
+    made = f"""%env TMPDIR={tmp_path}
+index, chart, formula = sample.Index(), sample.Chart(), sample.Formula()
+table, units = sample.Table({str(cached)!r}), sample.Registry()
+meter = units.Unit()"""
+    (saved,) = notebook.run(start, made, SAVE)
+    cached.unlink()
+    check = "assert formula.terms == ['x'] and table.rows[:] == b'1,2,3' and type(meter) is units.Unit"
+    (report,) = notebook.run(load(saved), check)
+    assert [(lost["name"], lost["reason"]) for lost in report["not_carried"]] == [
+        ("index", "its Index has 2 items, and its own pickling brings back 0")
+    ]
+    assert report["notices"] == [
+        "chart: its Chart comes back without callbacks, which its own pickling drops."
+    ]
+
+
+def test_a_class_with_a_compiled_metaclass_and_a_relation_move_twice(notebook):
+    setup = """import duckdb, msgspec
+class Order(msgspec.Struct, rename='camel'):
+    item_name: str
+    def price(self): return RATE
+order, RATE, con = Order('tea'), 2, duckdb.connect()
+con.execute('create table sales as select range as amount from range(10)')
+large = con.sql('select amount from sales').filter('amount > 7')"""
+    check = """RATE = 3
+assert msgspec.json.encode(order) == b'{"itemName":"tea"}' and type(order) is Order and order.price() == 3
+con.execute('insert into sales values (20)')
+assert large.sum('amount').fetchall() == [(37,)]"""
+    (saved,) = notebook.run(setup, SAVE)
+    _, saved = notebook.run(load(saved), SAVE)
+    notebook.run(load(saved), check)
+
+
+def test_an_ordinary_notebook_gets_no_notice_and_keeps_its_font(notebook):
+    setup = """import shutil, matplotlib, matplotlib.pyplot as plt, numpy as np, pandas as pd, sklearn
+from matplotlib import font_manager
+from sklearn.linear_model import LinearRegression
+matplotlib.use('agg'); plt.style.use('ggplot'); plt.rcParams['font.size'] = 9; np.random.seed(0)
+pd.set_option('display.max_rows', 5); pd.options.display.width = 90; sklearn.set_config(display='text')
+frame = pd.DataFrame({'a': [1, 2], 'b': [2, 3]}).set_index('a')
+frame['c'] = np.add(frame.b, 1)
+model = LinearRegression().set_params(positive=True).fit(frame, frame.b)
+figure, axes = plt.subplots(); axes.set_title('t'); plt.setp(axes, xlabel='x')
+shutil.copy(matplotlib.get_data_path() + '/fonts/ttf/cmr10.ttf', 'own.ttf')
+font_manager.fontManager.addfont('own.ttf')"""
+    needs = ["scikit-learn"]
+    (saved,) = notebook.run(setup, SAVE, needs=needs)
+    check = "assert font_manager.fontManager.ttflist[-1].fname.endswith('own.ttf')"
+    assert notebook.run(load(saved), check, needs=needs)[0]["notices"] == []
