@@ -69,7 +69,8 @@ class SdkProvider(Provider):
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
         self.sdk: Any = None
-        self._handles: dict[str, dict[str, Any]] = {}
+        self._unfinished: dict[str, dict[str, Any]] = {}
+        """The handles of sandboxes that the service has made, but whose start has not succeeded."""
         self._unanswered: set[str] = set()
         """The ids of sandboxes whose create call got no reply, and may yet take effect."""
         self._unauthorized: set[str] = set()
@@ -107,7 +108,7 @@ class SdkProvider(Provider):
 
     def made(self, request: Request, service_id: str) -> Machine:
         """Note a new sandbox's id at once, so that `destroy` needs no search if its start fails."""
-        self._handles[request.id] = {"id": service_id}
+        self._unfinished[request.id] = {"id": service_id}
         return Machine(request.id, {"id": service_id})
 
     def why_unusable(self) -> str | None:
@@ -131,7 +132,7 @@ class SdkProvider(Provider):
     async def create(self, request: Request) -> Machine:
         self.host.reporter.progress(f"Starting a sandbox on {self.title}")
         try:
-            return await self._call(lambda: self._create(request))
+            machine = await self._call(lambda: self._create(request))
         except (TransientError, asyncio.CancelledError):
             if self.sdk is not None:
                 self._unanswered.add(request.id)
@@ -139,6 +140,8 @@ class SdkProvider(Provider):
         except (AuthError, UnavailableError):
             self._unauthorized.add(request.id)
             raise
+        self._unfinished.pop(request.id, None)
+        return machine
 
     async def attach(self, machine: Machine) -> None:
         await self._call_on(machine, self._attach)
@@ -170,8 +173,8 @@ class SdkProvider(Provider):
         return await self._call(lambda: action(machine), delays)
 
     async def _look_up(self, sandbox_id: str) -> dict[str, Any]:
-        if sandbox_id in self._handles:
-            return self._handles[sandbox_id]
+        if sandbox_id in self._unfinished:
+            return self._unfinished[sandbox_id]
         # A create that got no answer may still be at work, and searches can lag behind it.
         for delay in (0.0, *(_LOOK_AGAIN_DELAYS if sandbox_id in self._unanswered else ())):
             await asyncio.sleep(delay)
