@@ -49,8 +49,10 @@ def absence_at_home(workspace: Workspace, ledger: Ledger) -> Absence | None:
             return Absence(f"{root} has been replaced or unmounted", paths)
         ledger.update({}, home=inode)
     for mount in ledger.facts.get("mounts", ()):
-        if not os.path.ismount(f"{root}/{mount}") and (paths := missing(f"{mount}/")):
-            return Absence(f"{root}/{printable(mount)} is no longer mounted", paths)
+        if not os.path.ismount(f"{root}/{mount}"):
+            if paths := missing(f"{mount}/"):
+                return Absence(f"{root}/{printable(mount)} is no longer mounted", paths)
+            ledger.update({}, mounts=[other for other in ledger.facts["mounts"] if other != mount])
     if len(ledger.synced) > _FEW and all(stamp.is_folder for _, stamp in walk(root, lambda *_: True)):
         paths = missing()
         if sum(not ledger.synced[path].host.is_folder for path in paths) > _FEW:

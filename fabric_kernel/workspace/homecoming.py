@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fabric_kernel.common.files.databases import DUCKDB_LOG, database_of
 from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import Item, Outcome, Receiver
@@ -10,6 +12,14 @@ from fabric_kernel.common.files.sender import UNSTEADY
 from fabric_kernel.common.files.stamps import Stamp, malformed
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.workspace.ledger import Ledger
+
+
+class Aside(NamedTuple):
+    """A conflict copy on the host, and the sandbox's version that it holds."""
+
+    name: str
+    host: Stamp | None
+    sandbox: Stamp | None
 
 
 def why_it_stays(rules: Rules, path: str, is_folder: bool) -> str | None:
@@ -26,7 +36,7 @@ class Homecoming(Receiver):
         ledger: Ledger,
         wanted: set[str],
         saved: dict[str, Stamp],
-        asides: dict[str, tuple[str, Stamp | None]],
+        asides: dict[str, Aside],
         max_size: int | None,
     ) -> None:
         """Only the versions in `saved` may be replaced. `asides` holds the conflict copies made so far."""
@@ -67,16 +77,17 @@ class Homecoming(Receiver):
             return Outcome(path, conflict=path)
         if draft is None:
             raise OSError(0, "a file or a link on this computer has that name")
-        return Outcome(path, conflict=self._set_aside(path, draft))
+        return Outcome(path, conflict=self._set_aside(item, draft))
 
     def _has_changed_here(self, path: str) -> bool:
         before = self.arrivals[path][0] if path in self.arrivals else self.tree.stamp(path)
         return before is not None and before != self._ledger.host(path)
 
-    def _set_aside(self, path: str, draft: Draft) -> str:
-        """A cell that keeps writing the file keeps updating one copy, for as long as nobody touches that."""
-        name, stamp = self._asides.get(path, ("", None))
-        if not name or self.tree.stamp(name) != stamp:
-            name = self.conflict_name(path)
-        self._asides[path] = name, draft.commit(name)
+    def _set_aside(self, item: Item, draft: Draft) -> str:
+        """A cell that keeps writing the file updates one copy, until the host's version has been sent."""
+        path, last = item.path, self._asides.get(item.path)
+        is_same_conflict = last and last.sandbox == self._ledger.sandbox(path)
+        name = last.name if last and is_same_conflict and self.tree.stamp(last.name) == last.host else None
+        name = name or self.conflict_name(path)
+        self._asides[path] = Aside(name, draft.commit(name), item.stamp)
         return name

@@ -23,7 +23,7 @@ from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.conflicts import tell_of_conflict
 from fabric_kernel.workspace.deletions import lost_on_machine
 from fabric_kernel.workspace.feed import Feed, Pending
-from fabric_kernel.workspace.homecoming import Homecoming, why_it_stays
+from fabric_kernel.workspace.homecoming import Aside, Homecoming, why_it_stays
 from fabric_kernel.workspace.ledger import Ledger, Synced
 from fabric_kernel.workspace.reports import Original, SyncReport, skipped
 from fabric_kernel.workspace.twins import copy_originals
@@ -69,7 +69,7 @@ class Inbound:
         self._copied: Pending = earlier._copied if earlier else {}
         """Versions that an upload or a download has copied. They wait for a sync, and are no loss."""
         self._originals: dict[str, tuple[Stamp, Original]] = earlier._originals if earlier else {}
-        self._asides: dict[str, tuple[str, Stamp | None]] = earlier._asides if earlier else {}
+        self._asides: dict[str, Aside] = earlier._asides if earlier else {}
         self._saved_outputs: deque[str] = earlier._saved_outputs if earlier else deque()
         self._failed: dict[str, tuple[Stamp | None, Cause]] = {}
         """Versions that did not come. They are tried again at a sync, or when the agent names them again."""
@@ -263,7 +263,7 @@ class Inbound:
         if conflict:
             tell_of_conflict(self._workspace, report, path, conflict)
             if conflict != path:
-                self._note_author(conflict, None, self._asides[path][1], cause_of=path)
+                self._note_author(conflict, None, self._asides[path].host, cause_of=path)
             # The host's version still differs from the ledger's, and so is the next to be sent.
             return Synced(ledger.host(path) or Stamp(0), theirs) if theirs else None
         is_output = self._is_output(path, after)

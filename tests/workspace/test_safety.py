@@ -83,7 +83,7 @@ async def test_a_folder_that_goes_at_home_pauses_sync_until_the_user_says_what_w
     (bench.host / "data").rename(bench.outside / "data")
     for name in ("a", "result"):
         (bench.host / name).unlink()
-    await assert_paused("")
+    await assert_paused("emptied")
     await bench.copy.sync("delete")
     assert not bench.box.read()
 
@@ -234,6 +234,7 @@ async def test_copies_are_bounded_and_a_persons_version_is_never_evicted(bench, 
             box.write({"labels": f"cell {turn}"})
         await bench.copy.sync()
     assert bench.recoverable("labels") == ["mine", "cell 2", "cell 3"]
+    monkeypatch.setattr("fabric_kernel.snapshots.retention.MAX_SAFETY", 0)
     for turn in range(4):
         async with bench.cell() as box:
             box.write({"both": f"cell {turn}"})
@@ -242,6 +243,7 @@ async def test_copies_are_bounded_and_a_persons_version_is_never_evicted(bench, 
         (bench.host / "both").touch()
     copies = [text for name, text in bench.host.read().items() if "conflict" in name]
     assert sorted(copies) == ["cell 2", "cell 3"]
+    assert bench.recoverable("labels") == ["mine"]
 
 
 async def test_two_notebooks_share_one_ledger(bench):
