@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -44,12 +46,21 @@ class Service:
     @git_requests.mirror.handler
     async def mirror(self, channel: Channel, outline: Outline, digest: str) -> None:
         index, *pack = [message async for message in channel]
-        await in_thread(self._update, outline, zlib.decompress(index), b"".join(pack), digest)
+        await in_thread(self._update_in_turn, outline, zlib.decompress(index), b"".join(pack), digest)
 
-    def _update(self, outline: Outline, index: bytes, pack: bytes, digest: str) -> None:
+    def _update_in_turn(self, outline: Outline, index: bytes, pack: bytes, digest: str) -> None:
+        """Sandboxes of one project share the folder, and git refuses a second writer of the index."""
+        os.makedirs(self._folder, exist_ok=True)
+        with open(os.path.join(self._folder, _MARKER), "a") as marker:
+            with contextlib.suppress(OSError):  # Some clusters' file systems have no locks.
+                fcntl.flock(marker, fcntl.LOCK_EX)
+            marker.truncate(0)
+            self._update(outline, index, pack)
+            marker.write(digest)
+
+    def _update(self, outline: Outline, index: bytes, pack: bytes) -> None:
         for name in ("objects", "refs", "info", "hooks"):
             os.makedirs(os.path.join(self._folder, name), exist_ok=True)
-        self._write(_MARKER, "")
         self._write("config", "".join(_setting(name, value) for name, value in outline["settings"]))
         self._write("hooks/pre-commit", _REFUSE_COMMITS, 0o755)
         self._write("info/exclude", outline["excludes"])
@@ -63,7 +74,6 @@ class Service:
         elif os.path.exists(shallow := os.path.join(self._folder, "shallow")):
             os.unlink(shallow)
         self._update_index(index, {os.fsencode(path): letter for path, letter in outline["changed"].items()})
-        self._write(_MARKER, digest)
 
     def _update_index(self, index: bytes, changed: dict[bytes, str]) -> None:
         """Entries that stay keep their cached file times, so only changed files are read."""

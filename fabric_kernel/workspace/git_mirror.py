@@ -46,13 +46,16 @@ class GitMirror:
             self._repository = self._repository or await asyncio.to_thread(
                 GitRepository, top, self._workspace
             )
-            stamp = self._repository.stamp()
+            self._stamp = self._repository.stamp()
             await self._send(self._repository)
-            self._stamp = stamp
+        except asyncio.CancelledError:
+            self._stamp = None
+            raise
         except (GitError, OSError, SandboxError) as error:
             if self._link.failure:
                 raise
-            self._has_given_up = True
+            # A failure in the sandbox may pass, so the next change at home tries again.
+            self._has_given_up = not isinstance(error, SandboxError)
             self._reporter.notice(
                 f"git in the sandbox will not know the repository in {top}: {printable(str(error))}. "
                 "Pass the commit in a variable if a cell needs it."
