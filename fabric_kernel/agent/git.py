@@ -27,6 +27,11 @@ exit 1
 """
 
 
+def is_mirror(git_folder: str) -> bool:
+    """Whether Fabric made this `.git`, which then holds nothing that home lacks."""
+    return os.path.exists(os.path.join(git_folder, _MARKER))
+
+
 class Service:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

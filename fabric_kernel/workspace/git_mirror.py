@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -35,7 +36,8 @@ class GitMirror:
         """Call it once the files are there. It costs a few `stat`s unless the repository has changed."""
         if self._has_given_up or (self._repository and self._repository.stamp() == self._stamp):
             return
-        if not (top := find_git_root(self._workspace)):
+        top = find_git_root(self._workspace)
+        if not top or not any(map(os.path.isfile, (top / ".git", top / ".git/HEAD"))):
             return
         from fabric_kernel.workspace.git_repository import GitError, GitRepository
 

@@ -10,6 +10,7 @@ import time
 from typing import NamedTuple
 
 from fabric_kernel.agent.files.project_folder import identify
+from fabric_kernel.agent.git import is_mirror
 from fabric_kernel.common.files.open_files import SentOpen, review
 from fabric_kernel.common.files.rules import NOTEBOOK, SECRET, Rules
 from fabric_kernel.common.files.stamps import Stamp, parents
@@ -122,6 +123,8 @@ class Watch:
             return True
         # The host takes none of these, but it tells the user that they are only here.
         if is_folder:
+            if path == ".git" and is_mirror(os.path.join(self._root, path)):
+                return False
             parent, _, name = path.rpartition("/")
             return name in _FOLDERS_WITH_WORK and self._rules.returns(parent, True)
         return self._rules.why_not_sent(path) in (NOTEBOOK, SECRET)
