@@ -1,4 +1,4 @@
-"""Snapshots and a handoff of 1 GB of arrays and a data frame, beside dill."""
+"""Snapshots and a handoff of 1 GB of arrays, beside dill; and of small objects, beside cloudpickle."""
 
 import json
 import os
@@ -23,6 +23,18 @@ HANDOFF_CELLS = {
     "the same, as the next cell on subprocess": ("subprocess", 0),
     "the same, as a cell 5 s later": ("bubblewrap", 5),
 }
+SHAPES = {
+    "300,000 nested dicts": "x = [{'id': n, 'tags': [str(n)], 'at': {'x': n / 3}} for n in range(300_000)]",
+    "100,000 small arrays": "import numpy as np\nx = [np.arange(n, n + 20.0) for n in range(100_000)]",
+    "a graph of 250,000 edges": "import networkx as nx\nx = nx.gnm_random_graph(50_000, 250_000, seed=0)",
+    "a tree of 270,000 instances": """class Node:
+    def __init__(self, depth, parent):
+        self.parent, self.children = parent, [Node(depth - 1, self) for _ in range(3 * bool(depth))]
+x = Node(11, None)""",
+    "100,000 sets of text": "x = {n: {str(n * step % 5000) for step in range(8)} for n in range(100_000)}",
+}
+# What a command costs however little it stores, which cloudpickle's time is credited with.
+COMMAND_SECONDS = 0.05
 # The high-water mark is reset through clear_refs, which is Linux's.
 RESET_PEAK = "open('/proc/self/clear_refs', 'w').write('5')"
 MEMORY = "[int(line.split()[1]) * 1024 for line in open('/proc/self/status') if line[:5] == '{}'][0]"
@@ -90,7 +102,39 @@ def _giving_way(make):
     return statistics.median(times) - usual
 
 
+def _small_objects(make):
+    """Seconds for a snapshot, cloudpickle's dump to a file, a restore, and the load of that file."""
+    with scratch() as folder, Notebook(folder) as notebook:
+        notebook.run("%fabric snapshot empty")
+
+        def seconds(code):
+            return float(
+                notebook.run(
+                    f"began = time.perf_counter()\n{code}\nprint(time.perf_counter() - began)"
+                ).stdout
+            )
+
+        notebook.run("import cloudpickle, tempfile, time\npath = tempfile.mkstemp()[1]")
+        # In the cell that makes the state, so that no autosave has done its work.
+        save = json.loads(notebook.run(f"{make}\n%fabric snapshot full --json").stdout)["seconds"]
+        notebook.run("del x")
+        restore = json.loads(notebook.run("%fabric restore full --json").stdout)["seconds"]
+        dump = seconds("with open(path, 'wb') as file: cloudpickle.dump(x, file, 5)")
+        load = seconds("with open(path, 'rb') as file: copy = cloudpickle.load(file)")
+        notebook.run("__import__('os').remove(path)")
+    return save, dump + COMMAND_SECONDS, restore, load + COMMAND_SECONDS
+
+
+def small_object_rows(rounds=3):
+    for what, make in SHAPES.items():
+        results = [_small_objects(make) for _ in range(rounds)]
+        save, dump, restore, load = map(statistics.median, zip(*results, strict=True))
+        yield Row(f"snapshot of {what}", "cloudpickle.dump", save, dump, 2.0)
+        yield Row(f"restore of {what}", "cloudpickle.load", restore, load, 1.5)
+
+
 def rows():
+    yield from small_object_rows()
     for what, make in (
         ("1 GB of arrays", MAKE),
         ("500,000 dicts", "rows = [{'n': n} for n in range(500_000)]"),

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.common.state.bindings import Bindings
 from fabric_kernel.common.state.cells import Facts, bound_names, magic_bodies
+from fabric_kernel.common.state.library.artifacts import follow_the_workspace
 from fabric_kernel.common.state.statements import Log, Running, Statement
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Session:
         self.workspace = os.path.abspath(workspace)
         self.real_workspace = os.path.realpath(workspace)
         self.secret_names = set(secret_names)
+        # A save may run in a forked child.
+        self.process_id = os.getpid()
         # Each text that was compiled, oldest first, with its file name. Magics give none.
         self.sources: list[tuple[str, str]] = []
         # The number and text of the cell that last bound each name.
@@ -141,6 +144,7 @@ class Session:
             running, finish_watching = Running(node, lines, self.shell.user_ns), None
             if running.may_reach_a_library:
                 with self._naming_failures(node):
+                    follow_the_workspace(self.workspace)
                     finish_watching = self.libraries().watch(node)
             self._begun.append((running, finish_watching))
 

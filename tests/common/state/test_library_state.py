@@ -2,10 +2,11 @@
 
 import pytest
 
+from fabric_kernel.common.state.library.artifacts import in_workspace
 from tests.common.state.steps import SAVE, load
 
 LIBRARY = """
-import contextvars, ctypes, logging, mmap, random, threading
+import contextvars, ctypes, logging, mmap, os, random, threading
 
 OPTIONS, FORMATS, FONTS, _cache = {"join": "inner"}, {}, ["built-in"], {}
 _mode, _noise, _login = contextvars.ContextVar("mode", default="eager"), random.Random(), None
@@ -31,6 +32,14 @@ def enable_fast_math(): _fast.value += 1
 def set_palette(name): _palette.value = name.encode()
 def setup_workers(): OPTIONS["workers"] = (n for n in "a")
 def configure_login(): global _login; _login = {"token": "read-from-a-file-" + "0123"}
+_local = threading.local()
+def runs():
+    if getattr(_local, "value", (0, 0))[1] != os.getpid():
+        _local.value = [], os.getpid()
+    return _local.value[0]
+def start_run(name): runs().append(name)
+def language(name): OPTIONS["language"] = name
+def set_labels(chart, title): chart.title = title
 def compute(key): _cache[key] = OPTIONS["last"] = (n for n in "a")
 
 class Number:
@@ -82,14 +91,17 @@ def test_settings_arrive_through_two_moves_however_they_were_made(notebook, star
         "def prepare():\n    from sample import addfont\n    addfont('Orchard'); sample.set_threads(2 + 1)",
         "%%time\nprepare()\nsample.enable_fast_math()",
         "if True:\n    sample.use_mode('la' + 'zy'); sample.set_verbosity()\nsample.seed(4)",
+        "sample.runs()\nrun = sample.start_run('first')",
         "first, number = sample._noise.random(), sample.Number()\nsample.compute(1)",
+        "sample.language('fr'); chart = sample.Formula(); sample.set_labels(chart, 't')",
     ]
     check = """import logging, random
-assert sample.OPTIONS == {"join": "outer"} and 1 not in sample._cache
+assert sample.OPTIONS == {"join": "outer", "language": "fr"} and 1 not in sample._cache
 assert sample.FORMATS["shout"]("a") == "A!"
 assert context is sample.context and context.digits == 50 and sample.MODE_AT_LOAD == [50]
 assert sample.FONTS == ["built-in", "Orchard"] and sample.get_threads() == 3 and sample._fast.value == 1
 assert sample._mode.get() == "lazy" and logging.getLogger("sample").level == 5
+assert sample.runs() == ["first"]
 twin = random.Random(4)
 assert [first, sample._noise.random()] == [twin.random(), twin.random()]"""
     (saved,) = notebook.run(start, *cells, SAVE)
@@ -167,3 +179,14 @@ font_manager.fontManager.addfont('own.ttf')"""
     (saved,) = notebook.run(setup, SAVE, needs=needs)
     check = "assert font_manager.fontManager.ttflist[-1].fname.endswith('own.ttf')"
     assert notebook.run(load(saved), check, needs=needs)[0]["notices"] == []
+
+
+def test_artifacts_of_a_project_that_is_elsewhere_go_into_the_workspace(tmp_path, monkeypatch):
+    workspace, stored = tmp_path / "here", f"{tmp_path}/laptop/churn/notebooks/mlruns/1/a"
+    workspace.mkdir()
+    monkeypatch.chdir(workspace)
+    assert in_workspace(stored, str(workspace)) == f"{workspace}/mlruns/1/a"
+    (workspace / "notebooks" / "mlruns").mkdir(parents=True)
+    assert in_workspace(stored, str(workspace)) == f"{workspace}/notebooks/mlruns/1/a"
+    for elsewhere in (f"{tmp_path}/mlruns/1", f"{tmp_path}/gone/store"):
+        assert in_workspace(elsewhere, str(workspace)) == elsewhere

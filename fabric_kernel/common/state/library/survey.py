@@ -152,7 +152,7 @@ class Survey:
             return (
                 ("item", *fields) if not isinstance(value, dict) or dict.__len__(value) < MAX_COPIED else ()
             )
-        if kind in (list, set, collections.deque):
+        if kind in (list, set, collections.deque) or (kind is tuple and len(value) < 4):
             return ("members",) if len(value) < MAX_COPIED else ()
         return fields
 

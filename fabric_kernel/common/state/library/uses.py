@@ -17,7 +17,7 @@ from fabric_kernel.common.state.library.paths import Path, Step, dotted, find
 # A call with such a word in its name, whose result is discarded, is there to change the library.
 CONFIGURES = frozenset(
     "set register unregister enable disable configure config use seed activate deactivate install patch "  # noqa: SIM905
-    "setup init initialize limits autolog".split()
+    "setup init initialize limits autolog apply".split()
 )
 # These often do, but leaving no trace says nothing.
 MAY_CONFIGURE = frozenset(
@@ -33,12 +33,14 @@ ARITHMETIC = frozenset({"add", "append", "insert", "remove"})
 SELF_CONTAINED = frozenset({"matplotlib", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"})
 # `process` carries these settings in ways of its own.
 CARRIED_ELSEWHERE = re.compile(
-    r"(IPython|ipykernel|ipywidgets|fabric_kernel|numpy|pandas|matplotlib_inline|duckdb)\b"
+    r"(IPython|ipykernel|ipywidgets|fabric_kernel|numpy|matplotlib_inline|duckdb)\b"
+    r"|pandas\b.*(options?\b|accessor$|converters$)"
     r"|matplotlib\.(pyplot|rcParams|style|use|rc|colormaps|cm)\b|sklearn\b.*set_config|polars\.(Config|config|api)\b"
     r"|torch\b.*(seed|seed_all|rng_state|default_dtype|grad_enabled|deterministic_algorithms|matmul_precision"
     r"|printoptions)$"
 )
 _GIVES_SETTINGS = re.compile(r"get_?\w*(context|config|settings|options|registry)", re.IGNORECASE)
+_ONLY_READS = re.compile(r"(get|show|print|list|is|describe)(_|[A-Z]|$)")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _MAX_FUNCTIONS = 50
 
@@ -144,6 +146,18 @@ class Finder:
                     pending.append((_nodes_of_function(function.__code__), function.__globals__))
         return [use for use in uses if not CARRIED_ELSEWHERE.match(use.name)]
 
+    def plain_call(self, statement: ast.stmt) -> Use | None:
+        """A statement that only calls a library, by a name that says nothing of what for."""
+        if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
+            return None
+        root, steps = _split(call.func)
+        if steps is None or not (start := self._path_of(root, self._namespace, {})):
+            return None
+        path, packages = (*start, *steps), _packages(start)
+        if packages & SELF_CONTAINED or CARRIED_ELSEWHERE.match(dotted(path)):
+            return None
+        return Use(path, dotted(path), packages, call)
+
     def _users_function(self, node: ast.AST, names: dict[str, Any]) -> types.FunctionType | None:
         owner = names.get(getattr(getattr(node, "value", None), "id", ""))
         if isinstance(node, ast.Attribute) and owner is not None:
@@ -164,7 +178,7 @@ class Finder:
         decorators = [each for node in nodes for each in getattr(node, "decorator_list", ())]
         bare = [ast.Call(each, [], []) for each in decorators if not isinstance(each, ast.Call)]
         for node in [*nodes, *bare]:
-            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
                 root, steps = _split(node)
                 if start := self._path_of(root, names, imports):
                     path = (*start, *steps) if steps else ()
@@ -187,12 +201,19 @@ class Finder:
             path = (*start, *steps)
             callee = find(path) if path[0][1] in sys.modules else None
             # Such as `jax.numpy.add`, or a class that only describes options.
-            if (name in ARITHMETIC and type(find(path[:-1])) is types.ModuleType) or name.startswith("get"):
+            if (name in ARITHMETIC and type(find(path[:-1])) is types.ModuleType) or _ONLY_READS.match(name):
                 return None
-            if not is_discarded and (isinstance(callee, type) or not self._keeps_a_handle(path, words)):
+            if isinstance(callee, type) and (name[:1].isupper() or not is_discarded):
+                return None
+            if not (is_discarded or self._keeps_a_handle(path, words)):
                 return None
             packages = _packages(path) | {_top(getattr(callee, "__module__", None))}
-            configures = is_discarded and not words.isdisjoint(CONFIGURES)
+            # `set_node_attributes(graph, ...)` and `apply(function, rows)` work on their arguments.
+            first = names.get(getattr(call.args[0], "id", "")) if len(call.args) > 1 else None
+            has_subject = (hasattr(first, "__dict__") and not isinstance(first, type)) or (
+                name == "apply" and call.args
+            )
+            configures = is_discarded and not words.isdisjoint(CONFIGURES) and not has_subject
             return Use(
                 path, dotted(path), frozenset(filter(self._is_library, packages)), call, words, configures
             )

@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from fabric_kernel.common.state.library.uses import Finder, Use
 # A statement that changes more than this is starting something up.
 MAX_CHANGES = 500
 # With only numbers and switches for arguments, such a call can only be about the process.
-REPEATABLE = frozenset({"set", "enable", "disable", "use", "limits"})
+REPEATABLE = frozenset({"set", "enable", "disable", "use", "limits", "patch", "apply", "autolog"})
 REPEATABLE_WITH_TEXT = frozenset(
     {"enable", "disable", "use", "limits", "option", "options", "param", "flags"}
 )
@@ -50,12 +51,20 @@ class Watcher:
         self.unexplained: dict[str, None] = {}
         """The calls that seem to configure a library, and left no trace that can be carried."""
         self.explained: set[str] = set()
+        self._keep_nothing: set[str] = set()
         self._traced: set[Any] = set()
         self._undoings: dict[Any, Callable[[], object]] = {}
 
     def watch(self, statement: ast.stmt) -> Callable[[bool], None]:
         """Call before the statement runs. Call the result afterwards, with whether it succeeded."""
         uses = self.finder.in_statement(statement)
+        if not uses and (plain := self.finder.plain_call(statement)) and plain.name not in self._keep_nothing:
+            assert plain.call
+            nodes = [*plain.call.args, *(keyword.value for keyword in plain.call.keywords)]
+            if arguments := list(filter(_is_distinctive, map(self._constant, nodes))):
+                return functools.partial(
+                    self._finish_plain_call, plain, arguments, Survey(plain.packages, self._shell)
+                )
         for use in uses:
             if use.path and not use.call and use.path[0][1] in sys.modules and not _is_patch(use.path):
                 self.remember(paths.find(use.path[:-1]), use.path[-1], paths.find(use.path))
@@ -70,11 +79,7 @@ class Watcher:
     ) -> None:
         self.finder.note_aliases(statement)
         changes = list(survey.changes()) if survey else []
-        for change in changes:
-            if change.how == "value":
-                self.remember(change.owner, change.path[-1], change.old)
-            elif change.how == "members":
-                self.remember_members(change.owner, change.old)
+        self._remember_changes(changes)
         others = [use for use in uses if not (succeeded and self._take(use, statement))]
         # Repeating a call also does its work in compiled code. Undoing its trace is enough to take it back.
         if changes and not others:
@@ -88,6 +93,27 @@ class Watcher:
             )
             left_a_trace = is_seeded if "seed" in use.words else bool(changes)
             self._judge(use, left_a_trace or _shared_state(uses)[0] != shared[0])
+
+    def _finish_plain_call(self, use: Use, arguments: list[Any], survey: Survey, succeeded: bool) -> None:
+        """A call counts if the library has kept one of its arguments. If not, it is not watched again."""
+        changes = list(survey.changes())
+        kept = [part for change in changes for part in _new_parts(change)]
+        if any(
+            part is each or (type(part) is type(each) in (int, float, str) and part == each)
+            for part in kept
+            for each in arguments
+        ):
+            self._remember_changes(changes)
+            self._take_changes(survey, changes, use.name)
+        elif succeeded:
+            self._keep_nothing.add(use.name)
+
+    def _remember_changes(self, changes: list[Change]) -> None:
+        for change in changes:
+            if change.how == "value":
+                self.remember(change.owner, change.path[-1], change.old)
+            elif change.how == "members":
+                self.remember_members(change.owner, change.old)
 
     def _take(self, use: Use, statement: ast.stmt) -> bool:
         """Whether the use itself says what to carry, so that its traces in the library need not be."""
@@ -112,7 +138,9 @@ class Watcher:
             self.add(Setting("module", (("module", name),), source))
         for change in changes:
             holder = change.path[:-1] if change.how == "value" else change.path
-            if paths.find(holder) is change.owner:
+            if own := _of_this_thread(change.path):
+                self.add(Setting("value", own, source))
+            elif paths.find(holder) is change.owner:
                 earlier = self.settings.get((change.how, change.path))
                 first = earlier.detail if earlier else change.old if change.how == "members" else None
                 self.add(Setting(change.how, change.path, source, first))
@@ -177,9 +205,33 @@ def refill(container: Any, members: list[Any]) -> None:
     (container.update if isinstance(container, set) else container.extend)(members)
 
 
+def _is_distinctive(argument: Any) -> bool:
+    """Whether finding it in a library would be more than chance."""
+    return argument is not ABSENT and not (
+        argument is None or (isinstance(argument, int) and argument in (0, 1))
+    )
+
+
+def _new_parts(change: Change) -> list[Any]:
+    if change.how == "members":
+        return list(change.owner)[len(change.old) :]
+    kind, key = change.path[-1]
+    return [paths.find(change.path), *([key] if kind == "item" else [])]
+
+
+def _of_this_thread(path: Path) -> Path:
+    """The start of `path` that names a thread's own value, if any. Another process may not have made it."""
+    for end in range(2, len(path) + 1):
+        if path[end - 1][0] == "context" or isinstance(paths.find(path[: end - 1]), threading.local):
+            return path[:end]
+    return ()
+
+
 def _is_patch(path: Path) -> bool:
     """`process.patches` carries what is assigned straight to a module or a class."""
-    return path[-1][0] == "attribute" and isinstance(paths.find(path[:-1]), types.ModuleType | type)
+    owner = paths.find(path[:-1])
+    is_property = path[-1][0] != "attribute" or hasattr(type(owner), path[-1][1])
+    return not is_property and (type(owner) is types.ModuleType or isinstance(owner, type))
 
 
 def _getters(use: Use) -> list[tuple[Path, tuple[Any, ...]]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,11 +20,12 @@ from fabric_kernel.common.state.recipes import ATOMS
 Saved = tuple[str, Path, str, Any]
 """A setting's kind, path and source, then what to apply. This is part of the stored format."""
 
+PROCESS_ID = "<the id of the process>"
 SHORTEST_TOKEN = 12
 MAX_SEARCHED = 2000
 
 
-def _content(setting: Setting) -> Any:
+def _content(saving: Saving, setting: Setting) -> Any:
     """What to apply, or `ABSENT` if a later change has replaced the object that held the setting."""
     if setting.how in ("module", "setter", "call"):
         return setting.detail
@@ -30,6 +33,11 @@ def _content(setting: Setting) -> Any:
         return ABSENT
     value = paths.find(setting.path)
     if setting.how == "value":
+        if type(value) is tuple and isinstance(paths.find(setting.path[:-1]), threading.local):
+            # A library may pair a thread's value with the process's id, to notice a fork.
+            return (
+                tuple(PROCESS_ID if _is_same(part, saving.session.process_id) else part for part in value),
+            )
         return () if value is ABSENT else (value,)
     if value is ABSENT:
         return ABSENT
@@ -72,7 +80,7 @@ def _read_settings(saving: Saving) -> Iterator[Saved]:
     for name in watcher.unexplained:
         saving.notice(f"what {name}() set can't be read back, and may not follow. Call it again afterwards.")
     for setting in list(watcher.settings.values()):
-        if (content := _content(setting)) is ABSENT:
+        if (content := _content(saving, setting)) is ABSENT:
             continue
         if _may_be_secret(saving, str(setting.path[-1][1]), content):
             saving.notice(f"a setting from {setting.source} may be secret, and was left out. Set it again.")
@@ -125,7 +133,10 @@ def _apply(loading: Loading, saved: Saved) -> None:
     if how == "value":
         owner, detail = paths.follow(path[:-1]), None
         watcher.remember(owner, path[-1], paths.find(path))
-        paths.put(owner, path[-1], content[0] if content else ABSENT)
+        value = content[0] if content else ABSENT
+        if type(value) is tuple and isinstance(owner, threading.local):
+            value = tuple(os.getpid() if _is_same(part, PROCESS_ID) else part for part in value)
+        paths.put(owner, path[-1], value)
     elif how == "members":
         container, (front, keeps_own, back) = paths.follow(path), content
         detail = loading.memo.setdefault(("members before", id(container)), list(container))
