@@ -57,7 +57,7 @@ class CommandProvider(Provider):
         except ValueError as error:
             raise UsageError(f"Can't read --exec: {str(error).lower()}. Quote it as for a shell.") from None
         if not words:
-            raise UsageError("The provider `command` needs --exec, as in --exec 'srun --gres=gpu:1'.")
+            raise UsageError("The provider `command` needs --exec, as in --exec 'lxc exec lab --'.")
         return words
 
     async def create(self, request: Request) -> Machine:
@@ -68,6 +68,8 @@ class CommandProvider(Provider):
             raise UnavailableError(
                 f"Can't find `{program}`, which --exec names. Install it, or give its path."
             )
+        if os.path.basename(program) == "srun":
+            arguments.insert(0, "--unbuffered")  # Or it holds the link's bytes back until a line ends.
         # A reconnection may come from a process with another folder and PATH.
         return Machine(request.id, {"launcher": [os.path.abspath(path), *arguments], "folder": os.getcwd()})
 

@@ -18,7 +18,7 @@ from fabric_kernel.testing.notebook import until
 from tests.support.far_account import far_python
 from tests.support.proxy import Proxy
 from tests.support.slurm import Slurm
-from tests.support.ssh_user import User, echoed, failure, opened, say
+from tests.support.ssh_user import User, echoed, failure, linked, opened, say
 from tests.support.sshd import Sshd
 
 
@@ -161,6 +161,8 @@ async def test_dropped_connections_never_submit_again(slurm, host):
                         await link.call(commands_requests.run, argv=["sh", "-c", "trap '' TERM; sleep 600"])
             finally:
                 await link.close()
+            await provider.destroy(machine)
+    assert not (host.home / ".cache/fabric-kernel/sandboxes" / machine.id).exists()
     assert set(slurm.jobs("all")) - before == {machine.handle["job"]}
     until(lambda: not list((slurm.folder / "tmp").glob(f"{machine.id}*")))
 
@@ -170,3 +172,9 @@ async def test_a_job_that_nobody_comes_for_ends_by_itself(slurm, here, monkeypat
     async with opened(here) as provider:
         job = (await provider.create(new_request())).handle["job"]
     until(lambda: job in slurm.jobs("completed"))
+
+
+async def test_srun_as_a_plain_launcher_carries_the_link(slurm, here):
+    async with linked(Target("command", exec="srun --quiet")) as link:
+        with link.channel(commands_requests.run, argv=["cat"]) as channel:
+            assert await echoed(channel, b"no line ends here") == b"no line ends here"

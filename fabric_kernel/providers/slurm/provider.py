@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fabric_kernel.config.log import log
+from fabric_kernel.config.target import Target
 from fabric_kernel.errors import ProviderError, SandboxGoneError, TransientError, UsageError
-from fabric_kernel.providers.contract import LEASE_SECONDS, Machine, Process, Provider, Request
+from fabric_kernel.providers.contract import LEASE_SECONDS, Host, Machine, Process, Provider, Request
 from fabric_kernel.providers.retry import with_retries
 from fabric_kernel.providers.slurm.login_node import LoginNode
 from fabric_kernel.providers.slurm.queue import Job, Queue
@@ -29,6 +30,12 @@ _WITH_PYTHON = (
     'command -v "$p" >/dev/null && exec "$p" -IS -c "$@"; done; [ "$2" = serve ] && sleep 60; '
     'echo "the node has no Python on its PATH. Name one with --python PATH." >&2; exit 127'
 )
+# The agent removes these itself, unless Slurm ends it first. A copy of a workspace may hold results.
+_REMOVE_SANDBOX_FILES = """
+cd "${1:-${XDG_CACHE_HOME:-$HOME/.cache}/fabric-kernel}/sandboxes/$2" || exit 0
+for name in *; do [ "$name" = workspace ] || rm -rf -- "$name"; done
+rmdir workspace; rmdir "$PWD"
+"""
 
 
 class SlurmProvider(Provider):
@@ -39,8 +46,11 @@ class SlurmProvider(Provider):
     )
     isolated = False
 
-    _submitting: asyncio.Task[None] | None = None
-    _has_no_job = False
+    def __init__(self, target: Target, host: Host) -> None:
+        super().__init__(target, host)
+        self._submissions: dict[str, asyncio.Task[None]] = {}
+        self._never_submitted: set[str] = set()
+        """Sandboxes whose `destroy` needs no login, which may be the very thing that failed."""
 
     @functools.cached_property
     def _login(self) -> LoginNode:
@@ -65,14 +75,14 @@ class SlurmProvider(Provider):
 
     async def create(self, request: Request) -> Machine:
         login, reporter, wanted = self._login, self.host.reporter, self.target.home
-        self._has_no_job = True
+        self._never_submitted.add(request.id)
         reporter.progress(f"Connecting to {login.name}" if login.remote else "Submitting a Slurm job")
         facts = await account.ask(login.spawn, account.FIND_HOME, wanted or "", *account.SHARED_FALLBACKS)
         home = account.chosen_home(facts, wanted, login.name, reporter)
-        self._has_no_job = False
+        self._never_submitted.remove(request.id)
         # An interrupt must not lose sight of a job that is being submitted: `destroy` waits for this.
-        self._submitting = asyncio.create_task(self._submit(request.id))
-        await asyncio.shield(self._submitting)
+        self._submissions[request.id] = asyncio.create_task(self._submit(request.id))
+        await asyncio.shield(self._submissions[request.id])
         job = await self._until_running(request.id)
         reporter.progress(f"Slurm job {job.id} has started on {job.node}")
         return Machine(request.id, {"job": job.id, "node": job.node}, deadline=job.deadline, home=home)
@@ -93,10 +103,13 @@ class SlurmProvider(Provider):
         )
 
     async def destroy(self, machine: Machine) -> None:
-        if self._submitting:
-            await asyncio.gather(self._submitting, return_exceptions=True)
-        if not self._has_no_job:
-            await with_retries(lambda: self._queue.cancel(machine.id))
+        if submission := self._submissions.pop(machine.id, None):
+            await asyncio.gather(submission, return_exceptions=True)
+        if machine.id in self._never_submitted:
+            return
+        await with_retries(lambda: self._queue.cancel(machine.id))
+        if machine.handle:
+            await self._login.run("sh", "-c", _REMOVE_SANDBOX_FILES, "sh", machine.home or "", machine.id)
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str]:
         return self._login.terminal_command([*_step(machine), "--pty", *argv])
@@ -118,7 +131,7 @@ class SlurmProvider(Provider):
             if not await with_retries(lambda: self._queue.find(name)):
                 raise
         except (ProviderError, UsageError):
-            self._has_no_job = True
+            self._never_submitted.add(name)
             raise
 
     async def _until_running(self, name: str) -> Job:
