@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fabric_kernel.common.state import register_reducer
     from fabric_kernel.errors import FabricError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AsyncSandbox", "FabricError", "Sandbox", "load_ipython_extension", "register_reducer"]
 
 _HOMES = {

@@ -52,6 +52,22 @@ class KernelDiedError(SandboxError):
     """The process that runs cells crashed or was killed. The sandbox and its files are still there."""
 
 
+class UnreachableError(SandboxError):
+    """The link to the sandbox has been down for too long to wait. Work there goes on."""
+
+
+class LinkBrokenError(SandboxError):
+    """The sandbox sent something that is not Fabric's protocol. Its machine may still hold files."""
+
+
+class LinkClosedError(SandboxError):
+    """This process has closed its link to the sandbox."""
+
+
+class VersionError(FabricError):
+    """The sandbox runs the agent of another release of Fabric. It is left as it is."""
+
+
 class NoPythonError(SandboxError):
     """The machine has no Python that can run the agent."""
 

@@ -28,11 +28,6 @@ def main(request: dict[str, Any]) -> None:
         daemon.recv(1)
 
 
-def start_early(sandbox_id: str, folders: dict[str, str]) -> None:
-    """If this fails, the first connection meets the same fault, and can tell the user."""
-    _reach_daemon(Layout.from_request({"id": sandbox_id, "folders": folders}), "for a kernel").close()
-
-
 def _reach_daemon(layout: Layout, start: Start) -> socket.socket:
     daemon = socket.socket(socket.AF_UNIX)
     try:

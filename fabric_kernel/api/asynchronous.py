@@ -19,14 +19,15 @@ from fabric_kernel.api.runs import Collector, OnResult, OnText, run_program, run
 from fabric_kernel.api.sandboxes import PathLike
 from fabric_kernel.config.quantities import parse_duration
 from fabric_kernel.errors import DetachedError, FabricError, SandboxGoneError, UsageError
-from fabric_kernel.migration.capture import FileChoice, Moved, take_snapshot
+from fabric_kernel.migration.delivery import FileChoice, Moved
 from fabric_kernel.migration.restore import restore_into
+from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.sandbox.languages import language_named, script_for
-from fabric_kernel.sandbox.lifetime import ending
-from fabric_kernel.sandbox.lifetime.expiry import time_when_detached
 from fabric_kernel.sandbox.lifetime.inventory import describe_record
-from fabric_kernel.sandbox.lifetime.record import all_records, find_record
+from fabric_kernel.sandbox.lifetime.machine import time_when_detached
+from fabric_kernel.sandbox.lifetime.record import all_records, find_record, record_folder
 from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.phase import Phase
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.shell import in_shell
 
@@ -42,10 +43,10 @@ class AsyncSandbox:
         self.sandbox, self.id, self.provider = sandbox, sandbox.id, sandbox.target.provider
         self.moved = moved
         """What the `handoff` or `delegate` that made this sandbox carried, and what it could not."""
-        self._keep, self._left = keep, ""
+        self._keep, self._is_stopped = keep, False
         self._turn, self._ending = asyncio.Lock(), asyncio.Lock()
         self._key = asyncio.get_running_loop(), sandbox.id
-        sandbox.kernel.listen(lambda message: None)
+        sandbox.listen(lambda message: None)
         held[self._key] = self
 
     @classmethod
@@ -76,7 +77,7 @@ class AsyncSandbox:
             check(id=id, force=force)
             record = find_record(id)
             known = held.get((asyncio.get_running_loop(), record.id))
-            if known and known.sandbox.claim.is_mine:
+            if known and known.sandbox.is_mine():
                 return known
             return cls(await sandboxes.resume(record, force=force))
 
@@ -90,9 +91,9 @@ class AsyncSandbox:
     @property
     def status(self) -> str:
         """`running`, `reconnecting`, `detached`, `stopping`, `stopped` or `gone`."""
-        if self._left:
-            return self._left
-        return self.sandbox.status()["status"] if self.sandbox.record.home.exists() else "stopped"
+        if self._is_stopped or not record_folder(self.id).exists():
+            return "stopped"
+        return self.sandbox.status()["status"]
 
     async def exec(
         self,
@@ -140,29 +141,29 @@ class AsyncSandbox:
     async def write_file(self, path: PathLike, data: bytes | str) -> None:
         """Atomically, making its folders. Text is written as UTF-8."""
         check(path=path, data=data)
-        await self._live().files.write_file(path, data)
+        await self._live().write_file(path, data)
 
     async def read_file(self, path: PathLike) -> bytes:
         check(path=path)
-        return await self._live().files.read_file(path)
+        return await self._live().read_file(path)
 
     async def list_files(self, path: PathLike = ".") -> builtins.list[str]:
         """The names in one folder, sorted."""
         check(path=path)
-        return await self._live().files.list_files(path)
+        return await self._live().list_files(path)
 
     async def upload(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
         """Copy a file, a folder or a glob's matches in. Returns the files written."""
         check(source=source)
         check_given(destination=destination)
-        return (await self._live().files.upload(_on_host(source), destination)).paths
+        return (await self._live().upload(_on_host(source), destination)).paths
 
     async def download(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:
         """The reverse of `upload`, by default into this process's current folder."""
         check(source=source)
         check_given(destination=destination)
         sandbox = self._live()
-        report = await sandbox.files.download(source, _on_host(destination or "."))
+        report = await sandbox.download(source, _on_host(destination or "."))
         return [os.path.join(sandbox.workspace.folder, path) for path in report.paths]
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
@@ -222,55 +223,46 @@ class AsyncSandbox:
         async with self._ending:
             sandbox = self._live()
             seconds = (
-                time_when_detached(sandbox.record) if duration is None else parse_duration(str(duration))
+                time_when_detached(sandbox.target) if duration is None else parse_duration(str(duration))
             )
-            await ending.detach(sandbox, seconds)
+            await sandbox.detach(seconds)
             sandbox.workspace.close()
-            self._leave("detached")
+            self._forget()
 
     async def stop(self) -> None:
         """Bring a shared workspace's last files home, and end the sandbox. Harmless twice."""
         async with self._ending:
-            sandbox, was = self.sandbox, self._left
-            if was == "stopped":
-                return
-            self._leave("stopping")
-            sandbox.kernel.fail(self._stopped())
-            await sandboxes.end(sandbox, connected=not was)
-            self._left = "stopped"
+            if not self._is_stopped:
+                self._forget()
+                self._is_stopped = await sandboxes.end(self.sandbox)
 
     async def __aenter__(self) -> AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if not self._keep and self._left != "detached":
+        if not self._keep and self.sandbox.phase is not Phase.DETACHED:
             await self.stop()
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id} on {self.sandbox.label}, {self.status}>"
 
-    def _leave(self, status: str) -> None:
-        self._left = status
+    def _forget(self) -> None:
         if held.get(self._key) is self:
             del held[self._key]
 
     def _live(self) -> LiveSandbox:
-        if self._left == "detached":
+        if self.status == "detached":
             raise DetachedError(f"Sandbox {self.id} was detached. `Sandbox.resume` goes back to it.")
         if self.status in ("stopping", "stopped"):
-            raise self._stopped()
+            raise SandboxGoneError(f"Sandbox {self.id} is stopped. Create another.")
         return self.sandbox
-
-    def _stopped(self) -> SandboxGoneError:
-        return SandboxGoneError(f"Sandbox {self.id} is stopped. Create another.")
 
     @contextlib.asynccontextmanager
     async def _kernel(self) -> AsyncIterator[LiveSandbox]:
         """A turn in the kernel, which is replaced if it has crashed."""
         async with self._turn:
             sandbox = self._live()
-            if sandbox.kernel.death:
-                await sandbox.start_kernel()
+            await sandbox.ready()
             yield sandbox
 
 

@@ -13,7 +13,7 @@ from fabric_kernel.api.loop import Call, wait
 from fabric_kernel.api.results import ExecResult, Execution, SandboxInfo, Snapshot
 from fabric_kernel.api.runs import OnResult, OnText
 from fabric_kernel.api.sandboxes import PathLike
-from fabric_kernel.migration.capture import FileChoice, Moved
+from fabric_kernel.migration.delivery import FileChoice, Moved
 
 
 class Sandbox:

@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 
 from fabric_kernel.api.arguments import is_plain_function
 from fabric_kernel.api.asynchronous import held
+from fabric_kernel.api.sandboxes import Log
+from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.sandbox.daemons import DaemonThreads
+from fabric_kernel.sandbox.tasks import Tasks
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10.0
@@ -25,18 +28,20 @@ def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     """A forked child has no threads, so it gets a loop of its own."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(DaemonThreads())  # Other threads may go on after the main one has ended.
+    loop.set_exception_handler(log_loop_error)
     threading.Thread(target=loop.run_forever, name="fabric", daemon=True).start()
     atexit.register(_at_exit, loop, process)
     return loop
 
 
 def _at_exit(loop: asyncio.AbstractEventLoop, process: int) -> None:
-    """Only quicker than the watchdogs, which do the same once this process has gone."""
+    """Stop the sandboxes that end with this process. Their watchdogs would too, but later."""
 
     async def stop_all() -> None:
-        ours = [each for (its, _), each in held.items() if its is loop and not each.sandbox.record.kept]
-        stopping = asyncio.gather(*(each.__aexit__() for each in ours), return_exceptions=True)
-        await asyncio.wait([stopping], timeout=_EXIT_SECONDS)
+        ours = [each for (its, _), each in held.items() if its is loop and not each.sandbox.is_kept]
+        tasks = Tasks(Log())
+        if stopping := [tasks.start(each.__aexit__(), f"Stopping sandbox {each.id}") for each in ours]:
+            await asyncio.wait(stopping, timeout=_EXIT_SECONDS)
 
     if os.getpid() == process:
         asyncio.run_coroutine_threadsafe(stop_all(), loop).result()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fabric_kernel.common.wire.jupyter import CHART_TYPE
-from fabric_kernel.migration.capture import Taken
+from fabric_kernel.sandbox.capture import Taken
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 

@@ -10,14 +10,14 @@ from fabric_kernel.api.results import Execution, ExecutionError, Result
 from fabric_kernel.config.options import make_target, options_from_python
 from fabric_kernel.errors import SandboxTimeoutError
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.messages import Message, encode
-from fabric_kernel.sandbox.shell import KeptOutput, after_kill, as_text, run_command
+from fabric_kernel.sandbox.messages import Message, encode, execute_request
+from fabric_kernel.sandbox.phase import Phase
+from fabric_kernel.sandbox.shell import KeptOutput, as_text
 from fabric_kernel.sandbox.startup import environment_for
 
 OnText = Callable[[str], object]
 OnResult = Callable[[Result], object]
 
-_INTERRUPT_SECONDS = 5.0
 _PIECE = 1 << 20
 
 
@@ -72,23 +72,19 @@ async def run_program(
 ) -> Execution:
     wanted = make_target("local", options_from_python(env=env), sandbox.session.folder)
     variables, _ = environment_for(sandbox.session, wanted)
-    await sandbox.files.before_cell()
     try:
         async with asyncio.timeout(timeout) as limit:
             on_output, feed = as_text(collector.text), _pieces(stdin or b"")
             return collector.finish(
-                await run_command(sandbox.link, argv, on_output, cwd=cwd, env=variables, stdin=feed)
+                await sandbox.run_command(argv, on_output, cwd=cwd, env=variables, stdin=feed)
             )
     except TimeoutError:
         if not limit.expired():
             raise
-        await after_kill(sandbox.link)
         raise SandboxTimeoutError(
             f"The command timed out after {timeout:g} s, and was killed with all that it started. "
             "Give it a longer timeout, or end it with `&` to leave it running."
         ) from None
-    finally:
-        sandbox.files.after_cell()
 
 
 async def _pieces(content: bytes | str) -> AsyncIterator[bytes]:
@@ -101,37 +97,45 @@ async def run_python(
     sandbox: LiveSandbox, code: str, collector: Collector, timeout: float | None
 ) -> Execution:
     """The caller sees to it that no other code of its own is running."""
-    callback_failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+    loop, kernel = asyncio.get_running_loop(), sandbox.kernels_started
+    callback_errors: list[Exception] = []
+    is_over = False
+
+    def on_start() -> None:
+        limit.reschedule(None if timeout is None else loop.time() + timeout)
 
     def on_output(message: Message) -> None:
-        if not callback_failed.done():
-            try:
-                collector.message(message)
-            except Exception as error:
-                callback_failed.set_result(error)
+        if is_over or callback_errors:
+            return
+        try:
+            collector.message(message)
+        except Exception as error:
+            callback_errors.append(error)
+            if not limit.expired():
+                limit.reschedule(loop.time())
 
-    await sandbox.files.before_cell()
-    options = {"silent": False, "store_history": True, "allow_stdin": False, "stop_on_error": False}
-    request = Message.new("shell", "execute_request", {"code": code, "user_expressions": {}, **options})
-    reply = sandbox.kernel.request(request._replace(metadata=encode({"fabric": {"charts": True}})), on_output)
+    request = execute_request(code, store_history=True)
+    request = request._replace(metadata=encode({"fabric": {"charts": True}}))
     try:
-        endings: list[asyncio.Future[Any]] = [reply, callback_failed]
-        await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        async with asyncio.timeout(None) as limit:
+            reply = await sandbox.run_cell(request, on_output, on_start=on_start, stop_if_cancelled=True)
+    except TimeoutError:
+        if not limit.expired():
+            raise
     finally:
-        finished = reply.done()
-        kept_variables = finished or await _halt(sandbox, reply)
-        sandbox.files.after_cell()
-    if callback_failed.done():
-        raise callback_failed.result()
-    if not finished:
-        outcome = "was interrupted" if kept_variables else "ignored an interrupt, so its variables are lost"
+        is_over = True
+    if callback_errors:
+        raise callback_errors[0]
+    if limit.expired():
+        has_variables = sandbox.kernels_started == kernel and sandbox.phase is not Phase.CRASHED
+        outcome = "was interrupted" if has_variables else "ignored an interrupt, so its variables are lost"
         raise SandboxTimeoutError(f"The code timed out after {timeout:g} s and {outcome}. Give it longer.")
-    content = reply.result().read()
+    content = reply.read()
     execution = collector.finish(int(content.get("status") != "ok"))
     if execution.exit_code and not execution.error:
         execution.error = ExecutionError.from_content(content)
     if _is_exiting(content):  # The kernel would end a moment later, in the middle of another call.
-        await sandbox.start_kernel(fresh=True)
+        await sandbox.exit_kernel()
         sandbox.session.reporter.notice(
             "The code called exit(), so the next call has the files but no variables."
         )
@@ -141,17 +145,3 @@ async def run_python(
 def _is_exiting(reply: dict[str, Any]) -> bool:
     payloads = reply.get("payload")
     return isinstance(payloads, list) and {"source": "ask_exit", "keepkernel": False} in payloads
-
-
-async def _halt(sandbox: LiveSandbox, reply: asyncio.Future[Message]) -> bool:
-    """Interrupt the code, and replace a kernel that ignores that. Returns whether the variables are left."""
-    reply.add_done_callback(lambda done: done.exception())
-    for _ in range(int(_INTERRUPT_SECONDS)):  # One that comes before the code has begun is lost.
-        sandbox.kernel.interrupt()
-        if (await asyncio.wait([reply], timeout=1))[0]:
-            return reply.exception() is None
-    if sandbox.link.trouble:
-        return True  # The interrupt takes effect when the link is back.
-    sandbox.kernel.fail(SandboxTimeoutError("The code ignored an interrupt."))
-    await sandbox.start_kernel(fresh=True)
-    return False

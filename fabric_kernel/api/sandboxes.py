@@ -14,14 +14,12 @@ from fabric_kernel.config.folders import is_home_or_above
 from fabric_kernel.config.options import options_from_python, split_target
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import NotFoundError, UsageError
-from fabric_kernel.migration.capture import Moved
+from fabric_kernel.migration.delivery import Moved
 from fabric_kernel.migration.handoff import hand_off
 from fabric_kernel.reporter import Reporter
-from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
-from fabric_kernel.sandbox.lifetime.expiry import keep_new
-from fabric_kernel.sandbox.lifetime.record import Record, remove_unused_scratch
-from fabric_kernel.sandbox.lifetime.release import stop_recorded
+from fabric_kernel.sandbox import recorded, startup
+from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.lifetime.record import Record, read_record, remove_unused_scratch
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.scratch import is_scratch, new_scratch
 from fabric_kernel.sandbox.session import HostSession
@@ -59,7 +57,7 @@ async def resume(record: Record, *, force: bool) -> LiveSandbox:
         raise record.in_use("pass force=True")
     session = HostSession(Path(record.project), Log(), workspace=Path(record.workspace))
     session.notebook = record.notebook
-    return await startup.attach(session, record, kept=record.kept)
+    return await recorded.attach(session, record, kept=record.kept)
 
 
 async def copy_to(
@@ -81,16 +79,15 @@ async def copy_to(
     return sandbox, moved
 
 
-async def end(sandbox: LiveSandbox, *, connected: bool) -> None:
-    """Nothing in a private workspace needs to come home first."""
+async def end(sandbox: LiveSandbox) -> bool:
+    """Returns False if it was kept instead, because it has the only copy of some file."""
     try:
-        if connected and sandbox.claim.is_mine and not sandbox.link.failure:
-            sandbox.record.update(kept=False)
-            await (ending.discard(sandbox) if is_scratch(sandbox.workspace.root) else ending.stop(sandbox))
-            return
-        await ending.leave(sandbox)
-        if sandbox.record.refresh():
-            await stop_recorded(sandbox.session, sandbox.record)
+        if sandbox.phase.is_in_use and sandbox.is_mine():
+            await sandbox.end(Reason.STOP)
+            return not sandbox.is_kept
+        await sandbox.leave()
+        record = read_record(sandbox.id)
+        return record is None or await recorded.end_recorded(sandbox.session, record, Reason.STOP)
     finally:
         if not is_scratch(sandbox.workspace.root):
             sandbox.workspace.close()
@@ -125,7 +122,7 @@ async def _resolve(session: HostSession, target: str | None, options: dict[str, 
 
 async def _keep(sandbox: LiveSandbox) -> None:
     try:
-        await keep_new(sandbox.claim, sandbox)
+        await sandbox.keep()
     except BaseException:
-        await ending.discard(sandbox)
+        await sandbox.discard()
         raise

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from fabric_kernel.cli.console import keeping_terminal_modes, pass_on, read_stdin
-from fabric_kernel.cli.machines import CommandRunner
 from fabric_kernel.errors import SandboxTimeoutError
+from fabric_kernel.sandbox.command_sandbox import CommandSandbox
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.shell import KeptOutput, Size, after_kill, as_text, run_command
+from fabric_kernel.sandbox.shell import KeptOutput, Size, as_text
 from fabric_kernel.sandbox.tasks import cancel
 
 
 async def through_pipes(
-    runner: CommandRunner,
+    sandbox: CommandSandbox,
     argv: Sequence[str],
     *,
     cwd: str | None,
@@ -31,10 +30,11 @@ async def through_pipes(
     """Returns the exit code and, with `collect`, the output in place of passing it on."""
     output = KeptOutput()
     on_output = as_text(output.add) if collect else pass_on
-    run = functools.partial(run_command, runner.link) if isinstance(runner, LiveSandbox) else runner.run
     try:
-        async with _in_step(runner), asyncio.timeout(timeout) as limit:
-            code = await run(argv, on_output, cwd=cwd, env=env, stdin=read_stdin() if with_stdin else None)
+        async with asyncio.timeout(timeout) as limit:
+            code = await sandbox.run_command(
+                argv, on_output, cwd=cwd, env=env, stdin=read_stdin() if with_stdin else None
+            )
     except TimeoutError:
         if not limit.expired():
             raise
@@ -44,33 +44,17 @@ async def through_pipes(
     return {"exit_code": code, **output.texts(), "truncated": output.truncated}
 
 
-async def in_terminal(runner: CommandRunner, argv: Sequence[str], env: Mapping[str, str]) -> int:
+async def in_terminal(sandbox: CommandSandbox, argv: Sequence[str], env: Mapping[str, str]) -> int:
     import termios
     import tty
 
     env = {"TERM": os.environ.get("TERM", "xterm"), **env}
     with keeping_terminal_modes():
-        if not isinstance(runner, LiveSandbox):
-            return await _run_here(await runner.terminal_command(argv, env))
-        async with _in_step(runner), _keys_and_sizes() as typed:
+        if not isinstance(sandbox, LiveSandbox):
+            return await _run_here(await sandbox.terminal_command(argv, env))
+        async with _keys_and_sizes() as typed:
             tty.setraw(0, termios.TCSANOW)  # What was typed ahead is kept.
-            return await run_command(runner.link, argv, pass_on, env=env, stdin=typed, terminal=_size())
-
-
-@contextlib.asynccontextmanager
-async def _in_step(runner: CommandRunner) -> AsyncIterator[None]:
-    """The command sees the host's edits. If it is cut short, it is dead before this process ends."""
-    if not isinstance(runner, LiveSandbox):
-        yield
-        return
-    await runner.files.before_cell()
-    try:
-        yield
-    except BaseException:
-        await after_kill(runner.link)
-        raise
-    finally:
-        runner.files.after_cell()
+            return await sandbox.run_command(argv, pass_on, env=env, stdin=typed, terminal=_size())
 
 
 async def _run_here(command: Sequence[str]) -> int:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from fabric_kernel.cli.console import Console
 from fabric_kernel.cli.table import find_command, help_on, in_terminal_words, overview, read_words
-from fabric_kernel.commands.runner import unexpected
 from fabric_kernel.commands.spec import Call, Command
-from fabric_kernel.errors import FabricError, SandboxTimeoutError, UsageError
+from fabric_kernel.config.log import explain, log_loop_error
+from fabric_kernel.errors import SandboxTimeoutError, UsageError
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -37,7 +37,8 @@ def run(words: list[str]) -> int:
 
 async def _until_signal(words: list[str], received: list[int]) -> int:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    # One that is ignored, as under nohup, stays so.
+    loop.set_exception_handler(log_loop_error)
+    # A signal that is ignored, as under nohup, stays so.
     caught = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
     def on_signal(number: int, _: object) -> None:
@@ -57,7 +58,7 @@ async def _until_signal(words: list[str], received: list[int]) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        console.notice(f"fabric: {error if isinstance(error, FabricError) else unexpected(error)}")
+        console.notice(f"fabric: {explain(error)}")
         return _code_for(error, words[0].lower() if words else "")
 
 

@@ -22,13 +22,15 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, NotFoundError, UnavailableError, UsageError
 from fabric_kernel.reporter import format_duration
 from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.command_sandbox import (
+    CommandSandbox,
+    detach_recorded,
+    new_sandbox,
+    recorded_sandbox,
+)
 from fabric_kernel.sandbox.languages import MAX_SOURCE_BYTES, language_named, script_for
-from fabric_kernel.sandbox.lifetime import ending
-from fabric_kernel.sandbox.lifetime.expiry import keep_new
 from fabric_kernel.sandbox.lifetime.inventory import describe_record
-from fabric_kernel.sandbox.lifetime.record import Record
-from fabric_kernel.sandbox.lifetime.release import visit
-from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.lifetime.record import Record, find_record
 from fabric_kernel.sandbox.shell import in_shell
 from fabric_kernel.sandbox.targets import settle
 
@@ -56,18 +58,19 @@ def _required_record(call: Call) -> Record:
 
 
 async def _create(call: Call) -> Result:
-    async with machines.new_runner(call.session, await machines.chosen_target(call)) as (claim, runner):
-        seconds = await keep_new(claim, runner if isinstance(runner, LiveSandbox) else None)
-    record = claim.record
+    async with new_sandbox(call.session, await machines.chosen_target(call)) as sandbox:
+        until = await sandbox.keep()
+    record = find_record(sandbox.id)
+    seconds = until and (record.target.ttl or until - call.session.clock.now())
     limit = f"for {format_duration(seconds)} (--ttl sets that), or " if seconds else ""
     call.session.reporter.notice(f"It runs on {record.target.label} {limit}until `fabric stop {record.id}`.")
     return Result(describe_record(record) | {"sandbox_id": record.id}, Card(record.id))
 
 
 @contextlib.asynccontextmanager
-async def _runner(
+async def _chosen_sandbox(
     call: Call, new_target: Callable[[Call], Awaitable[Target]] | None
-) -> AsyncIterator[tuple[machines.CommandRunner, dict[str, str]]]:
+) -> AsyncIterator[tuple[CommandSandbox, dict[str, str]]]:
     """The sandbox, and the variables that `--env` adds to those it has."""
     session, console = call.session, call.supervisor.frontend
     assert isinstance(console, Console)
@@ -75,15 +78,13 @@ async def _runner(
         env: dict[str, str] = {}
         if new_target is None:
             env, _ = startup.environment_for(session, make_target("local", call.options, session.folder))
-            runner = await stack.enter_async_context(
-                machines.recorded_runner(session, _required_record(call))
-            )
+            sandbox = await stack.enter_async_context(recorded_sandbox(session, _required_record(call)))
         elif call.has("id"):
             raise UsageError("--id names a sandbox that exists, which takes no target option but --env.")
         else:
-            _, runner = await stack.enter_async_context(machines.new_runner(session, await new_target(call)))
+            sandbox = await stack.enter_async_context(new_sandbox(session, await new_target(call)))
         console.give_up_screen()
-        yield runner, env
+        yield sandbox, env
 
 
 def _wants_new(call: Call) -> bool:
@@ -92,9 +93,9 @@ def _wants_new(call: Call) -> bool:
 
 async def _execute(call: Call, argv: Sequence[str]) -> Result:
     timeout = parse_duration(call["timeout"]) if call.has("timeout") else None
-    async with _runner(call, machines.chosen_target if _wants_new(call) else None) as (runner, env):
+    async with _chosen_sandbox(call, machines.chosen_target if _wants_new(call) else None) as (sandbox, env):
         data = await through_pipes(
-            runner,
+            sandbox,
             argv,
             cwd=call.get("cwd"),
             env=env,
@@ -142,11 +143,11 @@ async def _shell_target(call: Call) -> Target:
 
 async def _shell(call: Call) -> Result:
     is_new = _wants_new(call) or not call.has("id")
-    async with _runner(call, _shell_target if is_new else None) as (runner, env):
+    async with _chosen_sandbox(call, _shell_target if is_new else None) as (sandbox, env):
         if os.isatty(0) and sys.platform != "win32" and not call.has("json"):
-            return Result({"exit_code": await in_terminal(runner, _BEST_SHELL, env)}, None)
+            return Result({"exit_code": await in_terminal(sandbox, _BEST_SHELL, env)}, None)
         data = await through_pipes(
-            runner, _BEST_SHELL, cwd=None, env=env, timeout=None, collect=call.has("json"), with_stdin=True
+            sandbox, _BEST_SHELL, cwd=None, env=env, timeout=None, collect=call.has("json"), with_stdin=True
         )
     return Result(data, None)
 
@@ -157,13 +158,8 @@ async def _detach(call: Call) -> Result:
             f"{quoted(call['duration'])} is not a duration like 8h. To name a sandbox, use --id."
         )
     record = _required_record(call)
-    seconds = lifetimes.time_to_keep(record, call.get("duration") or call.get("for"))
-    if record.is_bare:
-        async with startup.claim_on(call.session, record) as claim:
-            await claim.keep(seconds)
-    else:
-        async with visit(call.session, record) as sandbox:
-            await ending.detach(sandbox, seconds)
+    seconds = lifetimes.time_to_keep(record.target, call.get("duration") or call.get("for"))
+    await detach_recorded(call.session, record, seconds)
     return lifetimes.detached(record)
 
 
@@ -183,7 +179,7 @@ async def _stop(call: Call) -> Result:
         return results[0]
     cards = [result.card.text() for result in results if result.card]
     title = "\n".join(cards) or "This workspace has no sandbox to stop"
-    return Result({"stopped": [result.data["id"] for result in results]}, Card(title))
+    return Result({"stopped": [name for result in results for name in result.data["stopped"]]}, Card(title))
 
 
 COMMANDS = (

@@ -10,18 +10,17 @@ from fabric_kernel.commands.reports import seconds_since
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxError, UsageError
-from fabric_kernel.migration.capture import Moved
+from fabric_kernel.migration.delivery import Moved
 from fabric_kernel.migration.variables import ask_for_names, carry
 from fabric_kernel.reporter import some_of
 from fabric_kernel.sandbox.languages import language_named, script_for
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
-from fabric_kernel.sandbox.shell import as_text, run_command
+from fabric_kernel.sandbox.shell import as_text
 from fabric_kernel.sandbox.startup import check_target
-from fabric_kernel.supervisor.history import Step
 
 if TYPE_CHECKING:
-    from fabric_kernel.supervisor.bursts import Warm
+    from fabric_kernel.supervisor.bursts import WarmSandbox
 
 _TOOLCHAIN_MISSING = 127
 
@@ -81,7 +80,7 @@ async def _require(runtime: Runtime, names: list[str], fix: str) -> None:
         raise NotFoundError(f"There is no variable '{missing[0]}' on {runtime.label}. {fix}")
 
 
-async def _send_inputs(call: Call, home: Runtime | None, warm: Warm, named: list[str]) -> Moved:
+async def _send_inputs(call: Call, home: Runtime | None, warm: WarmSandbox, named: list[str]) -> Moved:
     """Every input is loaded anew, and earlier ones go, so that the cell never meets a stale copy."""
     sandbox, names = warm.sandbox, []
     if home and named:
@@ -128,7 +127,7 @@ async def _fetch_outputs(call: Call, home: Runtime, sandbox: LiveSandbox, names:
         home = await supervisor.ready()  # It may have crashed while the cell ran.
         supervisor.code_begins()
     else:
-        supervisor.history.push(Step(supervisor.cell))
+        supervisor.host_code_begins(supervisor.cell)
     moved = await carry(call.session, names, sandbox, home, trust=call.has("trust"))
     _report(call, moved, f"brought back from {sandbox.label}", required=names)
     return moved
@@ -156,7 +155,7 @@ async def _run_script(call: Call, sandbox: LiveSandbox, script: list[str], langu
             frontend.write(stream, text)
 
     frontend.end_progress()
-    code = await run_command(sandbox.link, script, as_text(on_text))
+    code = await sandbox.run_command(script, as_text(on_text))
     if code == _TOOLCHAIN_MISSING and missing:
         raise SandboxError(missing[0])
     for line in missing:

@@ -15,7 +15,7 @@ from fabric_kernel.commands.spec import Argument, Call, Command, Result
 from fabric_kernel.errors import SandboxError
 from fabric_kernel.reporter import format_bytes, some_of
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.shell import as_text, in_shell, run_command
+from fabric_kernel.sandbox.shell import as_text, in_shell
 from fabric_kernel.workspace import TransferReport
 
 _MAX_JSON_OUTPUT = 16 << 20
@@ -37,7 +37,7 @@ def _transferred(verb: str, report: TransferReport, started: float) -> Result:
 async def _upload(call: Call) -> Result:
     started, sandbox = time.monotonic(), await call.sandbox()
     folder = (await sandbox.look_up([])).folder
-    report = await sandbox.files.upload(_on_host(call, sandbox, call["src"]), call.get("dest"), cwd=folder)
+    report = await sandbox.upload(_on_host(call, sandbox, call["src"]), call.get("dest"), cwd=folder)
     return _transferred("Uploaded", report, started)
 
 
@@ -46,18 +46,18 @@ async def _download(call: Call) -> Result:
     destination = _on_host(call, sandbox, call.get("dest") or ".")
     if "src" in call.expanded and not call.has("dest"):
         check_host_path(call, posixpath.basename(call["src"].rstrip("/")))
-    report = await sandbox.files.download(call["src"], destination, cwd=(await sandbox.look_up([])).folder)
+    report = await sandbox.download(call["src"], destination, cwd=(await sandbox.look_up([])).folder)
     return _transferred("Downloaded", report, started)
 
 
 async def _sync(call: Call) -> Result:
     started, sandbox = time.monotonic(), await call.sandbox()
-    report = await sandbox.files.sync()
+    report = await sandbox.sync()
     changes = {kind: some_of(getattr(report, kind)) for kind in ("sent", "received", "deleted", "conflicts")}
     title = (
         "The sandbox shares the workspace with this computer"
-        if sandbox.provider.local
-        else "The workspace is level"
+        if sandbox.is_local
+        else "The workspace is in sync"
     )
     tables: list[Table] = [facts(**changes), skipped_files(report.skipped)]
     return Result(dataclasses.asdict(report) | {"seconds": seconds_since(started)}, Card(title, tables))
@@ -74,13 +74,9 @@ async def _exec(call: Call) -> Result:
             data["truncated"] = True
 
     folder = (await sandbox.look_up([])).folder
-    await sandbox.files.before_cell()
     frontend.end_progress()
-    try:
-        on_output = as_text(collect if call.has("json") else frontend.write)
-        code = await run_command(sandbox.link, in_shell(call["command"]), on_output, cwd=folder)
-    finally:
-        sandbox.files.after_cell()
+    on_output = as_text(collect if call.has("json") else frontend.write)
+    code = await sandbox.run_command(in_shell(call["command"]), on_output, cwd=folder)
     if code and not call.has("json"):
         raise SandboxError(f"The command exited with code {code}. Add `|| true` to go on all the same.")
     return Result(data | {"exit_code": code}, None)
@@ -99,6 +95,6 @@ COMMANDS = (
         _download,
         (Argument("src", "sandbox-path"), Argument("dest", "host-path", optional=True)),
     ),
-    Command("sync", "bring the workspace's two copies level", _sync),
+    Command("sync", "sync the workspace's two copies now", _sync),
     Command("exec", "run a shell command in the sandbox", _exec, (Argument("command", "shell"),)),
 )

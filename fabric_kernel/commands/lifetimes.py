@@ -11,17 +11,19 @@ from fabric_kernel.commands.reports import way_back
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.commands.status import describe, runtime_facts
 from fabric_kernel.config.quantities import parse_duration
+from fabric_kernel.config.target import Target
 from fabric_kernel.reporter import format_duration
-from fabric_kernel.sandbox.lifetime.ending import stays_running
-from fabric_kernel.sandbox.lifetime.expiry import time_when_detached
+from fabric_kernel.sandbox.lifetime.ending import Reason, stays_running
 from fabric_kernel.sandbox.lifetime.inventory import Inventory, describe_record, take_inventory
+from fabric_kernel.sandbox.lifetime.machine import time_when_detached
 from fabric_kernel.sandbox.lifetime.record import Record, find_record
-from fabric_kernel.sandbox.lifetime.release import stop_recorded
+from fabric_kernel.sandbox.phase import Phase
+from fabric_kernel.sandbox.recorded import end_recorded
 from fabric_kernel.supervisor import moves
 
 
-def time_to_keep(record: Record, stated: str | None) -> float:
-    return parse_duration(stated) if stated else time_when_detached(record)
+def time_to_keep(target: Target, stated: str | None) -> float:
+    return parse_duration(stated) if stated else time_when_detached(target)
 
 
 def unasked(found: Inventory) -> list[str]:
@@ -73,8 +75,9 @@ def detached(record: Record) -> Result:
 
 async def _detach(call: Call) -> Result:
     sandbox = await call.sandbox()
-    seconds = time_to_keep(sandbox.record, call.get("duration") or call.get("for"))
-    return detached(await moves.detach(call.supervisor, seconds))
+    seconds = time_to_keep(sandbox.target, call.get("duration") or call.get("for"))
+    await call.supervisor.detach(sandbox, seconds)
+    return detached(find_record(sandbox.id))
 
 
 async def _attach(call: Call) -> Result:
@@ -82,7 +85,7 @@ async def _attach(call: Call) -> Result:
     if (sandbox := await supervisor.started()) and sandbox.id == record.id:
         return Result(await describe(supervisor), Card(f"Cells already run in sandbox {record.id}"))
     notes = way_back(await moves.attach(supervisor, record, force=call.has("force")))
-    if supervisor.sandbox and supervisor.sandbox.kernel.busy_on_arrival:
+    if supervisor.sandbox and supervisor.sandbox.has_inherited_cell:
         notes.insert(
             0, "A cell is still running there. Its output goes on here, and later cells wait for it."
         )
@@ -92,33 +95,44 @@ async def _attach(call: Call) -> Result:
     )
 
 
-def _stopped(call: Call, record: Record, notes: list[str]) -> Result:
-    if record.machine.persistent and not call.has("delete"):
-        notes = [stays_running(record), *notes]
-    data = {"stopped": [record.id], "id": record.id, "provider": record.target.provider, "status": "stopped"}
-    return Result(data, Card(f"Sandbox {record.id} on {record.target.label} is stopped", notes=notes))
+def _stopped(
+    call: Call, sandbox_id: str, target: Target, notes: list[str], *, persistent: bool, kept: bool
+) -> Result:
+    """`kept` says that the sandbox had the only copy of a file, of which a notice has told."""
+    if persistent and not (kept or call.has("delete")):
+        notes = [stays_running(sandbox_id, target), *notes]
+    data = {"stopped": [] if kept else [sandbox_id], "id": sandbox_id, "provider": target.provider}
+    title = f"Sandbox {sandbox_id} on {target.label} is {'kept, for its files' if kept else 'stopped'}"
+    return Result(data | {"status": "detached" if kept else "stopped"}, Card(title, notes=notes))
+
+
+def _reason(call: Call) -> Reason:
+    return Reason.FORCED if call.has("force") else Reason.STOP
 
 
 async def stop_other(call: Call, record: Record) -> Result:
     """End a sandbox that is not this process's current one."""
-    await stop_recorded(call.session, record, even_persistent=call.has("delete"))
-    return _stopped(call, record, [])
+    ended = await end_recorded(call.session, record, _reason(call), delete_machine=call.has("delete"))
+    return _stopped(call, record.id, record.target, [], persistent=record.machine.persistent, kept=not ended)
 
 
 async def _stop(call: Call) -> Result:
-    sandbox, named = await call.supervisor.started(), call.get("id")
-    record = find_record(named) if named else sandbox.record if sandbox else None
-    only = record.id if record and named else None
-    warm = [] if only and call.has("delete") else await call.supervisor.bursts.stop(only)
-    if record is None or record.id in warm:
-        title = f"Stopped {', '.join(warm)}" if warm else "No sandbox is running for this notebook"
-        return Result({"stopped": warm}, Card(title))
-    if not (sandbox and sandbox.id == record.id):
-        return await stop_other(call, record)
-    before = await moves.stop(call.supervisor, even_persistent=call.has("delete"))
-    result = _stopped(call, record, way_back(before))
-    result.data["stopped"] += warm
-    return result
+    supervisor = call.supervisor
+    sandbox, named = await supervisor.started(), find_record(call["id"]) if call.has("id") else None
+    only = named.id if named else None
+    warm = [] if only and call.has("delete") else await supervisor.bursts.stop(only, _reason(call))
+    if sandbox and only in (None, sandbox.id):
+        before = await moves.stop(supervisor, _reason(call), delete_machine=call.has("delete"))
+        kept = sandbox.phase is Phase.DETACHED and sandbox.is_kept
+        result = _stopped(
+            call, sandbox.id, sandbox.target, way_back(before), persistent=sandbox.is_persistent, kept=kept
+        )
+        result.data["stopped"] += warm
+        return result
+    if named and not warm:
+        return await stop_other(call, named)
+    title = f"Stopped {', '.join(warm)}" if warm else "No sandbox is running for this notebook"
+    return Result({"stopped": warm}, Card(title))
 
 
 DETACH = Command(
@@ -133,7 +147,10 @@ STOP = Command(
     "end this sandbox, or another",
     _stop,
     (Argument("id", "sandbox", optional=True),),
-    (Flag("delete", "also delete a machine that you named, which otherwise stays"),),
+    (
+        Flag("delete", "also delete a machine that you named, which otherwise stays"),
+        Flag("force", "end it even if variables or files can't come home first"),
+    ),
 )
 COMMANDS = (
     Command("list", "the live sandboxes, and strays", _list),

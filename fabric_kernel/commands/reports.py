@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import Call, Result
 from fabric_kernel.commands.status import describe, runtime_facts
-from fabric_kernel.migration.capture import Moved
+from fabric_kernel.migration.delivery import Moved
 from fabric_kernel.reporter import format_bytes, format_duration, some_of
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ async def report_move(
     arrived: bool,
     only_files: bool = False,
 ) -> Result:
-    """`arrived` says that cells run in another place now, which the card then describes."""
+    """`arrived` says that cells run in another runtime now, which the card then describes."""
     status, seconds = await describe(call.supervisor), seconds_since(started)
     data = (
         status | dataclasses.asdict(moved) | {"seconds": seconds, "previous_snapshot": before and before.id}

@@ -1,10 +1,8 @@
-"""Runs one `%fabric` line, for any door."""
+"""Runs one `%fabric` line, for any frontend."""
 
 from __future__ import annotations
 
 import json
-import os
-import traceback
 
 from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cells import Burst, Line
@@ -12,6 +10,7 @@ from fabric_kernel.commands.expansion import expand
 from fabric_kernel.commands.parser import first_word, parse
 from fabric_kernel.commands.spec import Call, Command, Execute
 from fabric_kernel.commands.table import find_command
+from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -51,37 +50,14 @@ async def run_command(command: Command, call: Call) -> None:
     frontend = call.supervisor.frontend
     try:
         await expand(command, call)
-        before = call.supervisor.sandbox
         result = await command.run(call)
-        if call.supervisor.sandbox is not before:
-            await call.supervisor.forwards.follow()
     except FabricError:
         raise
     except Exception as error:
-        raise unexpected(error) from error
+        raise explain(error) from error
     finally:
         frontend.end_progress()
     if call.has("json"):
         frontend.write("stdout", json.dumps(result.data) + "\n")
     elif result.card:
         frontend.show(result.card.bundle())
-
-
-def unexpected(error: Exception) -> FabricError:
-    """One short message for a fault that has no message of its own. The traceback goes to a log."""
-    from fabric_kernel.config.home import home_folder
-
-    if isinstance(error, OSError) and error.errno:
-        where = (
-            f": {os.fsdecode(error.filename)}"
-            if isinstance(error.filename, str | bytes | os.PathLike)
-            else ""
-        )
-        return FabricError(f"{error.strerror} on this computer{where}. Mend that, then try again.")
-    try:
-        log = home_folder("logs") / "errors.log"
-        with log.open("a", encoding="utf-8") as file:
-            traceback.print_exception(error, file=file)
-    except OSError:
-        return FabricError(f"Fabric failed with {type(error).__name__}: {error}.")
-    return FabricError(f"Fabric failed with {type(error).__name__}: {error}. Please report it with {log}.")

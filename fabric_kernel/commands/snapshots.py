@@ -13,8 +13,9 @@ from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, skipped_files
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.errors import UsageError
-from fabric_kernel.migration.capture import FileChoice, take_snapshot
+from fabric_kernel.migration.delivery import FileChoice
 from fabric_kernel.reporter import format_bytes, format_duration, some_of
+from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.supervisor import moves
 
 if TYPE_CHECKING:

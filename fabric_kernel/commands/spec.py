@@ -18,7 +18,7 @@ Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandb
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 
 Execute = Callable[[LiveSandbox, str], Awaitable[bool]]
-"""A door's way to run code in a sandbox as part of the present cell. Returns whether it succeeded."""
+"""A frontend's way to run code in a sandbox as part of the present cell. Returns whether it succeeded."""
 
 
 class Argument(NamedTuple):

@@ -35,8 +35,7 @@ async def describe(supervisor: Supervisor) -> dict[str, Any]:
         data |= {"isolated": provider.isolated, "billed": provider.billed}
     except FabricError as error:
         return data | {"problem": str(error)}
-    problem = absence.describe(supervisor) if absence else supervisor.start_problem
-    return data | {"problem": problem and str(problem)}
+    return data | {"problem": supervisor.problem}
 
 
 def runtime_facts(data: dict[str, Any]) -> dict[str, str | None]:
@@ -106,7 +105,7 @@ async def _providers(call: Call) -> Result:
 async def _allow(call: Call) -> Result:
     project = call.session.project()
     accepted = project.allow()
-    call.supervisor.start_problem = None
+    call.supervisor.forget_start_problem()
     notes = [f"It {'; '.join(accepted)}."] if accepted else []
     card = Card(f"{project.file} is confirmed, until it changes", notes=notes)
     return Result({"file": str(project.file), "accepted": accepted}, card)

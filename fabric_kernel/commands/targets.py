@@ -12,7 +12,7 @@ from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Re
 from fabric_kernel.commands.status import describe, runtime_facts
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, UsageError
-from fabric_kernel.migration.capture import check_trust
+from fabric_kernel.migration.delivery import check_trust
 from fabric_kernel.reporter import format_bytes, format_duration, some_of
 from fabric_kernel.sandbox.startup import check_target
 from fabric_kernel.supervisor import moves
@@ -58,7 +58,7 @@ async def _handoff(call: Call) -> Result:
     if unchanged := await _already_there(call, target):
         return unchanged
     old = call.supervisor.sandbox if call.has("keep") else None
-    keep_for = time_to_keep(old.record, None) if old else None
+    keep_for = time_to_keep(old.target, None) if old else None
     moved = await moves.handoff(
         call.supervisor, target, strict=call.has("strict"), trust=call.has("trust"), keep_old=keep_for
     )

@@ -7,9 +7,11 @@ from typing import Any
 
 def load(shell: Any) -> None:
     from fabric_kernel.extension.extension import Extension
+    from fabric_kernel.extension.hooks import Hooks
 
     if Extension.of(shell) is None:
-        Extension(shell).open()
+        extension = Extension(shell)
+        extension.open(Hooks(shell, extension).installed())
 
 
 def unload(shell: Any) -> None:

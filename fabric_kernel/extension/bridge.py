@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.errors import FabricError, UsageError
 from fabric_kernel.extension.imports import ImportGuard
 
@@ -32,6 +33,7 @@ class Bridge:
         self._task: asyncio.Task[Any] | None = None
         self._may_raise = False
         self._one_waiter = threading.RLock()
+        self.loop.set_exception_handler(log_loop_error)
         self.loop.set_default_executor(ThreadPoolExecutor(None, "fabric", guard.guard_this_thread))
         self._thread = threading.Thread(target=self._run, name="fabric", daemon=True)
         self._thread.start()

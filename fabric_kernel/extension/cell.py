@@ -6,13 +6,11 @@ import ast
 import contextlib
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fabric_kernel.commands.cells import Code, Line, Piece, split_around, split_cell
+from fabric_kernel.extension.extension import Extension
 from fabric_kernel.extension.failures import from_error
-
-if TYPE_CHECKING:
-    from fabric_kernel.extension.extension import Extension
 
 # What is about the host's shell itself, and so runs there even after a handoff.
 _FOR_THE_HOST = re.compile(r"(%(un|re)?load_ext\s+fabric_kernel|(exit|quit)(\(\))?)\s*(#.*)?\s*")
@@ -20,7 +18,7 @@ _FOR_THE_HOST = re.compile(r"(%(un|re)?load_ext\s+fabric_kernel|(exit|quit)(\(\)
 
 class Cell:
     def __init__(self, shell: Any, result: Any, find_extension: Callable[[], Extension | None]) -> None:
-        """`result` is IPython's record of the cell. A piece may reload the extension, and so its door."""
+        """`result` is IPython's record of the cell. Any piece may reload the extension."""
         self._shell, self._result, self._find_extension = shell, result, find_extension
         self._number = result.execution_count or shell.execution_count
 

@@ -7,23 +7,22 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
 from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.config.folders import find_root
-from fabric_kernel.errors import FabricError, SandboxGoneError
+from fabric_kernel.errors import FabricError
 from fabric_kernel.extension.bridge import Bridge
 from fabric_kernel.extension.failures import from_error, from_reply
-from fabric_kernel.extension.hooks import Hooks
 from fabric_kernel.extension.host import HostRuntime
 from fabric_kernel.extension.imports import ImportGuard
 from fabric_kernel.extension.screen import Screen
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.supervisor.history import Step
+from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 # What takes longer, the sandbox's watchdog finishes.
@@ -42,9 +41,8 @@ class Extension:
         session = HostSession.of_this_kernel(self._screen)
         self._host = HostRuntime(shell, session, self.bridge, self._guard)
         self.supervisor = Supervisor(session, self._screen, self._host)
-        self.supervisor.history.present.blank = False
         self.bridge.on_interrupt = self._pass_on_interrupt
-        self._hooks = Hooks(shell, self)
+        self._hooks = contextlib.ExitStack()
         self._turn = contextlib.AsyncExitStack()
         self._is_in_cell = self._may_be_away = False
 
@@ -52,10 +50,11 @@ class Extension:
     def of(shell: Any) -> Extension | None:
         return getattr(shell, "fabric_extension", None)
 
-    def open(self) -> None:
+    def open(self, hooks: contextlib.AbstractContextManager[None]) -> None:
+        """`hooks` sends the shell's cells here while it is entered."""
         self._guard.install()
         self.bridge.wait(self._host.start())
-        self._hooks.install()
+        self._hooks.enter_context(hooks)
         self._shell.fabric_extension = self
         # By the time of `atexit`, thread pools refuse work.
         getattr(threading, "_register_atexit", atexit.register)(self._close, _EXIT_SECONDS)
@@ -94,7 +93,7 @@ class Extension:
             self._is_in_cell = True
             self.bridge.wait(self._begin_turn(number))
             yield
-        except SandboxGoneError as error:
+        except FabricError as error:
             raise self.supervisor.explain(error) from None
         finally:
             self._is_in_cell = False
@@ -103,13 +102,16 @@ class Extension:
 
     @contextlib.contextmanager
     def host_code(self, number: int) -> Iterator[None]:
-        """Surrounds the user's code on the host, so that the files it writes count as this notebook's."""
-        self.bridge.wait(self._begin_host_code(number))
+        """Surrounds the user's code on the host."""
+        surroundings = contextlib.AsyncExitStack()
+        self.bridge.wait(surroundings.enter_async_context(self._around_host_code(number)))
         try:
             yield
         finally:
             if self._is_open:
-                self.bridge.call_soon(self._end_host_code)
+                self.bridge.call_soon(
+                    lambda: self.supervisor.tasks.start(surroundings.aclose(), "Ending the cell")
+                )
 
     def run_code(self, source: str, number: int, info: Any, *, partial: bool, is_last: bool) -> None:
         """`info` is IPython's description of the cell. An error in the sandbox raises `CellFailure`."""
@@ -117,7 +119,6 @@ class Extension:
         async def run() -> dict[str, Any]:
             sandbox = await self.supervisor.ready()
             assert isinstance(sandbox, LiveSandbox)
-            await sandbox.files.before_cell()
             return await self._execute(sandbox, source, number, info, partial=partial, is_last=is_last)
 
         self._take(self.bridge.wait(run()))
@@ -165,7 +166,7 @@ class Extension:
         if not self._is_open or os.getpid() != self._pid:
             return
         del self._shell.fabric_extension
-        self._hooks.remove()
+        self._hooks.close()
         with contextlib.suppress(KeyboardInterrupt):
             self.bridge.wait(self._end_everything(seconds))
         self.bridge.close()
@@ -176,14 +177,13 @@ class Extension:
         self._turn.callback(self._screen.end_cell)
         await self._turn.enter_async_context(self.supervisor.turn(number))
 
-    async def _begin_host_code(self, number: int) -> None:
+    @contextlib.asynccontextmanager
+    async def _around_host_code(self, number: int) -> AsyncIterator[None]:
         self._screen.begin_cell()
-        self.supervisor.history.push(Step(number))
-        await self._host.before_cell()
-
-    def _end_host_code(self) -> None:
-        self._host.after_cell()
-        if not self.supervisor.in_turn:
+        self.supervisor.host_code_begins(number)
+        async with self._host.using_files():
+            yield
+        if not self.supervisor.activity.in_cell:
             self._screen.end_cell()
 
     async def _execute(
@@ -201,34 +201,29 @@ class Extension:
         content |= {"user_expressions": {}, "allow_stdin": self._screen.allows_input, "stop_on_error": False}
         wishes = encode({"fabric": {"count": number, "partial": partial}})
         request = Message.new("shell", "execute_request", content)._replace(metadata=wishes)
-        supervisor = self.supervisor
-        self._screen.end_progress()
-        self._screen.running_in = sandbox
+
+        def on_start() -> None:
+            self._screen.end_progress()
+            self._screen.running_in = sandbox
+
         try:
-            is_current = sandbox is supervisor.sandbox and not silent
-            reply = (
-                await (supervisor.run(sandbox, request) if is_current else sandbox.kernel.request(request))
-            ).read()
+            return (await self.supervisor.run_cell(sandbox, request, on_start, hidden=silent)).read()
         finally:
             self._screen.running_in = None
-            sandbox.files.after_cell()
-        if is_current and reply.get("status") == "error":
-            sandbox.hint_at_host_file(str(reply.get("evalue")))
-        return reply
 
     def _pass_on_interrupt(self) -> bool:
         """The user may stop waiting for a sandbox that can't be reached; the interrupt still follows."""
         if sandbox := self._screen.running_in:
             with contextlib.suppress(FabricError):
-                sandbox.kernel.interrupt()
-        return bool(sandbox and not sandbox.link.trouble)
+                sandbox.interrupt()
+        return bool(sandbox and not sandbox.trouble)
 
     async def _leave_sandbox(self) -> None:
         from fabric_kernel.commands.reports import way_back
         from fabric_kernel.supervisor import moves
 
         if sandbox := self.supervisor.sandbox:
-            notes = way_back(await moves.stop(self.supervisor, even_persistent=False))
+            notes = way_back(await moves.stop(self.supervisor))
             self._screen.notice(
                 " ".join([f"Sandbox {sandbox.id} is stopped, and cells run on the host.", *notes])
             )
@@ -238,4 +233,4 @@ class Extension:
             await self._host.close()
             await self.supervisor.close()
 
-        await asyncio.wait([asyncio.create_task(end())], timeout=seconds)
+        await asyncio.wait([Tasks(self._screen).start(end(), "Shutting down")], timeout=seconds)

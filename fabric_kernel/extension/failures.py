@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.reporter import printable
 
@@ -28,11 +29,7 @@ def from_error(error: BaseException) -> CellFailure:
         return error
     if isinstance(error, KeyboardInterrupt):
         return _failure("KeyboardInterrupt", "Interrupted.", [])
-    if not isinstance(error, FabricError):
-        from fabric_kernel.commands.runner import unexpected
-
-        assert isinstance(error, Exception)
-        error = unexpected(error)
+    error = explain(error)
     bases = () if type(error) is FabricError else (type(error),)
     return _failure(type(error).__name__, printable(str(error)), [], *bases)
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.completer import Completion
 from IPython.core.magic import no_var_expand
@@ -16,10 +16,8 @@ from fabric_kernel.commands.cells import Burst, Code, Line, split_cell
 from fabric_kernel.errors import UsageError
 from fabric_kernel.extension import questions
 from fabric_kernel.extension.cell import Cell
+from fabric_kernel.extension.extension import Extension
 from fabric_kernel.extension.failures import from_error
-
-if TYPE_CHECKING:
-    from fabric_kernel.extension.extension import Extension
 
 
 class Hooks:
@@ -30,7 +28,15 @@ class Hooks:
         self._is_ours = False
         self._taken_over: Any = None
 
-    def install(self) -> None:
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self._install()
+        try:
+            yield
+        finally:
+            self._remove()
+
+    def _install(self) -> None:
         shell = self._shell
         self._undo.enter_context(_wrapped(shell, "run_cell_async", self._run_cell))
         self._undo.enter_context(_wrapped(shell, "run_ast_nodes", self._run_statements))
@@ -47,7 +53,7 @@ class Hooks:
 
         shell.register_magic_function(fabric, "line_cell", "fabric")
 
-    def remove(self) -> None:
+    def _remove(self) -> None:
         self._undo.close()
         for magics in self._shell.magics_manager.magics.values():
             magics.pop("fabric", None)

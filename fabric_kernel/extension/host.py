@@ -1,4 +1,4 @@
-"""The shell that loaded the extension, as a place that state can leave and come back to."""
+"""The shell that loaded the extension, as a runtime that state can leave and come back to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from fabric_kernel.common import state
@@ -26,6 +26,7 @@ from fabric_kernel.workspace.shared import SharedCopy
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
+    from fabric_kernel.workspace import SyncReport
 
 T = TypeVar("T")
 
@@ -46,11 +47,14 @@ class HostRuntime(Runtime):
         if not is_home_or_above(self.workspace.root):
             await self._files.start()
 
-    async def before_cell(self) -> None:
+    @contextlib.asynccontextmanager
+    async def using_files(self) -> AsyncIterator[None]:
+        """Surrounds the user's code, so that the files it writes count as this notebook's."""
         await self._files.before_cell()
-
-    def after_cell(self) -> None:
-        self._files.after_cell()
+        try:
+            yield
+        finally:
+            self._files.after_cell()
 
     async def close(self) -> None:
         await self._files.close()
@@ -60,7 +64,7 @@ class HostRuntime(Runtime):
         return False
 
     def distrust(self) -> None:
-        """What the user lets load here has had its chance to do harm."""
+        """Nothing to note: state that the user has let load here has already run as them."""
 
     def status(self) -> dict[str, Any]:
         return {
@@ -80,8 +84,8 @@ class HostRuntime(Runtime):
     async def look_up(self, names: Sequence[str]) -> Surroundings:
         return Surroundings(**await self.operate(shell_requests.look_up, names=list(names)))
 
-    async def sync(self) -> int:
-        return (await self._files.sync()).bytes
+    async def sync(self) -> SyncReport:
+        return await self._files.sync()
 
     async def save(self, names: Sequence[str] | None = None) -> Saved:
         def save() -> Saved:

@@ -7,11 +7,11 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.errors import FabricError
+from fabric_kernel.extension.extension import Extension
 from fabric_kernel.sandbox.messages import Message
 
 if TYPE_CHECKING:
     from fabric_kernel.commands.completion import Completion
-    from fabric_kernel.extension.extension import Extension
 
 _PATIENCE_SECONDS = 10.0
 
@@ -49,9 +49,9 @@ def evaluate(extension: Extension, expressions: dict[str, str]) -> Any:
 
 async def _ask(extension: Extension, kind: str, **content: Any) -> dict[str, Any]:
     supervisor = extension.supervisor
-    if (sandbox := supervisor.sandbox) and sandbox.kernel.running and not sandbox.link.trouble:
+    if (sandbox := supervisor.sandbox) and sandbox.has_kernel and sandbox.is_connected:
         supervisor.touched(may_change=False)
         with contextlib.suppress(FabricError, TimeoutError):
-            request = sandbox.kernel.request(Message.new("shell", f"{kind}_request", content))
+            request = sandbox.ask(Message.new("shell", f"{kind}_request", content))
             return (await asyncio.wait_for(request, _PATIENCE_SECONDS)).read()
     return {}

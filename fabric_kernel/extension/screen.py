@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import builtins
 import contextlib
 import functools
@@ -13,11 +12,13 @@ from collections import deque
 from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
+from fabric_kernel.config.log import log
 from fabric_kernel.errors import FabricError
 from fabric_kernel.extension.bridge import Bridge
 from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.frontend import Frontend
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -37,7 +38,7 @@ class Screen(Frontend):
         self._held_notices: deque[str] = deque(maxlen=50)
         self._progress = ProgressLine(self._show_progress)
         self._progress_drawn = False
-        self._answering: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
+        self._tasks = Tasks(self)
         self._posted = self._drawn = 0
         self._dropping = self._told_of_widgets = False
 
@@ -91,7 +92,7 @@ class Screen(Frontend):
 
     def relay(self, message: Message) -> None:
         if message.kind == "input_request" and self.running_in:
-            self._answering = asyncio.create_task(self._answer(self.running_in, message))
+            self._tasks.start(self._answer(self.running_in, message), "Reading your input")
         elif message.kind == "error" and self.running_in:
             return  # The reply has it too, and fails the cell.
         elif message.socket == "iopub":
@@ -106,7 +107,7 @@ class Screen(Frontend):
         except (EOFError, OSError, NotImplementedError, FabricError):
             value = _END_OF_INPUT
         with contextlib.suppress(FabricError):
-            sandbox.kernel.send(Message.new("stdin", "input_reply", {"value": value}, request.header))
+            sandbox.send(Message.new("stdin", "input_reply", {"value": value}, request.header))
 
     async def _read(self, prompt: str, *, secret: bool) -> str:
         self.end_progress()
@@ -138,8 +139,7 @@ class Screen(Frontend):
         self._draw_line("")
         publisher = self._shell.display_pub
         data, metadata, transient = (_object(content.get(key)) for key in ("data", "metadata", "transient"))
-        # A sandbox may send any shape, and IPython trusts its callers.
-        with contextlib.suppress(Exception):
+        try:
             if kind == "stream":
                 _print(sys.stderr if content["name"] == "stderr" else sys.stdout, content["text"])
             elif kind == "error":
@@ -150,6 +150,8 @@ class Screen(Frontend):
                 self._draw_result({"text/plain": "", **data}, metadata)
             elif kind in ("display_data", "update_display_data"):
                 publisher.publish(data, metadata, transient=transient, update=kind != "display_data")
+        except Exception:  # A sandbox may send any shape, and IPython trusts its callers.
+            log.exception("A sandbox's output could not be shown")
 
     def _draw_result(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         hook = self._shell.displayhook

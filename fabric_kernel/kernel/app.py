@@ -12,10 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fabric_kernel.config.folders import drop_from_import_path, find_root
+from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.kernel.console import Console
+from fabric_kernel.kernel.dispatch import Dispatcher
 from fabric_kernel.kernel.sockets import Sockets
-from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import Tasks
+from fabric_kernel.supervisor.supervisor import Supervisor
 
 # Jupyter sends SIGTERM 2.5 s after it has asked a kernel to stop. The watchdog finishes what takes longer.
 _CLOSE_SECONDS = 2.0
@@ -32,31 +35,26 @@ def main() -> None:
     sockets = Sockets(connection)
     console = Console(sockets)
     session = HostSession.of_this_kernel(console)
-    launched = startup.launch_ahead(session)
     if sys.platform == "win32":
         asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
-    asyncio.run(_serve(sockets, console, session, launched))
+    asyncio.run(_serve(sockets, console, session))
 
 
-async def _serve(
-    sockets: Sockets, console: Console, session: HostSession, launched: startup.Launch | None
-) -> None:
-    # Imported here, where they no longer hold up the sandbox's launch.
-    from fabric_kernel.kernel.dispatch import Dispatcher
-    from fabric_kernel.supervisor.supervisor import Supervisor
-
+async def _serve(sockets: Sockets, console: Console, session: HostSession) -> None:
+    asyncio.get_running_loop().set_exception_handler(log_loop_error)
     supervisor = Supervisor(session, console)
     dispatcher = Dispatcher(console, supervisor)
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
-    supervisor.start_early(launched)
+    supervisor.start_early()
     sockets.open(dispatcher.receive)
     gc.freeze()
     gc.enable()
-    tasks = [asyncio.create_task(job) for job in (dispatcher.work(), _watch_parent(dispatcher.stopping))]
+    tasks = Tasks(console)
+    tasks.start(dispatcher.work(), "The queue of cells")
+    tasks.start(_watch_parent(dispatcher.stopping), "Watching the Jupyter server")
     await dispatcher.stopping.wait()
-    tasks.append(asyncio.create_task(dispatcher.close()))
-    await asyncio.wait(tasks[-1:], timeout=_CLOSE_SECONDS)
+    await asyncio.wait([tasks.start(dispatcher.close(), "Shutting down")], timeout=_CLOSE_SECONDS)
     console.log_held_notices()
     sockets.close()
     os._exit(0)  # A thread that is busy with a file must not hold the process.

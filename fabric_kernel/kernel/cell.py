@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 from typing import Any
 
 from fabric_kernel.commands.cells import Code, Line, Piece, split_cell
+from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
@@ -57,9 +57,9 @@ class Cell:
     def interrupt(self) -> None:
         """The user's code gets a KeyboardInterrupt. Fabric's own work is cancelled, and cleans up."""
         if self._running_in:
-            self._running_in.kernel.interrupt()
+            self._running_in.interrupt()
             # The user may stop waiting for a sandbox that can't be reached; the interrupt still follows.
-            if not self._running_in.link.trouble:
+            if not self._running_in.trouble:
                 return
         if self._task:
             self._interrupted = True
@@ -67,8 +67,10 @@ class Cell:
 
     def send_input(self, reply: Message) -> None:
         if self._running_in:
-            with contextlib.suppress(FabricError):
-                self._running_in.kernel.send(reply)
+            try:
+                self._running_in.send(reply)
+            except FabricError as error:
+                self._console.warn(f"Your input did not reach the sandbox. {error}")
 
     async def run(self, count: int, *, queued: bool, save_first: bool) -> int:
         """Everything but the reply. Takes the last execution count, and returns the new one."""
@@ -91,9 +93,7 @@ class Cell:
                 raise
             self._fail("KeyboardInterrupt", self._what_the_interrupt_did())
         except Exception as error:
-            from fabric_kernel.commands.runner import unexpected
-
-            self._fail("FabricError", str(unexpected(error)))
+            self._fail("FabricError", str(explain(error)))
         finally:
             while self._interrupted and self._task and self._task.uncancel():
                 pass
@@ -136,27 +136,27 @@ class Cell:
             return  # An editor's own code must not start a bill. It runs when a sandbox does.
         sandbox = await supervisor.ready()
         assert isinstance(sandbox, LiveSandbox)
-        await sandbox.files.before_cell()
         await self._execute(sandbox, source, wishes, is_last=is_last)
 
     async def _execute(
         self, sandbox: LiveSandbox, source: str, wishes: dict[str, Any], *, is_last: bool
     ) -> None:
         supervisor, console = self._supervisor, self._console
-        console.end_progress()
         content = self._content | {"code": source, "stop_on_error": False}
         if not is_last:
             content |= {"store_history": False, "user_expressions": {}}
         message = self.request.message
         metadata = Message("shell", {}, {}, content=message.metadata).read() | {"fabric": wishes}
         message = message._replace(metadata=encode(metadata), content=encode(content))
-        self._running_in, console.code_is_running = sandbox, True
+
+        def on_start() -> None:
+            console.end_progress()
+            self._running_in, console.code_is_running = sandbox, True
+
         try:
-            is_aside = self.is_hidden or sandbox is not supervisor.sandbox
-            reply = await (sandbox.kernel.request(message) if is_aside else supervisor.run(sandbox, message))
+            reply = await supervisor.run_cell(sandbox, message, on_start, hidden=self.is_hidden)
         finally:
             console.code_is_running = False
-            sandbox.files.after_cell()
         self._running_in = None
         self._take(reply)
 
@@ -164,8 +164,7 @@ class Cell:
         payload, self.reply, self._metadata = self.reply["payload"], reply.read(), reply.metadata
         more = self.reply.get("payload")
         self.reply["payload"] = payload + (more if isinstance(more, list) else [])
-        if self.reply.setdefault("status", "error") == "error" and self._supervisor.sandbox:
-            self._supervisor.sandbox.hint_at_host_file(str(self.reply.get("evalue")))
+        self.reply.setdefault("status", "error")
 
     def _what_the_interrupt_did(self) -> str:
         if self._running_in:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fabric_kernel.errors import FabricError
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode, new_header
-from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 
 
 class Comms:
@@ -28,12 +28,12 @@ class Comms:
             return message._replace(header=new_header("comm_msg"), content=update)
         return message
 
-    async def drop_lost(self, kernel: RemoteKernel) -> set[str]:
+    async def drop_lost(self, sandbox: LiveSandbox) -> set[str]:
         """Forget, and return, those that a new kernel does not have. It must have its state by now."""
-        if not self._open or kernel.busy_on_arrival:
+        if not self._open or sandbox.has_inherited_cell:
             return set()
         try:
-            reply = await kernel.request(Message.new("shell", "comm_info_request", {}))
+            reply = await sandbox.ask(Message.new("shell", "comm_info_request", {}))
         except FabricError:
             return set()  # The kernel after it is asked too.
         alive = reply.read().get("comms")

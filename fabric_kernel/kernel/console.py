@@ -11,6 +11,7 @@ from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.common.wire.jupyter import FLOODING
+from fabric_kernel.events import Event
 from fabric_kernel.kernel.comms import Comms
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
@@ -27,7 +28,7 @@ class Console(Frontend):
     def __init__(self, sockets: Sockets) -> None:
         self.code_is_running = False
         self.comms = Comms()
-        self.on_kernel_changed: Callable[[], None] = lambda: None
+        self.on_kernel_changed: Event[[]] = Event()
         self.on_debug_event: Callable[[Message], Message | None] = lambda message: message
         self._sockets = sockets
         self._running: Request | None = None
@@ -146,14 +147,14 @@ class Console(Frontend):
             self._sockets.send(message, request.sender)
 
     def kernel_changed(self) -> None:
-        self.on_kernel_changed()
+        self.on_kernel_changed.emit()
         forwarded, self._forwarded = self._forwarded, {}
         for request in forwarded.values():
             self.reply(request, empty_reply(request.message))
             self.status("idle", request)
 
     async def close_lost_comms(self, sandbox: LiveSandbox) -> None:
-        for comm_id in await self.comms.drop_lost(sandbox.kernel):
+        for comm_id in await self.comms.drop_lost(sandbox):
             self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
 
     def _publish_in_cell(self, kind: str, content: Any) -> None:

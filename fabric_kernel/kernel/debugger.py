@@ -31,8 +31,8 @@ class Debugger:
         self._is_replaying = False
         self._stopped_thread: Any = None
         console.on_debug_event = self._relay_event
-        console.on_kernel_changed = self._forget_kernel
-        supervisor.on_new_kernel.append(self._greet)
+        console.on_kernel_changed.subscribe(self._forget_kernel)
+        supervisor.on_new_kernel.subscribe(self._greet)
 
     @property
     def is_on(self) -> bool:
@@ -55,7 +55,7 @@ class Debugger:
     async def _ask_sandbox(self, message: Message) -> Json | None:
         """None if there is no kernel to ask, or it ends first. One that is starting catches up later."""
         sandbox = self._supervisor.sandbox
-        if sandbox and sandbox.kernel.running:
+        if sandbox and sandbox.has_kernel:
             with contextlib.suppress(FabricError):
                 await self._hand_over(sandbox)
                 reply = await self._exchange(sandbox, message)
@@ -65,7 +65,7 @@ class Debugger:
     async def _greet(self, sandbox: LiveSandbox) -> None:
         if self.is_on or self._turn.locked():
             # An interrupt ends only the wait: half a handshake would leave the debugger stuck.
-            work = self._supervisor.in_background(self._resume(sandbox))
+            work = self._supervisor.tasks.start(self._resume(sandbox), "Starting the debugger")
             if not (await asyncio.wait([work], timeout=_START_SECONDS))[0]:
                 self._console.notice("The debugger has not started there yet, so breakpoints may be missed.")
 
@@ -82,7 +82,7 @@ class Debugger:
             return
         self._folders = {
             CELL_FOLDER: str(info.get("tmpFilePrefix") or CELL_FOLDER),
-            f"{sandbox.workspace.root.as_posix()}/": f"{sandbox.link.workspace}/",
+            f"{sandbox.workspace.root.as_posix()}/": f"{sandbox.workspace_path}/",
         }
         if not self.is_on:
             return
@@ -106,7 +106,7 @@ class Debugger:
     async def _exchange(self, sandbox: LiveSandbox, message: Message) -> Json:
         folders = self._folders
         content = encode(_moved(message.read(), folders))
-        reply = await sandbox.kernel.request(message._replace(content=content))
+        reply = await sandbox.ask(message._replace(content=content))
         return _moved(reply.read(), _reversed(folders))
 
     def _relay_event(self, message: Message) -> Message | None:

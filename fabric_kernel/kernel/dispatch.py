@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Container
 
+from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.cell import Cell
 from fabric_kernel.kernel.console import Console
@@ -35,7 +35,7 @@ class Dispatcher:
     def __init__(self, console: Console, supervisor: Supervisor) -> None:
         self.stopping = asyncio.Event()
         self._console, self._supervisor = console, supervisor
-        supervisor.on_new_kernel.append(console.close_lost_comms)
+        supervisor.on_new_kernel.subscribe(console.close_lost_comms)
         self._editor = EditorSetup(supervisor)
         self._debugger = Debugger(console, supervisor)
         self._queue: deque[Request] = deque()
@@ -62,8 +62,8 @@ class Dispatcher:
     def interrupt(self) -> None:
         sandbox, cell = self._supervisor.sandbox, self._cell
         if cell is None:
-            if sandbox and sandbox.kernel.busy_on_arrival:
-                sandbox.kernel.interrupt()
+            if sandbox and sandbox.has_inherited_cell:
+                sandbox.interrupt()
         elif sandbox and sandbox.target.keep_running:
             asyncio.get_running_loop().call_later(
                 _SHUTDOWN_FOLLOWS_WITHIN, self._interrupt_unless_stopping, cell
@@ -79,11 +79,20 @@ class Dispatcher:
                 self._arrived.clear()
                 await self._arrived.wait()
             request = self._queue.popleft()
-            if request.message.kind == "execute_request":
-                await self._execute(request, queued)
-                queued = True
-            elif not self._answer_here(request):
-                self._forward(request, await self._supervisor.started())
+            try:
+                if request.message.kind == "execute_request":
+                    await self._execute(request, queued)
+                    queued = True
+                elif not self._answer_here(request):
+                    self._forward(request, await self._supervisor.started())
+            except Exception as error:  # The frontend waits for a reply, and later requests for their turn.
+                self._answer_with_error(request, explain(error))
+
+    def _answer_with_error(self, request: Request, error: FabricError) -> None:
+        self._console.warn(str(error))
+        content = {"status": "error", "ename": "FabricError", "evalue": str(error), "traceback": []}
+        takes_reply = request.message.kind.endswith("_request")
+        self._console.answer(request, content | {"execution_count": self._count} if takes_reply else None)
 
     async def close(self) -> None:
         if self._worker and not (self._cell and self._cell.is_in_sandbox):
@@ -103,7 +112,7 @@ class Dispatcher:
         finally:
             self._cell = None
         if (sandbox := self._supervisor.sandbox) and sandbox is not before:
-            self._count = max(self._count, sandbox.kernel.count)
+            self._count = max(self._count, sandbox.inherited_count)
         self._editor.note(cell)
         aborting = cell.ends_the_run
         if aborting:
@@ -141,9 +150,9 @@ class Dispatcher:
             self._console.answer(request, {"status": "ok"})
             self.interrupt()
         elif request.message.kind == "debug_request":
-            self._supervisor.in_background(self._debugger.serve(request))
+            self._supervisor.tasks.start(self._debugger.serve(request), "The debugger")
         elif not self._answer_here(request):
-            self._supervisor.in_background(self._forward_once_started(request))
+            self._supervisor.tasks.start(self._forward_once_started(request), "A control request")
 
     async def _forward_once_started(self, request: Request) -> None:
         self._forward(request, await self._supervisor.started())
@@ -179,11 +188,17 @@ class Dispatcher:
     def _forward(self, request: Request, sandbox: LiveSandbox | None) -> None:
         message, console = request.message, self._console
         takes_reply = message.kind in _QUESTIONS
-        if sandbox and sandbox.kernel.running and not (takes_reply and sandbox.link.trouble):
-            with contextlib.suppress(FabricError):
-                if message.socket == "shell":
-                    self._supervisor.touched(may_change=not takes_reply)
-                sandbox.kernel.send(message)
+        if sandbox and sandbox.has_kernel and not (takes_reply and sandbox.trouble):
+            if message.socket == "shell":
+                self._supervisor.touched(may_change=not takes_reply)
+            try:
+                sandbox.send(message)
+            except FabricError as error:
+                console.warn(
+                    f"A widget's or an editor's message did not reach the sandbox. {error} "
+                    "`%fabric upload` sends a file of any size."
+                )
+            else:
                 if takes_reply:
                     console.await_reply(request)
                 else:

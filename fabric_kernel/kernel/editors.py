@@ -8,6 +8,7 @@ import re
 
 from fabric_kernel.kernel.cell import Cell
 from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.messages import execute_request
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 _NOTEBOOK_PATH = re.compile(r"""__vsc_ipynb_file__\s*=\s*(r?"[^"\n]*"|r?'[^'\n]*')""")
@@ -19,7 +20,7 @@ class EditorSetup:
         self._session = supervisor.session
         self._snippets: list[str] = []
         self._complete = False
-        supervisor.on_new_kernel.append(self._replay)
+        supervisor.on_new_kernel.subscribe(self._replay)
 
     def note(self, cell: Cell) -> None:
         self._complete = self._complete or not cell.is_hidden
@@ -33,4 +34,4 @@ class EditorSetup:
 
     async def _replay(self, sandbox: LiveSandbox) -> None:
         for code in self._snippets:
-            await sandbox.kernel.execute(code, lambda message: None, silent=True)
+            await sandbox.ask(execute_request(code, silent=True), lambda message: None)

@@ -13,7 +13,8 @@ from typing import Any
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.wire.channel import decode_json
 from fabric_kernel.common.wire.frames import ProtocolError
-from fabric_kernel.errors import FabricError, NoPythonError, SandboxGoneError, TransientError
+from fabric_kernel.common.wire.greeting import WIRE_VERSION
+from fabric_kernel.errors import FabricError, NoPythonError, SandboxGoneError, TransientError, VersionError
 from fabric_kernel.link import bundle
 from fabric_kernel.link.failures import translate
 from fabric_kernel.providers import Machine, Process, Provider
@@ -35,11 +36,6 @@ class Destination:
     """On a local provider: `workspace`, `private`, `base` and `layer`, as the sandbox sees them."""
     layer: str = "default"
     """On a remote provider: the name of this workspace's package layer, or "" for one of its own."""
-
-    def head_start(self, sandbox_id: str) -> str:
-        return (
-            bundle.head_start(sandbox_id, self.package, self.folders) if self.package and self.folders else ""
-        )
 
 
 class Connection:
@@ -116,6 +112,25 @@ class Connection:
             raise ProtocolError("text that is not base64") from error
 
 
+def made_by_older_release(sandbox_id: str) -> VersionError:
+    return VersionError(
+        f"Sandbox {sandbox_id} was started by fabric-kernel 0.1.0, which this release can't talk to, so it "
+        "is left as it is. To get its variables and files, `pip install fabric-kernel==0.1.0` in another "
+        f"environment, and in a notebook there run `%fabric attach {sandbox_id}`, `%fabric snapshot NAME` "
+        "and `%fabric stop`. `%fabric restore NAME` then works here."
+    )
+
+
+def _check_version(hello: dict[str, Any], sandbox_id: str) -> None:
+    if "version" not in hello:
+        raise made_by_older_release(sandbox_id)
+    if hello["version"] != WIRE_VERSION:
+        raise VersionError(
+            f"Sandbox {sandbox_id} was started by another release of fabric-kernel, so it is left as it is. "
+            "Attach to it with that release, take a snapshot, and stop it."
+        )
+
+
 async def connect(
     provider: Provider, machine: Machine, destination: Destination, *, first: bool, **request: Any
 ) -> tuple[Connection, dict[str, Any]]:
@@ -137,6 +152,7 @@ async def connect(
     writing = asyncio.create_task(process.write(json.dumps(request).encode() + b"\n"))
     try:
         hello = await connection.greeting(marker, provider.target.label)
+        _check_version(hello, machine.id)
         if "error" in hello:
             raise translate(AgentError(str(hello["error"]), str(hello.get("kind"))))
         await writing

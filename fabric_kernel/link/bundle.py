@@ -60,11 +60,6 @@ RECEIVER = f"{_PRELUDE}{_UNPACK}{_IMPORT}connect.main(request)"
 CODE_MISSING = 98
 
 
-def head_start(sandbox_id: str, package: str, folders: dict[str, str]) -> str:
-    """A program that starts a local sandbox's agent and kernel before the host has connected."""
-    return f"{_PRELUDE}package = {package!a}{_IMPORT}connect.start_early({sandbox_id!a}, {folders!a})"
-
-
 @functools.cache
 def bundle() -> tuple[str, str]:
     """The digest of the agent's source, and the source packed as text."""

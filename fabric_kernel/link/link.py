@@ -6,7 +6,6 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.common.requests import agent as agent_requests
@@ -16,7 +15,17 @@ from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.common.wire.greeting import Start
 from fabric_kernel.common.wire.session import Session
 from fabric_kernel.config.log import log
-from fabric_kernel.errors import AuthError, FabricError, SandboxError, SandboxGoneError, TransientError
+from fabric_kernel.errors import (
+    AuthError,
+    FabricError,
+    LinkBrokenError,
+    LinkClosedError,
+    SandboxError,
+    SandboxGoneError,
+    TransientError,
+    VersionError,
+)
+from fabric_kernel.events import Event
 from fabric_kernel.link.answers import Exchange
 from fabric_kernel.link.bootstrap import Connection, Destination, connect
 from fabric_kernel.link.failures import translate
@@ -42,9 +51,9 @@ class Link:
         """Why the link is down, while it is being mended."""
         self.failure: FabricError | None = None
         """Why the link has ended for good."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when `trouble` or `failure` changes."""
-        self.on_reconnect: Callable[[], None] = lambda: None
+        self.on_change: Event[[]] = Event()
+        """Emitted when `trouble` or `failure` changes."""
+        self.on_reconnect: Event[[]] = Event()
         self._provider, self._machine, self._destination = provider, machine, destination
         self._timeout = timeout
         self._name = os.urandom(8).hex()
@@ -105,12 +114,12 @@ class Link:
         """End every process of the sandbox, remove its folders on a remote machine, and hang up."""
         with self.channel(agent_requests.stop) as channel:
             await channel.receive()
+        self._fail(SandboxGoneError(f"Sandbox {self._machine.id} is stopped. Start another."))
         await self.close()
 
     async def close(self) -> None:
         """Hang up. The agent lives on."""
-        self.on_change = lambda: None
-        self._fail(SandboxGoneError(f"The link to sandbox {self._machine.id} is closed."))
+        self._fail(LinkClosedError(f"The link to sandbox {self._machine.id} is closed."))
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -139,6 +148,8 @@ class Link:
         except SandboxGoneError as error:
             where = f"Sandbox {self._machine.id} on {self._provider.target.label}"
             self._fail(SandboxGoneError(f"{where} is gone. {error}"))
+        except VersionError as error:
+            self._fail(error)
         except Exception as error:
             log.exception("The link to sandbox %s failed", self._machine.id)
             self._fail(SandboxError(f"The link to the sandbox failed: {type(error).__name__}: {error}"))
@@ -198,7 +209,7 @@ class Link:
                 async with asyncio.timeout(None if isinstance(cause, AuthError) else self._connect_timeout):
                     await self._provider.attach(self._machine)
                     connection, hello = await self._connect("never", first=False)
-            except SandboxGoneError:
+            except (SandboxGoneError, VersionError):
                 raise
             except (FabricError, OSError) as error:
                 cause = (
@@ -231,7 +242,7 @@ class Link:
         except BaseException:
             await connection.close()
             raise
-        self.on_reconnect()
+        self.on_reconnect.emit()
         self._set_trouble(None)
         return connection
 
@@ -239,14 +250,14 @@ class Link:
         if trouble is not self.trouble:
             self.trouble = trouble
             (self._mended.clear if trouble else self._mended.set)()
-            self.on_change()
+            self.on_change.emit()
 
     def _fail(self, failure: FabricError) -> None:
         if self.failure is None:
             self.failure, self.trouble = failure, None
             self._session.fail(failure)
             self._mended.set()
-            self.on_change()
+            self.on_change.emit()
 
     def _garbage(self, error: ProtocolError) -> FabricError:
-        return SandboxGoneError(f"Fabric ended the link, because sandbox {self._machine.id} sent {error}.")
+        return LinkBrokenError(f"Fabric ended the link, because sandbox {self._machine.id} sent {error}.")

@@ -1,1 +1,1 @@
-"""Moving a notebook's state between runtimes: capture, restore and handoff."""
+"""Moving a notebook's state between runtimes: delivery, restore and handoff."""

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxError, SandboxTimeoutError
-from fabric_kernel.migration.capture import Moved, Taken, check_trust, deliver, take_snapshot
+from fabric_kernel.migration.delivery import Moved, check_trust, deliver
 from fabric_kernel.reporter import format_bytes
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.capture import Taken, take_snapshot
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
@@ -37,7 +37,8 @@ async def hand_off(
     """A new sandbox with all that `source` holds. `details` go into the snapshot that carries it."""
     check_trust(source.untrusted, target.provider, trust)
     startup.check_target(session, target)
-    await source.sync()
+    sync = source.sync if strict else source.sync_before_leaving
+    await sync()
     made: list[LiveSandbox] = []
     importing: list[asyncio.Task[None]] = []
     is_saved = asyncio.Event()
@@ -55,16 +56,16 @@ async def hand_off(
         )
         if strict:
             refuse_losses(taken.manifest.variables or {})
-        await source.sync()  # Saving flushes open files.
+        await sync()  # Saving flushes open files.
         return taken
 
     try:
-        taken, catalog, _ = await together(capture(), _catalog(session, source, target), start())
+        taken, catalog, _ = await together(capture(), _catalog(source, target), start())
         sandbox = made[0]
         await _check_room(sandbox, taken)
         if catalog:
             await sandbox.offer(catalog)
-        moved = await _load(session, taken, sandbox)
+        moved = await _load(session, taken, source, sandbox)
         await asyncio.gather(*importing)
         if strict:
             refuse_losses(vars(moved))
@@ -73,11 +74,9 @@ async def hand_off(
     except BaseException:
         await cancel(*importing)
         for sandbox in made:
-            await ending.discard(sandbox)
+            await sandbox.discard()
         raise
-    if isinstance(source, LiveSandbox):
-        sandbox.carrier.succeed(source.carrier)
-    moved.bytes_sent = moved.bytes_sent if sandbox.provider.local else sandbox.link.bytes_sent
+    moved.bytes_sent = moved.bytes_sent if sandbox.is_local else sandbox.bytes_sent
     return Arrival(sandbox, taken, moved)
 
 
@@ -91,7 +90,7 @@ def refuse_losses(report: dict[str, Any]) -> None:
 
 
 async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: asyncio.Event) -> None:
-    """The kernel takes the load after these, and the load meets any failure."""
+    """Import libraries while the source is still saving. If that fails, loading the variables says why."""
     with contextlib.suppress(FabricError):
         await sandbox.operate(shell_requests.import_libraries, names=libraries[:1])
         # A save keeps the cores busy. The bookkeeping that follows it leaves all but one idle.
@@ -99,19 +98,15 @@ async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: as
         await sandbox.operate(shell_requests.import_libraries, names=libraries)
 
 
-async def _catalog(session: HostSession, source: Runtime, target: Target) -> dict[str, Any] | None:
+async def _catalog(source: Runtime, target: Target) -> dict[str, Any] | None:
     """None if the target stands on the same packages. Listing them takes a third of a second."""
-    if (
-        isinstance(source, LiveSandbox)
-        and source.record.project == str(session.folder)  # One that was attached may have another's layer.
-        and source.packages.are_all_on(target, session.root)
-    ):
+    if isinstance(source, LiveSandbox) and source.shares_packages_with(target):
         return None
     return await source.catalog()
 
 
 async def _check_room(sandbox: LiveSandbox, taken: Taken) -> None:
-    needed, room = (taken.manifest.variables or {}).get("bytes", 0), await sandbox.carrier.room()
+    needed, room = (taken.manifest.variables or {}).get("bytes", 0), await sandbox.free_memory()
     if room is not None and needed > room:
         raise SandboxError(
             f"The variables take {format_bytes(needed)}, and {sandbox.label} has {format_bytes(room)} "
@@ -119,9 +114,9 @@ async def _check_room(sandbox: LiveSandbox, taken: Taken) -> None:
         )
 
 
-async def _load(session: HostSession, taken: Taken, sandbox: LiveSandbox) -> Moved:
+async def _load(session: HostSession, taken: Taken, source: Runtime, sandbox: LiveSandbox) -> Moved:
     try:
-        async with sandbox.carrier.lending(taken.manifest.variables or {}):
+        async with sandbox.taking_over(source, taken.manifest.variables or {}):
             return await deliver(session, taken.manifest, sandbox)
     except (KernelDiedError, SandboxTimeoutError) as error:
         raise type(error)(

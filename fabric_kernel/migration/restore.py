@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, SandboxTimeoutError, SnapshotError
-from fabric_kernel.migration.capture import FileChoice, Moved, Touched, check_trust, put_back, take_snapshot
+from fabric_kernel.migration.delivery import FileChoice, Moved, Touched, check_trust, put_back
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
@@ -46,7 +46,7 @@ async def restore_into(
     try:
         return await put_back(session, manifest, runtime, files, touched), before
     except (FabricError, OSError, asyncio.CancelledError) as error:
-        if not (isinstance(runtime, LiveSandbox) and runtime.link.failure):
+        if not isinstance(runtime, LiveSandbox) or runtime.phase.is_in_use:
             await _roll_back(session, before, runtime, touched, hung=isinstance(error, SandboxTimeoutError))
         raise
 
@@ -61,7 +61,7 @@ async def restore_in_new(
             earlier = await sandbox.workspace.capture(session.store)
         return sandbox, await put_back(session, manifest, sandbox, files, touched)
     except BaseException:
-        await ending.discard(sandbox)
+        await sandbox.discard()
         if earlier and touched.paths:
             try:
                 await sandbox.workspace.restore(session.store, earlier.entries, choice=touched.paths)
@@ -77,7 +77,7 @@ async def _roll_back(
 ) -> None:
     session.reporter.progress("Going back to the state before the restore")
     try:
-        if isinstance(runtime, LiveSandbox) and (hung or not runtime.kernel.running):
+        if isinstance(runtime, LiveSandbox) and (hung or not runtime.has_kernel):
             await runtime.start_kernel(fresh=True)
         elif not touched.variables:
             before = dataclasses.replace(before, variables=None)

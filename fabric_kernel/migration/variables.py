@@ -1,4 +1,4 @@
-"""Copies some variables from one place to another, and leaves all else there as it is."""
+"""Copies some variables from one runtime to another, and leaves all else there as it is."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.common.requests.declarations import Operation, P
 from fabric_kernel.errors import FabricError, TrustError
-from fabric_kernel.migration.capture import Moved, describe_load
+from fabric_kernel.migration.delivery import Moved, describe_load
 from fabric_kernel.reporter import some_of
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import ON_HOST, Runtime, Saved
@@ -40,7 +40,7 @@ async def carry(
     trust: bool,
     hold: Callable[[Saved], Awaitable[None]] | None = None,
 ) -> Moved:
-    """From an untrusted place to the host without `trust`, only plain data goes: all of `names`, or none.
+    """From an untrusted runtime to the host without `trust`, only plain data goes: all of `names`, or none.
 
     `hold` takes over the state that `destination` was given, which is otherwise released there.
     """
@@ -96,13 +96,13 @@ async def _store(session: HostSession, names: Sequence[str], source: Runtime) ->
 async def _carry_plain(names: Sequence[str], source: LiveSandbox, destination: Runtime) -> Moved:
     async with _packed(names, source, destination.label) as (paths, digests):
         if not isinstance(destination, LiveSandbox):
-            parcels = {name: await source.files.read_file(paths[name]) for name in names}
+            parcels = {name: await source.read_file(paths[name]) for name in names}
             await destination.operate(shell_requests.assign, parcels=parcels)
             return Moved(list(names), bytes_sent=sum(map(len, parcels.values())))
         moved = Moved(list(names))
         for name, path in (await destination.operate(shell_requests.make_room, digests=digests)).items():
-            data = await source.files.read_file(paths[name])
-            await destination.files.write_file(path, data)
+            data = await source.read_file(paths[name])
+            await destination.write_file(path, data)
             moved.bytes_sent += len(data)
     await destination.operate(shell_requests.unpack, digests=digests)
     return moved
@@ -127,6 +127,6 @@ async def _packed(
             )
         yield paths, digests
     finally:
-        if source.link.trouble is None:
+        if source.is_connected:
             with contextlib.suppress(FabricError):
                 await source.operate(shell_requests.discard)

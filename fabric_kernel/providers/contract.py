@@ -43,8 +43,6 @@ class Request:
     """For a `local` provider: all that the sandbox may see of the host, outer folders first."""
     needs_python: bool = True
     """False for `fabric create` and `fabric shell`: an image without Python is then left as it is."""
-    head_start: str = ""
-    """Python source that only saves time. A machine that begins with the host's Python may run it first."""
 
 
 @dataclass

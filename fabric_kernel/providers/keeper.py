@@ -1,6 +1,6 @@
 """The first process of a local sandbox. It starts others on request, so they share its isolation.
 
-Run as a script, with a listening socket's descriptor, the sandbox's id, and Python source to run first.
+Run as a script, with a listening socket's descriptor and the sandbox's id.
 A request is three descriptors for stdin, stdout and stderr, with words joined by NUL up to the stream's
 end; the reply is the exit code.
 
@@ -46,20 +46,6 @@ def _become(argv: list[bytes], descriptors: list[int]) -> None:
         os._exit(127)
 
 
-def _run_first(source: str, listener: _socket.socket) -> None:
-    """In a copy of this process, which spares it the start of another interpreter."""
-    if not (child := os.fork()):
-        try:
-            listener.close()
-            import site
-
-            site.main()
-            exec(source, {})
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
-
-
 def main() -> None:
     listener = _socket.socket(fileno=int(sys.argv[1]))
     os.set_inheritable(listener.fileno(), False)
@@ -73,8 +59,6 @@ def main() -> None:
     for standard in range(3):
         os.dup2(null, standard)
     os.close(null)
-    if source := sys.argv[3]:
-        _run_first(source, listener)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     while True:
         client = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]

@@ -64,7 +64,6 @@ class KeptProvider(Provider):
             listener.bind(str(self._file(request.id, ".sock")))
             listener.listen()
             keeper = [sys.executable, "-I", "-S", str(_KEEPER), str(listener.fileno()), request.id]
-            keeper.append(request.head_start)
             # The shell notes its own id and becomes the keeper; its parent leaves at once, because
             # VS Code signals every descendant of a kernel.
             script = '/bin/sh -c \'echo $$ >"$0"; exec "$@"\' "$0" "$@" &'
@@ -81,7 +80,6 @@ class KeptProvider(Provider):
         starter.wait()
         assert starter.stdout
         with starter.stdout:
-            await asyncio.sleep(0)  # A kernel gets this far before it has an event loop.
             said = await asyncio.to_thread(starter.stdout.readline)
         if said != b"ready\n":
             raise ProviderError(f"{self.name} could not start: {said.decode(errors='replace').strip()}")

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from fabric_kernel.errors import FabricError, SandboxError, UsageError
 from fabric_kernel.providers import Process, run_to_end
 from fabric_kernel.providers.processes import LocalProcess
-from fabric_kernel.sandbox.lifetime.claim import Claim
+from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
 from fabric_kernel.sandbox.shell import OnOutput
 from fabric_kernel.sandbox.tasks import cancel, together
 
@@ -24,13 +24,20 @@ _KILL_MARKED = f"""for p in /proc/[0-9]*; do
 case $(tr '\\0' ' ' <$p/environ) in *{_MARK}=$1*) kill -9 ${{p#/proc/}};; esac; done 2>/dev/null"""
 
 
-class BareMachine:
+class BareSandbox:
     """Variables travel through stdin, so that no value is on a command line."""
 
-    def __init__(self, claim: Claim, env: Mapping[str, str], folder: str) -> None:
-        self._claim, self._env, self._folder = claim, env, folder
+    def __init__(self, machine: ManagedMachine, env: Mapping[str, str], folder: str) -> None:
+        self.id = machine.record.id
+        self._machine, self._env, self._folder = machine, env, folder
 
-    async def run(
+    async def keep(self) -> float | None:
+        """As `LiveSandbox.keep`."""
+        until = await self._machine.lease_for_keeping()
+        self._machine.record.update(kept=True, until=until)
+        return until
+
+    async def run_command(
         self,
         argv: Sequence[str],
         on_output: OnOutput,
@@ -64,9 +71,9 @@ class BareMachine:
 
     async def terminal_command(self, argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
         """A command for this computer's terminal. It can be run once."""
-        provider, file = self._claim.provider, f"/tmp/.fabric-{os.urandom(8).hex()}"
+        provider, file = self._machine.provider, f"/tmp/.fabric-{os.urandom(8).hex()}"
         script = f'{_NEWLINE}. {file}; rm {file}; exec "$@"'
-        command = provider.terminal_command(self._claim.machine, ["sh", "-c", script, "sh", *argv])
+        command = provider.terminal_command(self._machine.record.machine, ["sh", "-c", script, "sh", *argv])
         if command is None:
             raise UsageError(
                 f"A terminal on {provider.name} needs Python in the image. Choose one that has it."
@@ -89,7 +96,9 @@ class BareMachine:
         return "; ".join([*steps, ":"])
 
     async def _spawn(self, script: str, *arguments: str) -> Process:
-        return await self._claim.provider.spawn(self._claim.machine, ["sh", "-c", script, "sh", *arguments])
+        return await self._machine.provider.spawn(
+            self._machine.record.machine, ["sh", "-c", script, "sh", *arguments]
+        )
 
 
 def _on_one_line(text: str) -> str:

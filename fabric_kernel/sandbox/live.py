@@ -1,208 +1,250 @@
-"""One live sandbox: a machine, the link to its agent, and what stands on that link."""
+"""One live sandbox, as the rest of Fabric uses it: a few verbs, over parts that are private."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.common.requests import shell as shell_requests
-from fabric_kernel.common.requests.declarations import Answer, Operation, P
-from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, SandboxError, SandboxGoneError
-from fabric_kernel.link import Link
-from fabric_kernel.packages import Layers, Packages
-from fabric_kernel.sandbox.lifetime.claim import LAST_WORDS, Claim
-from fabric_kernel.sandbox.remote_kernel import RemoteKernel
-from fabric_kernel.sandbox.runtime import ON_HOST, Runtime, Saved, Surroundings
-from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.sandbox.tasks import cancel, together
-from fabric_kernel.workspace import Workspace, open_copy
+from fabric_kernel.common.requests.declarations import Answer, P, Request
+from fabric_kernel.errors import FabricError
+from fabric_kernel.events import AwaitedEvent, Unsubscribe
+from fabric_kernel.link.answers import Exchange
+from fabric_kernel.sandbox import shell
+from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.messages import Listener, Message
+from fabric_kernel.sandbox.parts import Parts
+from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 
 if TYPE_CHECKING:
-    from fabric_kernel.snapshots import Manifest, StateCarrier
+    from fabric_kernel.workspace import TransferReport
+    from fabric_kernel.workspace.copy import PathLike
 
 T = TypeVar("T")
+_INTERRUPTS = 5
+"""A cell that has to stop gets one a second, since one that comes before the code has begun is lost."""
 
 
-class LiveSandbox(Runtime):
-    """Made by `starting.create` or `starting.reopen`; ended by `ending.stop`, `detach` or `leave`."""
+class LiveSandbox(SandboxRuntime):
+    """Made by `startup.create` or `recorded.attach`; left by `end`, `detach`, `retire` or `leave`."""
 
-    def __init__(
-        self, session: HostSession, claim: Claim, workspace: Workspace, link: Link, layers: Layers
-    ) -> None:
-        self.session, self.claim, self.workspace, self.link = session, claim, workspace, link
-        self.record, self.provider = claim.record, claim.provider
-        self.label = self.target.label
-        self.python = ""
-        local, reporter = self.provider.local, session.reporter
-        self.kernel = RemoteKernel(link, reporter)
-        self.packages = Packages(link, layers, self.target, local=local, reporter=reporter)
-        self._private = self.record.home / "private" if local else None
-        self.files = open_copy(
-            workspace,
-            link,
-            shared=local,
-            state_folder=self.record.home / "sync",
-            private=self._private,
-            links=self.target.link,
-            reporter=reporter,
-        )
-        self._offered: dict[str, Any] | None = None
-        link.on_reconnect, link.on_change = claim.reattached, self._show_trouble
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.on_phase = parts.lifecycle.on_change
+        self.on_restart: AwaitedEvent[[str]] = AwaitedEvent()
+        """Awaited in the new kernel after a crash, before any cell. It gets the cause, as a sentence."""
+        self._restarting = asyncio.Lock()
 
-    @property
-    def id(self) -> str:
-        return self.record.id
+    # The kernel.
 
-    @property
-    def target(self) -> Target:
-        return self.record.target
+    async def ready(self) -> None:
+        """Wait for the link, and replace a kernel that has ended. If that fails, the next call retries."""
+        kernel = self._parts.kernel
+        if self._parts.link.trouble:
+            await self._parts.link.until_up()  # A cell that is interrupted meanwhile must never run.
+        async with self._restarting:
+            if not self.phase.is_in_use:
+                raise self._parts.lifecycle.cause or AssertionError(self.phase)
+            if kernel.running:
+                return
+            death = kernel.death
+            self.session.reporter.progress("Starting a new kernel" if death else "Starting the kernel")
+            try:
+                await self.start_kernel(fresh=bool(death))
+                if death:
+                    await self.on_restart.emit(f"The kernel {death}.")
+            except BaseException:
+                if death and kernel.running:
+                    kernel.declare_dead(death)  # It has only some of the variables that it should have.
+                raise
 
-    @property
-    def untrusted(self) -> bool:
-        return self.record.untrusted
+    async def run_cell(
+        self,
+        request: Message,
+        on_output: Listener | None = None,
+        *,
+        on_start: Callable[[], object] = lambda: None,
+        stop_if_cancelled: bool = False,
+    ) -> Message:
+        """Run an `execute_request` in a ready kernel with the host's latest files, and return its reply.
 
-    def distrust(self) -> None:
-        if not self.untrusted and self.label not in ON_HOST:
-            self.record.update(untrusted=True)
+        Output goes to `on_output`, else to the listener. `on_start` is called once the request is sent.
+        A cancelled cell runs on, unless `stop_if_cancelled`: a kernel that ignores interrupts is then killed.
+        """
+        await self.ready()
+        async with self._using_files(str(request.read().get("code", ""))):
+            reply = self._parts.kernel.request(request, on_output)
+            try:
+                on_start()
+                return await asyncio.shield(reply)
+            except asyncio.CancelledError:
+                if stop_if_cancelled:
+                    await self._stop_cell(reply)
+                raise
+            finally:
+                reply.cancel()
 
-    @functools.cached_property
-    def carrier(self) -> StateCarrier:
-        from fabric_kernel.snapshots import StateCarrier
+    def ask(self, request: Message, on_output: Listener | None = None) -> asyncio.Future[Message]:
+        """Send the kernel a request that is not a cell. The future gives its reply."""
+        return self._parts.kernel.request(request, on_output)
 
-        return StateCarrier(self.link, self.session.store, self._private, self.session.reporter)
+    def send(self, message: Message) -> None:
+        """Send the kernel a message. Any reply goes to the listener."""
+        self._parts.kernel.send(message)
 
-    def status(self) -> dict[str, Any]:
-        now, lease, deadline = time.time(), self.claim.lease_ends, self.claim.deadline
-        return {
-            "provider": self.target.provider,
-            "target": self.label,
-            "sandbox_id": self.id,
-            "status": "gone" if self.link.failure else "reconnecting" if self.link.trouble else "running",
-            "python": self.python,
-            "isolated": self.provider.isolated,
-            "workspace": str(self.workspace.root),
-            "sandbox_workspace": self.link.workspace,
-            "image": self.target.image,
-            "name": self.target.name,
-            "billed": self.provider.billed,
-            "persistent": self.record.machine.persistent,
-            "age_seconds": round(now - self.record.created, 1),
-            "lease_seconds": lease and round(lease - now, 1),
-            "ends_in_seconds": deadline and round(deadline - now, 1),
-        }
+    def listen(self, listener: Listener) -> Unsubscribe:
+        """Get the kernel's messages that no request claims, first those that came before anyone listened."""
+        return self._parts.kernel.listen(listener)
 
-    def hint_at_host_file(self, error_text: str) -> None:
-        """If a cell failed on a path that only the host has, show the command that fixes it."""
-        if self.label not in ON_HOST and (
-            hint := self.workspace.host_only_hint(error_text[:2000], self.link.workspace)
-        ):
-            self.session.reporter.notice(hint)
+    def interrupt(self) -> None:
+        """Takes effect as soon as the link is up, and then spares the cells that were sent after it."""
+        self._parts.kernel.interrupt()
 
-    async def start_kernel(self, *, fresh: bool = False) -> None:
-        await self.kernel.start(fresh=fresh)
-        if self._offered:
-            await self.packages.offer(self._offered)
+    async def catch_up(self) -> None:
+        """Wait for the output that the sandbox has held so far."""
+        await self._parts.kernel.catch_up()
 
-    async def offer(self, catalog: dict[str, Any]) -> None:
-        """Install any of these packages when a cell first imports it."""
-        self._offered = catalog
-        await self.packages.offer(catalog)
-
-    async def operate(self, operation: Operation[P, Answer], /, *_: P.args, **params: P.kwargs) -> Answer:
-        return await self.link.operate(operation, *_, **params)
-
-    async def look_up(self, names: Sequence[str]) -> Surroundings:
-        if not self.kernel.running:
-            return Surroundings(None, {})
-        return Surroundings(**await self.operate(shell_requests.look_up, names=list(names)))
-
-    async def is_at_work(self) -> bool:
-        """Whether a cell runs, or a process, thread or task that one started."""
-        match await self.link.call(kernel_requests.activity):
-            case {"running": False}:
-                return False
-            case {"busy": False, "children": 0}:
-                return bool(await self.link.operate(shell_requests.background_work))
-        return True
-
-    async def sync(self) -> int:
-        return (await self.files.sync()).bytes
-
-    async def save(self, names: Sequence[str] | None = None) -> Saved:
-        return await self.carrier.save(None if names is None else list(names))
-
-    async def fetch(self, saved: Saved) -> int:
-        return await self.carrier.fetch(saved)
-
-    async def release(self, saved: Saved) -> None:
-        if self.link.trouble is None:
-            with contextlib.suppress(FabricError):
-                await self.carrier.release(saved)
-
-    async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:
-        return await self.packages.in_use(list(modules), self.session.store)
-
-    async def catalog(self) -> dict[str, Any]:
-        # The notebook's first environment stays on offer through every later move.
-        return self._offered or await self.packages.catalog()
-
-    async def stock(self, manifest: Manifest) -> tuple[int, list[str]]:
-        assert manifest.variables
-        sent, notices = await together(
-            self.carrier.send(manifest.variables), self.packages.follow(manifest.packages, self.session.store)
-        )
-        return sent, notices
-
-    async def clear(self) -> None:
+    async def exit_kernel(self) -> None:
+        """Let the kernel's process exit as at a shutdown, and start an empty one."""
+        await self.call(kernel_requests.shut_down)
         await self.start_kernel(fresh=True)
 
-    async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
-        stale, self.packages.stale = self.packages.stale, []
-        if stale and replace:
-            await self.start_kernel(fresh=True)  # Compiled code can't be unloaded.
-        elif stale:
-            self.session.reporter.notice(
-                f"The kernel on {self.label} had loaded an earlier {', '.join(stale)}."
-            )
-        await self.files.before_cell()
+    async def is_at_work(self) -> bool:
+        """Whether a cell or a command runs, or a process, thread or task that one started."""
+        match await self.call(kernel_requests.activity):
+            case {"running": False, "children": 0}:
+                return False
+            case {"busy": False, "children": 0}:
+                return bool(await self.operate(shell_requests.background_work))
+        return True
+
+    async def _stop_cell(self, reply: asyncio.Future[Message]) -> None:
+        for _ in range(_INTERRUPTS):
+            self.interrupt()
+            if (await asyncio.wait([reply], timeout=1))[0]:
+                reply.exception()  # A kernel that died of it has stopped too.
+                return
+        if self.is_connected:  # Otherwise the interrupt takes effect when the link is back.
+            reply.cancel()
+            self._parts.kernel.declare_dead("ignored an interrupt")
+            await self.ready()
+
+    # Commands and other requests to the agent.
+
+    async def run_command(
+        self,
+        argv: Sequence[str],
+        on_output: shell.OnOutput,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: AsyncIterator[bytes | shell.Size] | None = None,
+        terminal: shell.Size | None = None,
+    ) -> int:
+        """Run a program with the host's latest files. Cancelling kills it and all that it started."""
+        link = self._parts.link
+        async with self._using_files(" ".join(argv)):
+            try:
+                return await shell.run_command(
+                    link, argv, on_output, cwd=cwd, env=env, stdin=stdin, terminal=terminal
+                )
+            except BaseException:
+                if self.is_connected:
+                    await shell.after_kill(link)
+                raise
+
+    async def call(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Answer:
+        """Run one of the agent's requests to its answer."""
+        return await self._parts.link.call(request, *_, **params)
+
+    def channel(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Exchange[Answer]:
+        """Start one of the agent's requests that exchange messages. Use it in a `with` block."""
+        return self._parts.link.channel(request, *_, **params)
+
+    async def while_reachable(self, work: Awaitable[T]) -> T:
+        """Await `work`, but raise `UnreachableError` when the link has been down for ten seconds."""
+        return await self._parts.while_reachable(work)
+
+    # Files.
+
+    async def upload(
+        self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
+    ) -> TransferReport:
+        return await self._parts.files.upload(source, destination, cwd=cwd)
+
+    async def download(
+        self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
+    ) -> TransferReport:
+        return await self._parts.files.download(source, destination, cwd=cwd)
+
+    async def read_file(self, path: PathLike) -> bytes:
+        return await self._parts.files.read_file(path)
+
+    async def write_file(self, path: PathLike, data: bytes | str) -> None:
+        await self._parts.files.write_file(path, data)
+
+    async def list_files(self, path: PathLike = ".") -> list[str]:
+        return await self._parts.files.list_files(path)
+
+    # The ways to be done with it.
+
+    async def end(
+        self, reason: Reason, *, snapshot: dict[str, Any] | None = None, delete_machine: bool = False
+    ) -> None:
+        """See `ending.end`. With `snapshot`, fields of a manifest, the variables are saved first."""
+        note = ending.plan_ending(self._parts.record, reason, snapshot, delete_machine=delete_machine)
+        await ending.end(self._parts, self, note)
+
+    async def discard(self) -> None:
+        """End a sandbox that holds none of the user's work. What fails is left to the watchdog."""
+        with contextlib.suppress(FabricError, OSError):
+            await self.end(Reason.DISCARD)
+
+    async def keep(self) -> float | None:
+        """Let a new sandbox outlive this process. Returns when it ends: None is when it is stopped."""
+        until = await self._parts.machine.lease_for_keeping()
+        await self._parts.end_at(until)
+        self._parts.record.update(kept=True, until=until)
+        return until
+
+    async def detach(self, seconds: float | None) -> None:
+        """Leave the sandbox running for this long, or paused if it is idle and its provider can do that."""
+        parts = self._parts
+        await self.sync_before_leaving()
+        pause = parts.provider.pausable and not await self.while_reachable(self.is_at_work())
+        await parts.machine.keep(seconds)
         try:
-            return await self.carrier.load(saved, replace=replace, timeout=self.session.settings.load_timeout)
+            await ending.let_run_alone(parts, pause=pause)
         finally:
-            self.files.after_cell()
+            await parts.leave()
 
-    async def while_reachable(self, work: Awaitable[T], patience: float = 10.0) -> T:
-        """Await `work`, but give up when the link has been down for `patience` seconds."""
-        task = asyncio.ensure_future(work)
-        down = 0
+    async def retire(
+        self, reason: Reason, *, keep_for: float | None = None, snapshot: dict[str, Any] | None = None
+    ) -> None:
+        """End a sandbox that cells have left, or detach it for `keep_for` seconds. A failure is a notice."""
         try:
-            self.link.retry_now()
-            while not (await asyncio.wait([task], timeout=patience / 10))[0]:
-                down = down + 1 if self.link.trouble else 0
-                if down >= 10:
-                    raise SandboxError(f"Sandbox {self.id} can't be reached. {self.link.trouble}")
-            return task.result()
-        finally:
-            await cancel(task)
+            if not self.is_mine():
+                await self.leave()
+            elif keep_for:
+                await self._detach_even_if_unreachable(keep_for)
+            else:
+                await self.end(reason, snapshot=snapshot)
+        except (FabricError, OSError) as error:
+            self.session.reporter.notice(f"{error} Fabric keeps trying to bring its files home and stop it.")
 
-    def _show_trouble(self) -> None:
-        if self.link.trouble:
-            self.session.reporter.progress(f"Reconnecting to {self.label}. {self.link.trouble}")
+    async def leave(self) -> None:
+        """Disconnect. The watchdog then ends the sandbox, unless it is kept or another process has it."""
+        await self._parts.leave()
 
-    async def end_at(self, moment: float | None) -> None:
-        """Have the agent end the sandbox soon after this, should no host be left to do it."""
-        await self.link.call(agent_requests.end_after, seconds=moment and moment + LAST_WORDS - time.time())
-
-    async def hang_up(self) -> None:
-        """Stop all that this process does with the sandbox, short of giving up its claim."""
-        await self.kernel.close()
-        for part in (self.files, self.packages):
-            with contextlib.suppress(SandboxGoneError):
-                await part.close()
-        await self.link.close()
+    async def _detach_even_if_unreachable(self, seconds: float) -> None:
+        try:
+            await self.detach(seconds)
+        except (FabricError, OSError):
+            try:
+                await self._parts.machine.keep(seconds)  # Its last files come home at its end.
+            finally:
+                await self.leave()

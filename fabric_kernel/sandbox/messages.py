@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -81,6 +82,15 @@ class Message(NamedTuple):
 
     def pack(self) -> bytes:
         return frames.pack([self.socket.encode(), *self.json_frames(), *self.buffers])
+
+
+Listener = Callable[[Message], None]
+
+
+def execute_request(code: str, **content: Any) -> Message:
+    """For code that no frontend sent. `content` overrides the request's defaults."""
+    usual = {"silent": False, "store_history": False, "allow_stdin": False, "stop_on_error": False}
+    return Message.new("shell", "execute_request", {"code": code, "user_expressions": {}, **usual, **content})
 
 
 def _decode_object(data: bytes) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +12,12 @@ from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.channel import Channel, decode_json
 from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError
+from fabric_kernel.events import Event, Unsubscribe
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
-from fabric_kernel.sandbox.messages import Message, encode, new_header
+from fabric_kernel.sandbox.messages import Listener, Message
+from fabric_kernel.sandbox.tasks import Tasks
 
-Listener = Callable[[Message], None]
 _LARGE_PART = 1 << 20
 _MAX_HELD_BYTES = 64 << 20
 
@@ -38,15 +38,17 @@ class RemoteKernel:
         self.count = 0
         """The number of the last cell that ran there before this process came."""
         self.busy_on_arrival = False
-        self.on_end: Callable[[FabricError], None] = lambda error: None
-        """Called when the process dies, the link ends, or another host takes the kernel."""
+        self.on_end: Event[[FabricError]] = Event()
+        """Emitted when the process dies, the link ends, or another host takes the kernel."""
         self._link, self._reporter = link, reporter
         self._channel: Channel | None = None
         self._watching: asyncio.Task[None] | None = None
         self._pending: dict[str, _Pending] = {}
         self._inherited: list[str] = []
-        self._listener: Listener | None = None
-        self._held: deque[Message] = deque()
+        self._on_message: Event[[Message]] = Event()
+        self._held: deque[Message] | None = deque()
+        """The messages so far, until somebody first listens."""
+        self._tasks = Tasks(reporter)
         self._held_bytes = 0
         self._marked = asyncio.Event()
         self._failure: FabricError | None = None
@@ -65,13 +67,14 @@ class RemoteKernel:
         if self._channel is None:
             self._channel = self._link.channel(kernel_requests.attach)
             self._channel.listen(self._receive)
-            self._watching = asyncio.create_task(self._watch(self._channel))
+            self._watching = self._tasks.start(self._watch(self._channel), "Watching the kernel")
 
-    def listen(self, listener: Listener) -> None:
-        """Get every message that no `request` claims, first those that came while nobody listened."""
-        self._listener, self._held_bytes = listener, 0
-        while self._held:
-            listener(self._held.popleft())
+    def listen(self, listener: Listener) -> Unsubscribe:
+        """Get every message that no `request` claims, first those that came before anyone listened."""
+        held, self._held = self._held, None
+        for message in held or ():
+            listener(message)
+        return self._on_message.subscribe(listener)
 
     def send(self, message: Message) -> None:
         if self._failure or self._channel is None:
@@ -87,12 +90,6 @@ class RemoteKernel:
         pending = self._pending[message.id] = _Pending(asyncio.get_running_loop().create_future(), on_output)
         return pending.done
 
-    def execute(self, code: str, on_output: Listener, **content: Any) -> asyncio.Future[Message]:
-        """Run code that no frontend sent. `content` overrides the request's defaults."""
-        usual = {"silent": False, "store_history": False, "allow_stdin": False, "stop_on_error": False}
-        body = encode({"code": code, "user_expressions": {}, **usual, **content})
-        return self.request(Message("shell", new_header("execute_request"), {}, content=body), on_output)
-
     def interrupt(self) -> None:
         """Takes effect as soon as the link is up, and then spares the cells that were sent after it."""
         self._link.retry_now()
@@ -106,7 +103,6 @@ class RemoteKernel:
 
     async def close(self) -> None:
         """Stop receiving. The sandbox keeps later output for the next host."""
-        self.on_end = lambda error: None
         if self._channel and self._watching:
             self._channel.finish()
             if self._link.trouble is None:
@@ -122,12 +118,17 @@ class RemoteKernel:
         else:
             self.fail(DetachedError("Another process has detached the sandbox, or attached to it."))
 
+    def declare_dead(self, how: str) -> None:
+        """Treat the process as ended, so that it is replaced. `how` completes "The kernel ..."."""
+        self.death = how
+        self.fail(KernelDiedError(f"The kernel {how}."))
+
     def fail(self, error: FabricError) -> None:
         """End every unanswered request with `error`."""
         self.running, self._failure = False, error
         self._marked.set()
         pending, self._pending = self._pending, {}
-        self.on_end(error)
+        self.on_end.emit(error)
         for request in pending.values():
             if not request.done.done():
                 request.done.set_exception(error)
@@ -155,8 +156,8 @@ class RemoteKernel:
                 pending.done.set_result(pending.reply)
 
     def _pass_on(self, message: Message) -> None:
-        if self._listener:
-            self._listener(message)
+        if self._held is None:
+            self._on_message.emit(message)
         elif self._held_bytes < _MAX_HELD_BYTES:
             self._held.append(message)
             self._held_bytes += 1000 + len(message.content) + sum(map(len, message.buffers))
@@ -169,5 +170,4 @@ class RemoteKernel:
         elif "mark" in event:
             self._marked.set()
         elif "died" in event and self.running:
-            self.death = str(event["died"])[:200]
-            self.fail(KernelDiedError(f"The kernel {self.death}."))
+            self.declare_dead(str(event["died"])[:200])

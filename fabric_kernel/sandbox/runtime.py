@@ -1,4 +1,4 @@
-"""What moving state needs of a place where cells run: a sandbox, or the extension's own shell."""
+"""What moving state needs of whatever runs cells: a sandbox, or the extension's own shell."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from fabric_kernel.workspace import Workspace
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
+    from fabric_kernel.workspace import SyncReport
 
 Saved = dict[str, Any]
-"""Variables as `agent.state.save` describes them."""
+"""Variables as `common.state.save` describes them."""
 
 ON_HOST = frozenset({"subprocess", "host"})
 """The targets whose cells can do all that the user can on this computer."""
@@ -52,8 +53,13 @@ class Runtime(ABC):
         """The text of those of these variables that exist."""
 
     @abstractmethod
-    async def sync(self) -> int:
-        """Make the files here and the host's the same. Returns the bytes that moved."""
+    async def sync(self) -> SyncReport:
+        """Make the files here and the host's the same."""
+
+    async def sync_before_leaving(self) -> bool:
+        """Sync, but only tell the user of a fault that concerns files. Returns whether there was none."""
+        await self.sync()
+        return True
 
     @abstractmethod
     async def save(self, names: Sequence[str] | None = None) -> Saved:
@@ -65,7 +71,7 @@ class Runtime(ABC):
 
     @abstractmethod
     async def release(self, saved: Saved) -> None:
-        """Harmless if the place has gone."""
+        """Harmless if the runtime has gone."""
 
     @abstractmethod
     async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:

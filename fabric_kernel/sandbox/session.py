@@ -6,19 +6,23 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabric_kernel.config.folders import find_root, is_home_or_above
 from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.log import log
 from fabric_kernel.config.options import Pair
 from fabric_kernel.config.project import Project
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import ConfigError
+from fabric_kernel.events import Event
 from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox.clock import Clock
 from fabric_kernel.sandbox.lifetime.record import all_records
+from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.sandbox.targets import check_provider_name, settle, why_unusable
 from fabric_kernel.workspace import Workspace
 
@@ -27,14 +31,19 @@ if TYPE_CHECKING:
 
 
 class HostSession:
-    def __init__(self, folder: Path, reporter: Reporter, *, workspace: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, reporter: Reporter, *, workspace: Path | None = None, clock: Clock | None = None
+    ) -> None:
         """With `workspace`, sandboxes get that folder in place of the one that `folder` belongs to."""
         self.folder = folder.resolve()
         self.root = find_root(self.folder)
         """Snapshot names, `.env` and package layers belong to this folder."""
         self.reporter = reporter
+        self.clock = clock or Clock()
+        self.on_step: Event[[SandboxStep]] = Event()
+        """Emitted as a step begins, in any of this session's sandboxes."""
         self.notebook = str(self.folder)
-        """Whose autosaves these are: the notebook's path, or its folder where no door can tell."""
+        """Whose autosaves these are: the notebook's path, or its folder where the frontend can't tell."""
         self._chosen = workspace
         self._workspaces: dict[Path, Workspace] = {}
         self._stand_in: Path | None = None
@@ -58,6 +67,15 @@ class HostSession:
 
         return Store()
 
+    @contextlib.contextmanager
+    def step(self, step: SandboxStep) -> Iterator[None]:
+        began = time.monotonic()
+        self.on_step.emit(step)
+        try:
+            yield
+        finally:
+            log.debug("%s: %.1f ms", step, (time.monotonic() - began) * 1000)
+
     def project(self) -> Project:
         """As `.fabric` is now."""
         return Project.find(self.folder, check_provider_name)
@@ -67,9 +85,9 @@ class HostSession:
 
     async def starting_target(self, options: Sequence[Pair] = ()) -> Target:
         """What `FABRIC_PROVIDER` or `.fabric` says, else the most isolated that needs no image."""
-        return await self._settle(self.starting_wish(options))
+        return await self._settle(self._preferred_target(options))
 
-    def starting_wish(self, options: Sequence[Pair] = ()) -> Target:
+    def _preferred_target(self, options: Sequence[Pair] = ()) -> Target:
         """The starting target, before any engine has been asked whether it can serve `local`."""
         project = self._reread()
         if target := project.starting_target(options):

@@ -14,6 +14,7 @@ from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.common.wire.commands import RESIZE, SIZE, STDERR, STDIN
 from fabric_kernel.errors import FabricError
 from fabric_kernel.link import Link
+from fabric_kernel.sandbox.tasks import cancel
 
 OnOutput = Callable[[str, bytes], Awaitable[None] | None]
 """Gets "stdout" or "stderr", and the next bytes of it. The command waits for what it returns."""
@@ -86,8 +87,7 @@ async def run_command(
                 if writing := on_output("stderr" if message[:1] == STDERR else "stdout", message[1:]):
                     await writing
         finally:
-            feeding.cancel()
-            await asyncio.gather(feeding, return_exceptions=True)
+            await cancel(feeding)
         return await channel.result()
 
 

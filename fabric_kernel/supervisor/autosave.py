@@ -13,9 +13,10 @@ from fabric_kernel.reporter import format_bytes
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.allowance import Allowance
 from fabric_kernel.supervisor.history import History, Step
-from fabric_kernel.supervisor.home_copies import Homing, is_remote
+from fabric_kernel.supervisor.home_copies import HomeCopies, is_remote
 
 # A program that sends cell after cell does so sooner than this; a person never does.
 _IDLE_AFTER = 0.04
@@ -29,20 +30,20 @@ _LONGEST_WARM_UP, _FIRST_PATIENCE = 0.5, 0.06
 
 
 class Autosaver:
-    def __init__(self, session: HostSession, history: History) -> None:
+    def __init__(self, session: HostSession, history: History, tasks: Tasks) -> None:
         self.kernel_id = os.urandom(6).hex()
         self.runtime: Runtime | None = None
         """Where the present state is, while it can be saved."""
         self.is_warm = False
         """The kernel has imported what saving needs."""
         self.allowance = Allowance()
-        self.homing = Homing(session, history, self.kernel_id, self._say_once)
-        self._session, self._history = session, history
+        self.home_copies = HomeCopies(session, history, tasks, self.kernel_id, self._say_once)
+        self._session, self._history, self._tasks = session, history, tasks
         self._dirty = False
         self._unsaved_seconds = self._last_seconds = 0.0
         self._costs = deque([0.0], maxlen=2)
-        """Of the last saves. One slow save may only have met a busy moment."""
-        self._timer: asyncio.TimerHandle | None = None
+        """Durations of the last two saves, in seconds. One slow save may only have met a busy moment."""
+        self._timer: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
         self._said: set[str] = set()
         self._rest_until = self._saving_since = 0.0
@@ -57,9 +58,12 @@ class Autosaver:
         """The present step's save is what the kernel holds."""
         self._dirty, self._unsaved_seconds = False, 0.0
 
+    def kernel_changed(self) -> None:
+        self.is_warm = False
+
     def when_idle(self) -> None:
         if self._is_wanted and self._timer is None and self._saving is None:
-            self._timer = asyncio.get_running_loop().call_later(_IDLE_AFTER, self._on_idle)
+            self._timer = self._tasks.start(self._save_when_idle(), "Autosave")
 
     def give_way(self) -> None:
         """Drop a save that is due or under way, without waiting for anything."""
@@ -87,9 +91,9 @@ class Autosaver:
             self.give_way()
 
     def forget(self, step: Step) -> None:
-        """Nothing will go back to what was saved of `step`, so its place may let go of it."""
+        """Nothing will go back to what was saved of `step`, so its runtime may let go of it."""
         if self.runtime:
-            self.homing.replace(self.runtime, step, None)
+            self.home_copies.replace(self.runtime, step, None)
 
     async def finish(self, seconds: float) -> None:
         """Use the last moments to bring the present state home."""
@@ -98,11 +102,11 @@ class Autosaver:
             async with asyncio.timeout(seconds):
                 if self._is_wanted:
                     await self._save()
-                await self.homing.finish()
+                await self.home_copies.finish()
 
     def move_to(self, runtime: Runtime | None) -> None:
         self.give_way()
-        self.homing.cancel()
+        self.home_copies.cancel()
         self._history.leave_runtime()
         self.runtime, self._rest_until = runtime, 0.0
         self._costs = deque([_REMOTE_COST if is_remote(runtime) else 0.0], maxlen=2)
@@ -114,17 +118,18 @@ class Autosaver:
             or time.monotonic() < self._rest_until
         ):
             return False
-        return not isinstance(self.runtime, LiveSandbox) or self.runtime.kernel.running
+        return not isinstance(self.runtime, LiveSandbox) or self.runtime.has_kernel
 
-    def _on_idle(self) -> None:
+    async def _save_when_idle(self) -> None:
+        await self._session.clock.sleep(_IDLE_AFTER)
         self._timer = None
-        self.homing.resume()
+        self.home_copies.resume()
         if self._is_wanted:
             self._begin()
 
     def _begin(self) -> asyncio.Task[None]:
         self.give_way()
-        self._saving, self._saving_since = asyncio.create_task(self._save()), time.monotonic()
+        self._saving, self._saving_since = self._tasks.start(self._save(), "Autosave"), time.monotonic()
         return self._saving
 
     async def _save_from_allowance(self, seconds: float) -> None:
@@ -139,7 +144,7 @@ class Autosaver:
 
     async def _save_within(self, seconds: float) -> None:
         """A save that is under way goes on, and the time that it has had counts."""
-        self.homing.pause()
+        self.home_copies.pause()
         saving = self._saving or self._begin()
         await asyncio.wait([saving], timeout=self._saving_since + seconds - time.monotonic())
 
@@ -178,7 +183,7 @@ class Autosaver:
             )
             await runtime.release(saved)
             return
-        self.homing.replace(runtime, step, saved)
+        self.home_copies.replace(runtime, step, saved)
 
     def _say_once(self, text: str) -> None:
         if (topic := text[:16]) not in self._said:

@@ -4,40 +4,49 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from fabric_kernel.config.log import explain
 from fabric_kernel.config.target import Target
 from fabric_kernel.reporter import format_duration
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.messages import Listener
 from fabric_kernel.sandbox.runtime import Saved
-from fabric_kernel.sandbox.tasks import cancel
+from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import Tasks, cancel
+from fabric_kernel.supervisor.idle import IdleTimer, idle_limit
 
-if TYPE_CHECKING:
-    from fabric_kernel.supervisor.supervisor import Supervisor
+_MAX_TICK = 5.0
 
 
 @dataclass(eq=False)
-class Warm:
+class WarmSandbox:
     sandbox: LiveSandbox
     cells: int = 0
-    """How many have begun there."""
+    """How many cells have begun there."""
     inputs: set[str] = field(default_factory=set)
     """The variables there that are copies of the notebook's."""
     held: dict[str, Saved] = field(default_factory=dict)
-    """By variable, the state that it last came in. The sandbox keeps that, so it need not come again."""
+    """By variable, the save that it last came in. The sandbox keeps that, so it need not be sent again."""
     has_catalog: bool = False
     watching: asyncio.Task[None] | None = None
 
     @property
+    def is_overdue(self) -> bool:
+        return self.sandbox.session.clock.now() >= (self.sandbox.deadline or float("inf"))
+
+    @property
     def is_alive(self) -> bool:
-        claim = self.sandbox.claim
-        return (
-            claim.is_mine and not self.sandbox.link.failure and time.time() < (claim.deadline or float("inf"))
+        return self.sandbox.phase.is_in_use and self.sandbox.is_mine() and not self.is_overdue
+
+    async def after_crash(self, cause: str) -> None:
+        self.inputs.clear()
+        self.sandbox.session.reporter.notice(
+            f"{cause} That was on {self.sandbox.label}. This is a new one, without what earlier %%fabric "
+            "cells left there."
         )
 
     async def hold(self, saved: Saved) -> None:
@@ -48,14 +57,14 @@ class Warm:
 
 
 class Bursts:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._session = supervisor, supervisor.session
-        self._warm: dict[Target, Warm] = {}
-        supervisor.on_close.append(self.stop)
+    def __init__(self, session: HostSession, relay: Listener, endings: Tasks) -> None:
+        self._session, self._relay, self._endings = session, relay, endings
+        self._tasks = Tasks(session.reporter)
+        self._warm: dict[Target, WarmSandbox] = {}
 
     @contextlib.asynccontextmanager
-    async def using(self, target: Target, *, python: bool, new: bool) -> AsyncIterator[Warm]:
-        """The sandbox for `target`, with files level before and after. `python` asks for a kernel too."""
+    async def using(self, target: Target, *, python: bool, new: bool) -> AsyncIterator[WarmSandbox]:
+        """The sandbox for `target`, with files synced before and after. `python` asks for a kernel too."""
         if warm := self._warm.get(target):
             await cancel(warm.watching)
             if not warm.is_alive:
@@ -63,68 +72,60 @@ class Bursts:
                     f"Sandbox {warm.sandbox.id} has ended, so this cell gets a new one."
                 )
             if new or not warm.is_alive:
-                await asyncio.shield(self._retire(warm))
+                await asyncio.wait([self._retire(warm, Reason.STOP)])
         warm = self._warm.get(target) or await self._start(target, python=python)
         sandbox = warm.sandbox
         try:
             await sandbox.while_reachable(sandbox.sync())
-            if python and not sandbox.kernel.running:
-                await self._start_kernel(warm)
-            await sandbox.files.before_cell()
+            if python:
+                await sandbox.ready()
             try:
                 yield warm
             finally:
-                sandbox.files.after_cell()
-                if not (sandbox.link.failure or sandbox.link.trouble):
+                if sandbox.is_connected:
                     await sandbox.while_reachable(sandbox.sync())
         finally:
             if self._warm.get(target) is warm:
-                warm.watching = asyncio.create_task(self._watch(warm))
+                warm.watching = self._tasks.start(self._watch(warm), f"Watching the time of {sandbox.id}")
 
-    async def stop(self, sandbox_id: str | None = None) -> list[str]:
+    async def stop(self, sandbox_id: str | None = None, reason: Reason = Reason.STOP) -> list[str]:
         """End that sandbox if it is one of these, or all of them. Returns the ids of those that ended."""
         chosen = [warm for warm in self._warm.values() if sandbox_id in (None, warm.sandbox.id)]
-        await asyncio.shield(asyncio.gather(*map(self._retire, chosen)))
+        if chosen:
+            await asyncio.wait([self._retire(warm, reason) for warm in chosen])
         return [warm.sandbox.id for warm in chosen]
 
-    async def _start(self, target: Target, *, python: bool) -> Warm:
-        async with startup.new_machine(self._session, target) as claim:
-            sandbox = await startup.furnish(self._session, claim, kernel=python)
-        sandbox.kernel.listen(self._supervisor.frontend.relay)
-        warm = self._warm[target] = Warm(sandbox)
+    async def _start(self, target: Target, *, python: bool) -> WarmSandbox:
+        sandbox = await startup.create(self._session, target, kernel=python)
+        warm = self._warm[target] = WarmSandbox(sandbox)
+        sandbox.listen(self._relay)
+        sandbox.on_restart.subscribe(warm.after_crash)
         return warm
 
-    async def _start_kernel(self, warm: Warm) -> None:
-        sandbox = warm.sandbox
-        if sandbox.kernel.death:
-            self._session.reporter.notice(
-                f"The kernel on {sandbox.label} {sandbox.kernel.death}. This is a new one, "
-                "without what earlier %%fabric cells left there."
-            )
-        await sandbox.start_kernel(fresh=True)
-        warm.inputs.clear()
-
-    async def _watch(self, warm: Warm) -> None:
-        """Stop a sandbox that is billed once it has been idle, and let go of one that has ended."""
-        sandbox, since = warm.sandbox, time.time()
-        limit = self._session.settings.idle_stop
-        if limit is None or not sandbox.provider.billed or sandbox.record.machine.persistent:
-            limit = float("inf")
-        while warm.is_alive and time.time() - since < limit:
-            await asyncio.sleep(min(5.0, limit / 10))
-        if warm.is_alive:
-            self._session.reporter.warn(
-                f"Sandbox {sandbox.id} on {sandbox.label} was stopped after {format_duration(limit)} "
-                "without a %%fabric cell. The next one starts another, without what earlier ones left there."
-            )
+    async def _watch(self, warm: WarmSandbox) -> None:
+        """Stop the sandbox once it is idle or its time is up, and let go of one that has ended."""
+        sandbox, clock, reporter = warm.sandbox, self._session.clock, self._session.reporter
+        timer, last_used = IdleTimer(sandbox), clock.now()
+        while warm.is_alive:
+            await clock.sleep(min(_MAX_TICK, (idle_limit(sandbox) or float("inf")) / 10))
+            try:
+                if await timer.is_due(last_used):
+                    idle = format_duration(clock.now() - last_used)
+                    reporter.warn(
+                        f"Sandbox {sandbox.id} on {sandbox.label} was stopped after {idle} without a "
+                        "%%fabric cell. The next one starts another, without what earlier ones left there."
+                    )
+                    break
+            except Exception as error:  # Whatever it was, the bill must still be watched.
+                reporter.warn(f"Sandbox {sandbox.id} may be at work, so it keeps running. {explain(error)}")
+                timer.restart()
         warm.watching = None
-        with self._session.reporter.quietly():
-            self._retire(warm)
+        with reporter.quietly():
+            self._retire(warm, Reason.IDLE)
 
-    def _retire(self, warm: Warm) -> asyncio.Task[None]:
+    def _retire(self, warm: WarmSandbox, reason: Reason) -> asyncio.Task[None]:
         del self._warm[warm.sandbox.target]
-        return self._supervisor.in_background(self._end(warm))
-
-    async def _end(self, warm: Warm) -> None:
-        await cancel(warm.watching)
-        await ending.retire(warm.sandbox)
+        if warm.watching:
+            warm.watching.cancel()
+        ending = warm.sandbox.retire(Reason.TIME_LIMIT if warm.is_overdue else reason)
+        return self._endings.start(ending, f"Stopping sandbox {warm.sandbox.id}")

@@ -8,16 +8,16 @@ import functools
 import os
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.loopback import PIECE, network_name, open_loopback, splice
 from fabric_kernel.common.requests import ports as ports_requests
 from fabric_kernel.errors import ConflictError, FabricError, NotFoundError
-from fabric_kernel.sandbox.tasks import cancel, together
-
-if TYPE_CHECKING:
-    from fabric_kernel.supervisor.supervisor import Supervisor
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.tasks import Tasks, cancel, together
+from fabric_kernel.supervisor.activity import Activity
 
 _LOOPBACK = "127.0.0.1"
 _DYING_SECONDS = 2.0
@@ -43,11 +43,15 @@ class Forward:
 
 
 class Forwards:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, reporter: Reporter, activity: Activity, runtime: Runtime | None) -> None:
         self.by_port: dict[int, Forward] = {}
-        self._supervisor = supervisor
+        self._reporter, self._activity, self._runtime = reporter, activity, runtime
+        self._tasks = Tasks(reporter)
         self._shared: dict[str, bool] = {}
-        supervisor.on_close.append(self.close)
+
+    def lead_to(self, runtime: Runtime | None) -> None:
+        """New connections go there, or with None are dropped."""
+        self._runtime = runtime
 
     async def open(self, port: int, local_port: int | None) -> Forward:
         """Without `local_port`: the one in use already, else the same number, else any free one."""
@@ -83,7 +87,7 @@ class Forwards:
     async def follow(self) -> None:
         """After a move: leave a port to a server that now needs it here, or take it back."""
         for forward in list(self.by_port.values()):
-            if forward.local_port != forward.port or self._supervisor.current is None:
+            if forward.local_port != forward.port or self._runtime is None:
                 continue
             if await self._shares_network():
                 forward.stop_listening()
@@ -92,7 +96,7 @@ class Forwards:
                     await self._take_back(forward)
                 except OSError:
                     await self._listen(forward, 0)
-                    self._supervisor.session.reporter.notice(
+                    self._reporter.notice(
                         f"Port {forward.port} of this computer is taken, so the sandbox's port "
                         f"{forward.port} is now at {forward.url}."
                     )
@@ -107,11 +111,13 @@ class Forwards:
         await self._listen(forward, forward.port)
 
     async def _shares_network(self) -> bool:
-        sandbox = self._supervisor.sandbox
-        if sandbox and sandbox.id not in self._shared:
-            name = await sandbox.while_reachable(sandbox.link.call(ports_requests.network))
+        sandbox = self._runtime
+        if not isinstance(sandbox, LiveSandbox):
+            return True
+        if sandbox.id not in self._shared:
+            name = await sandbox.while_reachable(sandbox.call(ports_requests.network))
             self._shared[sandbox.id] = name == network_name()
-        return sandbox is None or self._shared[sandbox.id]
+        return self._shared[sandbox.id]
 
     async def _listen(self, forward: Forward, local_port: int) -> None:
         accept = functools.partial(self._accept, forward)
@@ -119,7 +125,7 @@ class Forwards:
         forward.local_port = forward.listener.sockets[0].getsockname()[1]
 
     def _accept(self, forward: Forward, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._serve(forward, reader, writer))
+        task = self._tasks.start(self._serve(forward, reader, writer), f"A connection to {forward.url}")
         forward.connections.add(task)
         task.add_done_callback(forward.connections.discard)
         task.add_done_callback(lambda _: writer.close())
@@ -127,23 +133,22 @@ class Forwards:
     async def _serve(
         self, forward: Forward, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        supervisor = self._supervisor
-        supervisor.last_active = time.time()  # A sandbox whose app is in use is not idle.
+        self._activity.touch()  # A sandbox whose app is in use is not idle.
         try:
             if await self._leads_back_here(forward):
                 return
-            if sandbox := supervisor.sandbox:
-                with sandbox.link.channel(ports_requests.connect, port=forward.port) as channel:
+            if isinstance(self._runtime, LiveSandbox):
+                with self._runtime.channel(ports_requests.connect, port=forward.port) as channel:
                     await splice(channel, reader, writer)
                     await channel.result()  # Leaving sooner would drop what is still to be sent.
-            elif supervisor.host and not supervisor.absence:
+            elif self._runtime:
                 server_reader, server_writer = await open_loopback(forward.port)
                 with contextlib.closing(server_writer):
                     await together(_copy(reader, server_writer), _copy(server_reader, writer))
         except (FabricError, AgentError, OSError) as error:
             if type(error) in (NotFoundError, AgentError) and not forward.told_of_refusal:
                 forward.told_of_refusal = True
-                supervisor.session.reporter.notice(
+                self._reporter.notice(
                     f"A connection to {forward.url} was dropped, because nothing listened on port "
                     f"{forward.port} where cells run. Start the server there."
                 )

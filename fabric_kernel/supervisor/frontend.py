@@ -1,11 +1,11 @@
-"""What a door (kernel, extension, command line) shows to the user."""
+"""What a frontend (kernel, extension, command line) shows to the user."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
 
 
@@ -35,11 +35,12 @@ class LinkNews:
     def begin_cell(self) -> None:
         self._told = False
 
-    def tell(self, link: Link | None, *, in_cell: bool) -> None:
-        if link and link.trouble and in_cell and not self._told:
+    def tell(self, sandbox: LiveSandbox | None, *, in_cell: bool) -> None:
+        trouble = sandbox and sandbox.trouble
+        if trouble and in_cell and not self._told:
             self._told = True
-            self._reporter.notice(f"Reconnecting to the sandbox, where work goes on. {link.trouble}")
-        elif self._told and not (link and link.trouble):
+            self._reporter.notice(f"Reconnecting to the sandbox, where work goes on. {trouble}")
+        elif self._told and not trouble:
             self._told = False
-            if link and not link.failure:
+            if sandbox and sandbox.is_connected:
                 self._reporter.notice("Reconnected.")

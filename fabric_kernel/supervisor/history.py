@@ -17,7 +17,7 @@ class Step:
     blank: bool = False
     """A new kernel, which takes no saving to get back."""
     held: Saved | None = None
-    """Saved in the current place, which keeps it until it is released."""
+    """Saved in the current runtime, which keeps it until it is released."""
     snapshot_id: str | None = None
     """Saved in the host's store."""
     trusted: bool = False
@@ -32,8 +32,9 @@ class Step:
 
 
 class History:
-    def __init__(self) -> None:
-        self.steps = [Step(0, blank=True)]
+    def __init__(self, *, blank: bool = True) -> None:
+        """`blank` says that the kernel begins with no variables."""
+        self.steps = [Step(0, blank=blank)]
         """Oldest first. The last is the present."""
 
     @property
@@ -46,6 +47,14 @@ class History:
             # The last two say whether `undo` can go back exactly one cell.
             self.steps[:-2] = [step for step in self.steps[:-2] if step.is_saved][-_MAX_STEPS // 2 :]
 
+    def saved_as(self, snapshot_id: str) -> None:
+        """The present state is in this snapshot too."""
+        self.present.snapshot_id = snapshot_id
+
+    def moved_as(self, snapshot_id: str, *, trusted: bool) -> None:
+        """The present state has moved to another runtime in this snapshot."""
+        self.present.snapshot_id, self.present.blank, self.present.trusted = snapshot_id, False, trusted
+
     def newest_saved(self, *, before_present: bool = False) -> Step | None:
         steps = self.steps[:-1] if before_present else self.steps
         return next((step for step in reversed(steps) if step.is_saved), None)
@@ -57,6 +66,6 @@ class History:
         return dropped
 
     def leave_runtime(self) -> None:
-        """What only the place held is lost with it."""
+        """What only the runtime held is lost with it."""
         for step in self.steps:
             step.held = None

@@ -1,4 +1,4 @@
-"""Brings autosaves into the host's store in the background, and lets their place drop the old ones."""
+"""Brings autosaves into the host's store in the background, and lets their runtime drop the old ones."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxGoneError
-from fabric_kernel.migration.capture import bring_home
 from fabric_kernel.reporter import format_bytes
+from fabric_kernel.sandbox.capture import bring_home
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime, Saved
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.history import History, Step
 
 _MAX_HELD = 20
@@ -19,14 +20,20 @@ _LONGEST_PAUSE = 1.0
 
 
 def is_remote(runtime: Runtime | None) -> bool:
-    return isinstance(runtime, LiveSandbox) and not runtime.provider.local
+    return isinstance(runtime, LiveSandbox) and not runtime.is_local
 
 
-class Homing:
+class HomeCopies:
     def __init__(
-        self, session: HostSession, history: History, kernel_id: str, say_once: Callable[[str], None]
+        self,
+        session: HostSession,
+        history: History,
+        tasks: Tasks,
+        kernel_id: str,
+        say_once: Callable[[str], None],
     ) -> None:
         self._session, self._history, self._kernel_id, self._say_once = session, history, kernel_id, say_once
+        self._tasks = tasks
         self._jobs: asyncio.Task[None] | None = None
         """The newest, which waits for those before it."""
         self._may_work = asyncio.Event()
@@ -40,7 +47,8 @@ class Homing:
         """`saved` is now all that `step` has. None says that nothing will go back to it."""
         earlier, step.held, step.snapshot_id, step.blank = step.held, saved, None, False
         if saved or earlier:
-            self._jobs = asyncio.create_task(self._settle(self._jobs, runtime, step, saved, earlier))
+            job = self._settle(self._jobs, runtime, step, saved, earlier)
+            self._jobs = self._tasks.start(job, "Storing the autosave")
 
     def pause(self) -> None:
         """For a moment. Storing a small state costs more than saving it, and would slow a run of cells."""
@@ -75,7 +83,10 @@ class Homing:
         earlier: Saved | None,
     ) -> None:
         if previous:
-            await previous
+            try:
+                await asyncio.wait([previous])  # Its failure is its own.
+            finally:
+                previous.cancel()
         await self._may_work.wait()
         try:
             if saved and self._should_come_home(runtime, step, saved):
@@ -104,7 +115,7 @@ class Homing:
         return step.held is saved and step in saved_steps[-1 if is_remote(runtime) else -2 :]
 
     def _surplus(self) -> list[Saved]:
-        """Takes from the history the saves that the place need not hold any longer."""
+        """Takes from the history the saves that the runtime need not hold any longer."""
         surplus, room = [], self._session.settings.autosave_disk
         for age, step in enumerate(step for step in reversed(self._history.steps) if step.held):
             assert step.held

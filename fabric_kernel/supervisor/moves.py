@@ -8,14 +8,16 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, SandboxError, UsageError
-from fabric_kernel.migration.capture import FileChoice, Moved, check_trust, deliver, take_snapshot
+from fabric_kernel.errors import FabricError, UnreachableError, UsageError
+from fabric_kernel.migration.delivery import FileChoice, Moved, check_trust, deliver
 from fabric_kernel.migration.handoff import hand_off, refuse_losses
 from fabric_kernel.migration.restore import BEFORE_RESTORE, check_restorable, restore_in_new, restore_into
-from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox import recorded, startup
+from fabric_kernel.sandbox.capture import take_snapshot
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import Record
 from fabric_kernel.supervisor import recovery
+from fabric_kernel.supervisor.absence import Gone, Parked
 from fabric_kernel.supervisor.history import Step
 from fabric_kernel.supervisor.supervisor import Supervisor
 
@@ -34,10 +36,11 @@ async def is_current(supervisor: Supervisor, target: Target) -> bool:
 async def save_first(supervisor: Supervisor, name: str) -> Manifest | None:
     """Snapshot the sandbox that is about to be left, unless it holds nothing."""
     sandbox = await supervisor.started()
-    if sandbox is None or supervisor.history.present.blank or not sandbox.kernel.running:
+    if sandbox is None or supervisor.history.present.blank or not sandbox.has_kernel:
         return None
+    with_files = await sandbox.sync_before_leaving()
     taken = await sandbox.while_reachable(
-        take_snapshot(supervisor.session, sandbox, name=name, kind="safety")
+        take_snapshot(supervisor.session, sandbox, files=with_files, name=name, kind="safety")
     )
     supervisor.saved_as(taken.manifest)
     return taken.manifest
@@ -49,14 +52,12 @@ async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
         startup.check_target(supervisor.session, target)
     try:
         before = await save_first(supervisor, "before-use")
-    except SandboxError as error:
-        if supervisor.sandbox and supervisor.sandbox.link.trouble:
-            raise SandboxError(
-                f"{error} To go on without its variables, run `%fabric stop` first."
-            ) from error
-        raise
-    if supervisor.sandbox:
-        await supervisor.sandbox.while_reachable(supervisor.sandbox.sync())
+    except UnreachableError as error:
+        raise UnreachableError(
+            f"{error} To go on without its variables, run `%fabric stop` first."
+        ) from error
+    if supervisor.sandbox and not before:
+        await supervisor.sandbox.sync_before_leaving()
     sandbox = None if target == HOST else await startup.create(supervisor.session, target)
     await supervisor.switch(sandbox, Step(supervisor.cell, blank=sandbox is not None))
     return before
@@ -70,23 +71,22 @@ async def handoff(
         await use(supervisor, target)
         return Moved()
     source = await supervisor.ready()
-    homing = supervisor.autosaver.homing
-    homing.resume()  # What only the source holds is lost with it.
-    details = homing.details(supervisor.history.present.cell)
+    home_copies = supervisor.autosaver.home_copies
+    home_copies.resume()  # What only the source holds is lost with it.
+    details = home_copies.details(supervisor.history.present.cell)
     if target == HOST:
         assert supervisor.host
         check_trust(source.untrusted, "host", trust)
-        await source.sync()
+        await source.sync_before_leaving()
         sandbox, taken = None, await take_snapshot(session, source, files=False, **details)
         if strict:
             refuse_losses(taken.manifest.variables or {})
         moved, _ = await restore_into(session, taken.manifest, supervisor.host, trust=trust)
     else:
         sandbox, taken, moved = await hand_off(session, source, target, strict=strict, trust=trust, **details)
-    step = supervisor.history.present
-    step.snapshot_id, step.blank, step.trusted = taken.manifest.id, False, trust
+    supervisor.history.moved_as(taken.manifest.id, trusted=trust)
     await supervisor.switch(sandbox, None, keep_old=keep_old)
-    supervisor.in_background(homing.prune())
+    supervisor.tasks.start(home_copies.prune(), "Removing old autosaves")
     return moved
 
 
@@ -116,7 +116,7 @@ async def restore(
 ) -> tuple[Moved, Manifest | None]:
     """Returns what was restored, and the snapshot of what it replaced."""
     session, step = supervisor.session, Step(supervisor.cell, snapshot_id=manifest.id, trusted=trust)
-    if on is None and isinstance(supervisor.absence, recovery.Gone | recovery.Parked):
+    if on is None and isinstance(supervisor.absence, Gone | Parked):
         on = supervisor.absence.target
     if on is None or await is_current(supervisor, on):
         moved, replaced = await restore_into(session, manifest, await supervisor.ready(), files, trust=trust)
@@ -145,7 +145,7 @@ async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> t
     ).manifest
     step = _step_to_go_to(supervisor, to_cell)  # Again, since an old save may have been dropped meanwhile.
     try:
-        moved = await recovery.load_step(supervisor, step, runtime, trust=trust)
+        moved = await recovery.load_step(supervisor.session, step, runtime, trust=trust)
     except asyncio.CancelledError:
         await deliver(supervisor.session, before, runtime)
         raise
@@ -179,47 +179,34 @@ def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
     raise UsageError(f"{what or f'There is no earlier cell {to_cell}.'} {way_on}".strip())
 
 
-async def detach(supervisor: Supervisor, seconds: float) -> Record:
-    sandbox = await supervisor.started()
-    if sandbox is None:
-        raise UsageError("There is no sandbox to detach. `%fabric list` shows the live ones.")
-    await supervisor.autosaver.finish(seconds=5)
-    try:
-        await ending.detach(sandbox, seconds)
-    finally:
-        if sandbox.record.kept:
-            await supervisor.switch(None, None)
-            supervisor.absence = None if supervisor.host else recovery.Detached(sandbox.id)
-    return sandbox.record
-
-
 async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Manifest | None:
     """Returns the snapshot of the state that was left."""
     if record.owner_lives and not force:
         raise record.in_use("add --force")
     before = await save_first(supervisor, "before-attach")
-    sandbox = await startup.attach(supervisor.session, record)
+    sandbox = await recorded.attach(supervisor.session, record)
     await supervisor.switch(sandbox, Step(supervisor.cell))
     supervisor.autosaver.changed()
     with contextlib.suppress(asyncio.CancelledError):  # The move is made; the rest of the output follows.
-        await sandbox.kernel.catch_up()
+        await sandbox.catch_up()
     return before
 
 
-async def stop(supervisor: Supervisor, *, even_persistent: bool) -> Manifest | None:
+async def stop(
+    supervisor: Supervisor, reason: Reason = Reason.STOP, *, delete_machine: bool = False
+) -> Manifest | None:
     """End the current sandbox. Returns the snapshot of its state."""
     try:
         before = await save_first(supervisor, "before-stop")
     except FabricError as error:
-        if not (supervisor.sandbox and supervisor.sandbox.link.trouble):
-            raise
+        if not (reason is Reason.FORCED or isinstance(error, UnreachableError)):
+            raise type(error)(f"{error} `%fabric stop --force` stops without a snapshot.") from error
         before = None
         supervisor.session.reporter.notice(f"No snapshot was taken. {error}")
-    sandbox = supervisor.drop()
-    await supervisor.switch(None, None)
-    if sandbox and sandbox.link.trouble:
-        await ending.leave(sandbox)
+    sandbox = await supervisor.give_up()
+    if sandbox and sandbox.trouble and reason is not Reason.FORCED:
+        await sandbox.leave()
         supervisor.session.reporter.notice("Fabric brings its files home and ends it once it can be reached.")
     elif sandbox:
-        await ending.stop(sandbox, even_persistent=even_persistent)
+        await sandbox.end(reason, delete_machine=delete_machine)
     return before

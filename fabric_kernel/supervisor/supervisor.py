@@ -6,19 +6,24 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError, SandboxGoneError
+from fabric_kernel.events import AwaitedEvent, Event
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.phase import Phase
+from fabric_kernel.sandbox.recorded import last_snapshot
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.sandbox.tasks import cancel
+from fabric_kernel.sandbox.tasks import Tasks, cancel
 from fabric_kernel.supervisor import recovery
+from fabric_kernel.supervisor.absence import Absence, Detached, Gone, Parked
+from fabric_kernel.supervisor.activity import Activity
 from fabric_kernel.supervisor.autosave import Autosaver
 from fabric_kernel.supervisor.frontend import Frontend, LinkNews
 from fabric_kernel.supervisor.history import History, Step
@@ -33,72 +38,113 @@ _LAST_SAVE_SECONDS = 0.8
 
 
 class Supervisor:
-    """A door runs each cell, with its `%fabric` lines, inside one `turn`. Turns never overlap."""
+    """A frontend runs each cell, with its `%fabric` lines, inside one `turn`. Turns never overlap."""
 
     def __init__(self, session: HostSession, frontend: Frontend, host: Runtime | None = None) -> None:
         """`host` is the extension's own shell, where cells run while there is no sandbox."""
         self.session, self.frontend, self.host = session, frontend, host
-        self.sandbox: LiveSandbox | None = None
-        self.absence: recovery.Absence | None = None
-        """Why there is no sandbox, where the next cell should not simply start one."""
-        self.start_problem: FabricError | None = None
-        self.has_started = False
-        self.cell = 0
-        """The number of the cell whose turn it is, or was last."""
-        self.in_turn = False
-        self.last_active = time.time()
-        self.history = History()
-        self.autosaver = Autosaver(session, self.history)
-        self.autosaver.runtime = host
-        self.on_new_kernel: list[Callable[[LiveSandbox], Awaitable[None]]] = []
+        self.tasks = Tasks(session.reporter)
+        """Owns work that an interrupt does not cancel."""
+        self.activity = Activity(session.clock)
+        self.history = History(blank=host is None)
+        self.on_switch: Event[[Runtime | None]] = Event()
+        """Gets where cells run from now on, or None while they can run nowhere."""
+        self.after_switch: AwaitedEvent[[]] = AwaitedEvent()
+        """Awaited once the sandbox that cells have left has ended too."""
+        self.on_new_kernel: AwaitedEvent[[LiveSandbox]] = AwaitedEvent()
         """Awaited before a cell runs in a kernel process that is new to this notebook."""
-        self.on_close: list[Callable[[], Awaitable[object]]] = []
-        self._upkeep = Upkeep(self)
+        self._sandbox: LiveSandbox | None = None
+        self._subscriptions = contextlib.ExitStack()
+        self._absence: Absence | None = None
+        self._start_problem: FabricError | None = None
         self._starting: asyncio.Task[None] | None = None
-        self._background: set[asyncio.Task[None]] = set()
-        self._ran_code = False
+        self._endings = Tasks(session.reporter)
+        self._cell = 0
+        self._has_started = self._ran_code = self._is_detaching = False
         self._link_news = LinkNews(session.reporter)
+        self._on_close: AwaitedEvent[[]] = AwaitedEvent()
+        self.autosaver = Autosaver(session, self.history, self.tasks)
+        self.autosaver.move_to(host)
+        self.on_switch.subscribe(self.autosaver.move_to)
+        self.on_switch.subscribe(Upkeep(self.activity, self.history, self.tasks, self._retire).watch)
+
+    @property
+    def sandbox(self) -> LiveSandbox | None:
+        return self._sandbox
 
     @property
     def current(self) -> Runtime | None:
-        return self.sandbox or self.host
+        return self._sandbox or self.host
+
+    @property
+    def absence(self) -> Absence | None:
+        return self._absence
+
+    @property
+    def problem(self) -> str | None:
+        """Why there is no sandbox, and the way on."""
+        if self._absence:
+            return self._absence.describe(self.history)
+        return str(self._start_problem) if self._start_problem else None
+
+    @property
+    def has_started(self) -> bool:
+        return self._has_started
+
+    @property
+    def cell(self) -> int:
+        """The number of the cell whose turn it is, or was last."""
+        return self._cell
 
     @functools.cached_property
     def bursts(self) -> Bursts:
         from fabric_kernel.supervisor.bursts import Bursts
 
-        return Bursts(self)
+        bursts = Bursts(self.session, self.frontend.relay, self._endings)
+        self._on_close.subscribe(bursts.stop)
+        return bursts
 
     @functools.cached_property
     def forwards(self) -> Forwards:
         from fabric_kernel.supervisor.forwards import Forwards
 
-        return Forwards(self)
+        forwards = Forwards(self.session.reporter, self.activity, None if self._absence else self.current)
+        self.on_switch.subscribe(forwards.lead_to)
+        self.after_switch.subscribe(forwards.follow)
+        self._on_close.subscribe(forwards.close)
+        return forwards
 
-    def start_early(self, launched: startup.Launch | None) -> None:
+    def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
-        creating = launched and asyncio.create_task(launched)
-        self._starting = asyncio.create_task(self._start_if_local(creating))
+        self._starting = self.tasks.start(self._start_if_local(), "Starting the sandbox")
+
+    def forget_start_problem(self) -> None:
+        self._start_problem = None
 
     async def started(self) -> LiveSandbox | None:
         """The current sandbox, once a start that is under way has ended. It starts none."""
         if self._starting:
             await asyncio.wait([self._starting])
             self._starting = None
-        return self.sandbox
+        return self._sandbox
 
     async def ready(self) -> Runtime:
         """Where cells run, started or recovered if need be."""
         await self.started()
-        if self.sandbox is None and self.absence:
-            await self.absence.resolve(self)
-        if self.sandbox is None and self.host:
+        match self._absence:
+            case Gone() as gone:
+                raise SandboxGoneError(gone.describe(self.history))
+            case Detached() as detached:
+                self._absence = None
+                self.on_switch.emit(self.current)
+                raise DetachedError(detached.describe(self.history))
+            case Parked() as parked:
+                await self._endings.wait()  # The last files of the one before must be home.
+                await self.switch(await recovery.after_idle_stop(self.session, parked), None)
+        if self._sandbox is None and self.host:
             return self.host
-        sandbox = self.sandbox or await self._start(await self.session.starting_target())
-        if sandbox.link.trouble:
-            await sandbox.link.until_up()  # A cell that is interrupted meanwhile must never run.
-        if not sandbox.kernel.running:
-            await recovery.after_crash(self, sandbox)
+        sandbox = self._sandbox or await self._start(await self.session.starting_target())
+        await sandbox.ready()
         return sandbox
 
     @contextlib.asynccontextmanager
@@ -106,22 +152,19 @@ class Supervisor:
         self, cell: int, *, queued: bool = False, save_first: bool = False, has_code: bool = True
     ) -> AsyncIterator[None]:
         """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here."""
-        self.in_turn, self._ran_code = True, False
+        self._ran_code = False
         self._link_news.begin_cell()
-        self._upkeep.give_way()
         try:
-            self._on_link_change()
-            await self.autosaver.before_cell(queued=queued, save_first=save_first, has_code=has_code)
-            self.cell = cell
-            yield
-        except SandboxGoneError as error:
-            raise self.explain(error) from None
-        except DetachedError:
-            if not isinstance(self.absence, recovery.Detached):
+            with self.activity.cell():
+                self._link_news.tell(self._sandbox, in_cell=True)
+                await self.autosaver.before_cell(queued=queued, save_first=save_first, has_code=has_code)
+                self._cell = cell
+                yield
+        except FabricError as error:
+            if (explained := self.explain(error)) is error:
                 raise
-            raise DetachedError(self.absence.describe(self)) from None
+            raise explained from None
         finally:
-            self.in_turn, self.last_active = False, time.time()
             self.autosaver.when_idle()
 
     def code_begins(self) -> None:
@@ -129,28 +172,44 @@ class Supervisor:
         if self._ran_code:
             self.autosaver.forget(self.history.present)
         else:
-            self.history.push(Step(self.cell))
+            self.history.push(Step(self._cell))
         self._ran_code = True
         self.autosaver.changed()
 
-    async def run(self, sandbox: LiveSandbox, request: Message) -> Message:
-        """Run an `execute_request` of the user's in `sandbox`, which is `ready` and has its files."""
-        self.code_begins()
-        started = time.monotonic()
+    def host_code_begins(self, cell: int) -> None:
+        """The extension's own shell is about to change, which autosave does not follow."""
+        self.history.push(Step(cell))
+
+    async def run_cell(
+        self, sandbox: LiveSandbox, request: Message, on_start: Callable[[], object], *, hidden: bool
+    ) -> Message:
+        """Run an `execute_request`. A visible one in the current sandbox is a step that `undo` knows."""
+        if hidden or sandbox is not self._sandbox:
+            return await sandbox.run_cell(request, on_start=on_start)
+        began: list[float] = []
+
+        def begin() -> None:
+            began.append(time.monotonic())
+            self.code_begins()
+            on_start()
+
         try:
-            return await sandbox.kernel.request(request)
+            reply = await sandbox.run_cell(request, on_start=begin)
         except KernelDiedError as error:
-            raise KernelDiedError(f"{error} {recovery.outlook(self)}") from None
+            raise KernelDiedError(f"{error} {recovery.outlook(self.history)}") from None
         finally:
-            self.autosaver.changed(time.monotonic() - started)
+            if began:
+                self.autosaver.changed(time.monotonic() - began[0])
+        if (content := reply.read()).get("status") == "error":
+            sandbox.hint_at_host_file(str(content.get("evalue")))
+        return reply
 
     def touched(self, *, may_change: bool) -> None:
         """Something other than a cell, such as a widget, is about to use the kernel."""
-        self.last_active = time.time()
-        self._upkeep.give_way()
+        self.activity.touch()
         if may_change and not self.history.present.blank:
             self.autosaver.changed()
-        if not self.in_turn:
+        if not self.activity.in_cell:
             self.autosaver.give_way()
             self.autosaver.when_idle()
 
@@ -161,30 +220,47 @@ class Supervisor:
 
         Without `step`, the history stays as it is. With `keep_old`, the old one runs on for that long.
         """
-        old = self.drop()
-        self.sandbox, self.absence, self.start_problem, self.has_started = sandbox, None, None, True
+        old = self._drop()
+        self._sandbox, self._absence, self._start_problem, self._has_started = sandbox, None, None, True
         self.replaced(step)
-        self.autosaver.move_to(self.current)
-        retiring = old and self.in_background(ending.retire(old, keep_old))
+        self.on_switch.emit(self.current)
+        retiring = old and self._endings.start(old.retire(Reason.MOVED, keep_for=keep_old), _stopping(old))
         if sandbox:
-            sandbox.kernel.on_end = lambda error: self._on_kernel_end(sandbox, error)
-            sandbox.link.on_change = self._on_link_change
-            sandbox.kernel.listen(self.frontend.relay)
-            self._upkeep.watch(sandbox)
+            for unsubscribe in (
+                sandbox.on_phase.subscribe(functools.partial(self._on_phase, sandbox)),
+                sandbox.on_restart.subscribe(functools.partial(self._after_crash, sandbox)),
+                sandbox.listen(self.frontend.relay),
+            ):
+                self._subscriptions.callback(unsubscribe)
         try:
             if sandbox:
                 await self.welcome(sandbox)
             if retiring:
                 await asyncio.wait([retiring])
+            await self.after_switch.emit()
         except asyncio.CancelledError:
             if not old:
                 raise
             # The move is made. To fail now would tell the user that they are where they were.
 
-    async def settled(self) -> None:
-        """Wait for the sandboxes that are being ended in the background."""
-        if self._background:
-            await asyncio.wait(self._background)
+    async def give_up(self) -> LiveSandbox | None:
+        """Go on without the current sandbox, and return it for the caller to end."""
+        sandbox = self._drop()
+        await self.switch(None, None)
+        return sandbox
+
+    async def detach(self, sandbox: LiveSandbox, seconds: float) -> None:
+        """Leave the current sandbox running on its own."""
+        await self.autosaver.finish(seconds=5)
+        try:
+            self._is_detaching = True
+            await sandbox.detach(seconds)
+        finally:
+            self._is_detaching = False
+            if sandbox.is_kept or sandbox.phase is Phase.DETACHED:
+                self._drop()
+                await self.switch(None, None)
+                self._absence = None if self.host else Detached(sandbox.id)
 
     def replaced(self, step: Step | None) -> None:
         """The variables are now those of `step`, or of the history's present."""
@@ -195,84 +271,88 @@ class Supervisor:
 
     def saved_as(self, manifest: Manifest) -> None:
         """The present state is in this snapshot too, so `undo` and recovery can go back to it."""
-        self.history.present.snapshot_id = manifest.id
-
-    def drop(self) -> LiveSandbox | None:
-        """Stop treating the current sandbox as current, and return it."""
-        old, self.sandbox = self.sandbox, None
-        if old:
-            old.kernel.on_end = lambda error: None
-            old.kernel.listen(lambda message: None)
-            old.link.on_change = lambda: None
-            self._upkeep.watch(None)
-            self.autosaver.move_to(None)
-            self.frontend.kernel_changed()
-        return old
+        self.history.saved_as(manifest.id)
 
     async def welcome(self, sandbox: LiveSandbox) -> None:
-        self.autosaver.is_warm = False
-        for greet in self.on_new_kernel:
-            await greet(sandbox)
+        """Get a kernel process that is new to this notebook ready for cells."""
+        self.autosaver.kernel_changed()
+        await self.on_new_kernel.emit(sandbox)
 
-    def explain(self, error: SandboxGoneError) -> FabricError:
-        """`error`, with the way on if it is the current sandbox that has gone."""
-        gone = self.absence
-        return gone.error(self) if isinstance(gone, recovery.Gone) and gone.cause is error else error
-
-    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Work that an interrupt does not cancel."""
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task
+    def explain(self, error: FabricError) -> FabricError:
+        """`error`, with the way on if it is about the current sandbox having gone or been detached."""
+        match self._absence:
+            case Gone(cause=cause) as gone if str(cause) == str(error):
+                return SandboxGoneError(gone.describe(self.history))
+            case Detached() as detached if isinstance(error, DetachedError):
+                return DetachedError(detached.describe(self.history))
+        return error
 
     async def close(self) -> None:
-        """End the sandbox. If this is cut short, or the process dies, its watchdog does the rest."""
+        """End the sandboxes. If this is cut short, or the process dies, their watchdogs do the rest."""
         await cancel(self._starting)
-        sandbox = self.sandbox
-        busy = bool(sandbox and sandbox.kernel.is_busy)
+        busy = bool(self._sandbox and self._sandbox.is_busy)
         if not busy:
             await self.autosaver.finish(_LAST_SAVE_SECONDS)
-        self.drop()
-        jobs = [close() for close in self.on_close]
-        if sandbox:
-            jobs.append(
-                ending.leave(sandbox) if busy and sandbox.target.keep_running else ending.retire(sandbox)
-            )
-        await asyncio.gather(*jobs, *self._background, return_exceptions=True)
+        if sandbox := self._drop():
+            present, snapshot = self.history.present, None
+            is_only_there = sandbox.is_disposable and not (present.blank or present.snapshot_id)
+            if is_only_there and self.session.settings.autosave:
+                snapshot = self.autosaver.home_copies.details(present.cell)
+            runs_on = busy and sandbox.target.keep_running
+            ending = sandbox.leave() if runs_on else sandbox.retire(Reason.SHUTDOWN, snapshot=snapshot)
+            self._endings.start(ending, _stopping(sandbox))
+        self._endings.start(self._on_close.emit(), "Closing")
+        await self._endings.wait()
+        await self.tasks.wait()
         self.session.close()
 
-    async def _start_if_local(self, creating: Awaitable[LiveSandbox] | None) -> None:
+    async def _start_if_local(self) -> None:
         with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
-            if creating:
-                await self._take_up(creating)
-            elif startup.check_target(self.session, target := await self.session.starting_target()).local:
+            if startup.check_target(self.session, target := await self.session.starting_target()).local:
                 await self._start(target)
 
     async def _start(self, target: Target) -> LiveSandbox:
-        if self.has_started:
+        if self._has_started:
             self.session.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
-        return await self._take_up(startup.create(self.session, target))
-
-    async def _take_up(self, creating: Awaitable[LiveSandbox]) -> LiveSandbox:
         try:
-            sandbox = await creating
+            sandbox = await startup.create(self.session, target)
         except FabricError as error:
-            self.start_problem = error
+            self._start_problem = error
             raise
-        await self.switch(sandbox, Step(self.cell, blank=True) if self.has_started else None)
+        await self.switch(sandbox, Step(self._cell, blank=True) if self._has_started else None)
         return sandbox
 
-    def _on_kernel_end(self, sandbox: LiveSandbox, error: FabricError) -> None:
-        if isinstance(error, KernelDiedError):
+    def _drop(self) -> LiveSandbox | None:
+        """Stop treating the current sandbox as current, and return it."""
+        old, self._sandbox = self._sandbox, None
+        if old:
+            self._subscriptions.close()
+            self.on_switch.emit(None)
             self.frontend.kernel_changed()
-            return
-        self.drop()
-        if isinstance(error, DetachedError):
-            self.absence = recovery.Detached(sandbox.id)
-        else:
-            self.absence = recovery.Gone(sandbox.target, error)
-        self.in_background(ending.leave(sandbox))
+        return old
 
-    def _on_link_change(self) -> None:
-        self._link_news.tell(self.sandbox.link if self.sandbox else None, in_cell=self.in_turn)
+    def _retire(self, absence: Absence, reason: Reason) -> None:
+        if sandbox := self._drop():
+            self._absence = absence
+            present = self.history.present
+            is_unsaved = not (present.blank or present.snapshot_id)
+            ending = sandbox.retire(reason, snapshot=last_snapshot(sandbox.id) if is_unsaved else None)
+            self._endings.start(ending, _stopping(sandbox))
+
+    async def _after_crash(self, sandbox: LiveSandbox, cause: str) -> None:
+        await recovery.after_crash(sandbox, self.history, cause, self._cell)
+        self.autosaver.unchanged()
+        await self.welcome(sandbox)
+
+    def _on_phase(self, sandbox: LiveSandbox, phase: Phase, cause: FabricError | None) -> None:
+        self._link_news.tell(sandbox, in_cell=self.activity.in_cell)
+        if phase is Phase.CRASHED:
+            self.frontend.kernel_changed()
+        elif cause and (phase is Phase.GONE or (phase is Phase.DETACHED and not self._is_detaching)):
+            self._drop()
+            self._absence = Detached(sandbox.id) if phase is Phase.DETACHED else Gone(sandbox.target, cause)
+            self._endings.start(sandbox.leave(), f"Leaving sandbox {sandbox.id}")
+
+
+def _stopping(sandbox: LiveSandbox) -> str:
+    return f"Stopping sandbox {sandbox.id}"

@@ -1,6 +1,5 @@
 """Commands, code and files in one sandbox, through the blocking class."""
 
-import asyncio
 import base64
 import inspect
 import os
@@ -12,12 +11,11 @@ from pathlib import Path
 import pytest
 
 from fabric_kernel import AsyncSandbox, FabricError, Sandbox
-from fabric_kernel.api import runs
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxTimeoutError, UsageError
 from fabric_kernel.sandbox.shell import KeptOutput
 from fabric_kernel.testing.faults import SEGFAULT
 from tests.support.needs import need_program
-from tests.support.notebook import WAIT, until
+from tests.support.notebook import until
 
 
 @pytest.fixture(autouse=True)
@@ -197,21 +195,13 @@ def test_host_paths_start_at_the_programs_folder(box, folder, monkeypatch):
         box.read_file("missing")
 
 
-def test_the_sandbox_outlives_its_kernel(box, monkeypatch):
+def test_the_sandbox_outlives_its_kernel(box):
     with pytest.raises(KernelDiedError):
         box.run_code(SEGFAULT)
     box.run_code("import signal, time; y = 1")
-    deaf, halt = threading.Event(), runs._halt
-
-    async def halt_once_deaf(*arguments):
-        assert await asyncio.to_thread(deaf.wait, WAIT)
-        return await halt(*arguments)
-
-    monkeypatch.setattr(runs, "_halt", halt_once_deaf)
-    monkeypatch.setattr(runs, "_INTERRUPT_SECONDS", 1)
     code = "signal.signal(signal.SIGINT, signal.SIG_IGN); print(flush=True); time.sleep(600)"
     with pytest.raises(SandboxTimeoutError, match="variables are lost"):
-        box.run_code(code, timeout=0.2, on_stdout=lambda _: deaf.set())
+        box.run_code(code, timeout=1)
     assert box.run_code("y").error.name == "NameError"
 
 

@@ -1,20 +1,8 @@
-"""A local sandbox is launched before the kernel has imported asyncio or has an event loop."""
-
-import subprocess
-import sys
+"""A local sandbox is started with the kernel, before any cell asks for it."""
 
 from fabric_kernel.testing.kernels import assert_nothing_is_left
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook
-
-PUT_OFF = "from fabric_kernel.kernel.late_import import put_off; put_off('asyncio'); import sys\n"
-
-
-def test_the_launch_needs_no_asyncio_and_any_use_of_it_still_works():
-    for use in ("import asyncio; asyncio.run(asyncio.sleep(0))", "from asyncio.subprocess import PIPE"):
-        launch = "import fabric_kernel.kernel.app, fabric_kernel.providers.bubblewrap"
-        code = f"{PUT_OFF}{launch}\nassert 'asyncio.events' not in sys.modules\n{use}"
-        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_launch_that_fails_half_way_leaves_nothing_and_is_tried_again(folder):

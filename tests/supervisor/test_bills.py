@@ -1,108 +1,144 @@
-"""Leases, the provider's hard limit and the idle stop, against E2B's stand-in."""
+"""Leases, hard limits and the idle stop, on a clock that the tests move."""
 
 import asyncio
 import dataclasses
 import shutil
-import time
 
+import pytest
+
+from fabric_kernel.config.log import log_path
 from fabric_kernel.config.target import Target
+from fabric_kernel.errors import KernelDiedError, SandboxGoneError
 from fabric_kernel.link import Link
+from fabric_kernel.providers.subprocess import SubprocessProvider
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import claim
-from fabric_kernel.sandbox.lifetime.ending import detach, discard_machine
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import read_record
-from fabric_kernel.sandbox.lifetime.release import stop_recorded
+from fabric_kernel.sandbox.phase import Phase
+from fabric_kernel.sandbox.recorded import end_recorded
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.watchdog import Watchdog
+from fabric_kernel.supervisor import moves
 from fabric_kernel.testing.faults import SEGFAULT
 from fabric_kernel.testing.kernels import assert_nothing_is_left
+from tests.support import steps
+from tests.support.clock import ManualClock
 from tests.support.lifecycle import gate
-from tests.support.notebook import Notebook, until
 from tests.support.standins.exe import ExeDev
 
-
-def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(folder, e2b, tmp_path):
-    with Notebook(folder, "e2b", env={"FABRIC_LEASE": "6s"}) as notebook:
-        status = notebook.fabric("use e2b")
-        cell = notebook.send(f"live = iter(range(9)); print('before')\n{gate(tmp_path / 'go')}print('after')")
-        notebook.await_text(cell, "before")
-        (sandbox,), renewals = e2b.live, e2b.calls["set_timeout"]
-        until(lambda: e2b.calls["set_timeout"] > renewals + 2)
-
-        # It sleeps past the lease, and past the limit of the run that it knew of.
-        record = read_record(status["sandbox_id"])
-        notebook.process.suspend()
-        until(lambda: sandbox.state == "paused")
-        known = record.machine.deadline
-        (tmp_path / "go").touch()
-        notebook.process.resume()
-        assert notebook.finish(cell).stdout == "before\nafter\n"
-        assert notebook.value("next(live)") == "0"
-        until(lambda: read_record(record.id).machine.deadline > known)
-
-        sandbox.started -= 3600 - 50
-        cell = notebook.send("pass")
-        notebook.finish(cell)
-        e2b.cut_streams()
-        notebook.await_text(cell, "can't be put off")
-        notebook.await_text(cell, "before-limit")
-    assert_nothing_is_left(record.id)
+HOUR = 3600
+SUBPROCESS = Target("subprocess")
 
 
-async def test_a_lease_is_renewed_at_once_after_the_clock_has_jumped(folder, e2b, monkeypatch):
-    async with startup.new_machine(HostSession(folder, Reporter()), Target("e2b")) as held:
-        renewals, real = e2b.calls["set_timeout"], time.time
-        monkeypatch.setattr(claim.time, "time", lambda: real() + 290)
-        async with asyncio.timeout(50):  # Half of what the loop's own clock would wait.
-            while e2b.calls["set_timeout"] == renewals:
-                await asyncio.sleep(0.05)
-        await discard_machine(held)
+@pytest.fixture
+def clock():
+    return ManualClock()
 
 
-def test_an_idle_sandbox_is_stopped_but_first_warns_of_what_would_be_lost(folder, e2b):
-    def idle_after(code):
-        cell = notebook.send(code)
-        assert not notebook.finish(cell).error
-        return cell
-
-    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "4s"}) as notebook:
-        cell = idle_after("import socket, subprocess; x = 1; open('note', 'w').write('kept')")
-        notebook.await_text(cell, "was saved and stopped")
-        until(lambda: not e2b.live)
-
-        cell = idle_after(
-            "assert (x, open('note').read()) == (1, 'kept'); subprocess.Popen(['sleep', '900']);"
-        )
-        notebook.await_text(cell, "work is running in the background")
-        assert e2b.live
-
-        cell = idle_after(
-            "import psutil\nfor p in psutil.Process().children(): p.kill(); p.wait()\n"
-            "p, line = None, socket.socket()"
-        )
-        notebook.await_text(cell, "can't carry line")
-        notebook.await_text(cell, "was saved and stopped")
-        until(lambda: not e2b.live)
-        assert len(e2b.boxes) == 2
-    assert_nothing_is_left()
+@pytest.fixture
+async def supervisor(folder, clock, monkeypatch):
+    """Its local sandboxes count as billed."""
+    monkeypatch.setattr(SubprocessProvider, "billed", True)
+    supervisor = steps.new_supervisor(folder, clock)
+    yield supervisor
+    await supervisor.close()
+    await asyncio.to_thread(assert_nothing_is_left)
 
 
-def test_an_idle_stop_after_a_crash_warns_of_the_autosave_that_it_would_lose(folder, e2b):
-    with Notebook(folder, "e2b", env={"FABRIC_IDLE_STOP": "4s", "FABRIC_AUTOSAVE_HOME": "1kB"}) as notebook:
-        notebook.send("import os, time; data = os.urandom(50_000); time.sleep(1.5)")
-        notebook.await_text(notebook.send(SEGFAULT), "only the sandbox has the last autosave")
-        assert notebook.value("len(data)") == "50000"
-    assert_nothing_is_left()
+async def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(e2b, supervisor, clock):
+    await moves.use(supervisor, Target("e2b"))
+    await steps.run(supervisor, "live = iter(range(9))")
+    renewals, known = e2b.calls["set_timeout"], supervisor.sandbox.deadline
+    clock.advance(290)
+    await clock.run_until(lambda: e2b.calls["set_timeout"] > renewals, step=0)
+
+    e2b._on_each_box(lambda machine: machine.expire())
+    assert await steps.run(supervisor, "print(next(live))") == "0\n"
+    await clock.run_until(lambda: read_record(supervisor.sandbox.id).machine.deadline > known, step=0)
+
+    clock.advance(supervisor.sandbox.deadline - clock.now() - 50)
+    await clock.run_until(lambda: supervisor.frontend.said("before-limit"), step=0.01)
+    assert supervisor.frontend.said("can't be put off")
+
+
+async def test_an_idle_stop_waits_for_work_and_warns_of_what_would_be_lost(supervisor, clock, tmp_path):
+    said = supervisor.frontend.said
+    await moves.use(supervisor, SUBPROCESS)
+    sandbox = supervisor.sandbox
+    await steps.run(
+        supervisor,
+        f"import socket, threading; x, line = 1, socket.socket()\ndef work():\n    {gate(tmp_path / 'go')}"
+        "threading.Thread(target=work).start()",
+    )
+    await clock.run_until(lambda: said("work is running in the background"), step=60)
+    later = clock.now() + 10 * HOUR
+    await clock.run_until(lambda: clock.now() > later, step=HOUR / 4)
+    assert sandbox.phase is Phase.LIVE and not said("can't carry")
+
+    (tmp_path / "go").touch()
+    await clock.run_until(lambda: said("can't carry line"), step=60)
+    assert sandbox.phase is Phase.LIVE
+    await clock.run_until(lambda: sandbox.phase is Phase.PARKED, step=60)
+    assert await steps.run(supervisor, "print(x)") == "1\n" and said("could not be brought back: line")
+
+
+async def test_an_idle_stop_after_a_crash_keeps_the_last_autosave(supervisor, clock):
+    await moves.use(supervisor, SUBPROCESS)
+    sandbox = supervisor.sandbox
+    await steps.run(supervisor, "x = 1")
+    await clock.run_until(lambda: supervisor.history.present.is_saved, step=0.1)
+    with pytest.raises(KernelDiedError):
+        await steps.run(supervisor, SEGFAULT)
+    assert sandbox.phase is Phase.CRASHED
+    await clock.run_until(lambda: sandbox.phase is Phase.PARKED, step=60)
+    assert await steps.run(supervisor, "print(x)") == "1\n"
+
+
+async def test_a_fault_in_one_idle_stop_is_logged_and_the_next_ends_the_bill(supervisor, clock, monkeypatch):
+    await moves.use(supervisor, SUBPROCESS)
+    sandbox = supervisor.sandbox
+    monkeypatch.setattr(sandbox, "catalog", None)
+    await clock.run_until(lambda: supervisor.frontend.said("keeps running"), step=60)
+    assert "Traceback" in log_path().read_text()
+    monkeypatch.delattr(sandbox, "catalog")
+    await clock.run_until(lambda: sandbox.phase is Phase.PARKED, step=60)
+
+
+async def test_a_warm_sandbox_is_not_stopped_while_a_daemon_works(supervisor, clock, tmp_path):
+    async with supervisor.bursts.using(SUBPROCESS, python=False, new=False) as warm:
+        waiting = f"(until [ -e {tmp_path}/go ]; do sleep 0.05; done) >/dev/null 2>&1 &"
+        assert await warm.sandbox.run_command(["sh", "-c", waiting], print) == 0
+    later = clock.now() + 10 * HOUR
+    await clock.run_until(lambda: clock.now() > later, step=HOUR / 4)
+    assert warm.sandbox.phase is Phase.LIVE
+    (tmp_path / "go").touch()
+    await clock.run_until(lambda: warm.sandbox.phase is Phase.PARKED, step=60)
+
+
+async def test_a_ttl_warns_then_saves_and_ends_the_sandbox_even_in_mid_cell(supervisor, clock):
+    await moves.use(supervisor, Target("subprocess", ttl=HOUR))
+    sandbox = supervisor.sandbox
+    cell = asyncio.create_task(
+        steps.run(supervisor, "import time; x = 7; print(flush=True); time.sleep(600)")
+    )
+    await clock.run_until(lambda: supervisor.frontend.printed, step=0)
+    await clock.run_until(cell.done, step=120)
+    with pytest.raises(SandboxGoneError, match="reached its time limit"):
+        await cell
+    assert supervisor.frontend.said("can't be put off")
+    await clock.run_until(lambda: sandbox.phase is Phase.STOPPED, step=0)
+    saved = supervisor.session.store.find(supervisor.session.root, f"end-of-{sandbox.id}")
+    assert "x" in saved.variables["carried"]
 
 
 async def test_a_named_machine_is_deleted_on_request_even_if_its_project_is_gone(folder):
     with ExeDev() as service:
         session = HostSession(folder, Reporter())
         sandbox = await startup.create(session, dataclasses.replace(service.target, name="lab"))
-        await detach(sandbox, 600)
+        await sandbox.detach(600)
         shutil.rmtree(folder)
-        await stop_recorded(session, read_record(sandbox.id), even_persistent=True)
+        await end_recorded(session, read_record(sandbox.id), Reason.STOP, delete_machine=True)
         assert not service.vms and not folder.exists()
         await asyncio.to_thread(assert_nothing_is_left)
 
@@ -111,9 +147,9 @@ async def test_the_watchdog_ends_a_sandbox_whose_answers_make_no_sense(folder, m
     async def nonsense(*_, **__):
         return None
 
-    sandbox = await startup.create(HostSession(folder, Reporter()), Target("subprocess"))
-    await detach(sandbox, 600)
-    sandbox.record.update(guard="this one", until=1.0)
+    sandbox = await startup.create(HostSession(folder, Reporter()), SUBPROCESS)
+    await sandbox.detach(600)
+    read_record(sandbox.id).update(guard="this one", until=1.0)
     monkeypatch.setattr(Link, "call", nonsense)
     await Watchdog(read_record(sandbox.id), "this one").run()
     assert_nothing_is_left(sandbox.id)

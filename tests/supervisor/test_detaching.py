@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.errors import SandboxGoneError
 from fabric_kernel.sandbox.lifetime.record import read_record
 from fabric_kernel.snapshots import Store
@@ -96,18 +97,10 @@ async def test_files_wait_for_a_host_that_slept_past_the_stated_time(folder, hos
     await moves.use(supervisor, host.target)
     await steps.run(supervisor, "open('model.bin', 'wb').write(bytes(50_000))")
     with contextlib.suppress(SandboxGoneError):
-        await supervisor.sandbox.end_at(1.0)
+        await supervisor.sandbox.call(agent_requests.end_after, seconds=0)
     while supervisor.sandbox:
         await asyncio.sleep(0.02)
     await supervisor.close()
     assert_nothing_is_left()
     assert (folder / "model.bin").read_bytes() == bytes(50_000)
     assert_host_is_clean(host)
-
-
-def test_a_ttl_warns_and_then_ends_the_sandbox_even_in_mid_cell(folder):
-    with Notebook(folder, NOWHERE) as notebook:
-        use = notebook.send("%fabric use subprocess --ttl 10s\nimport time; time.sleep(3600)")
-        outcome = notebook.finish(use)
-        assert "can't be put off" in outcome.stderr and "reached its time limit" in outcome.error
-        assert_nothing_is_left()

@@ -59,8 +59,11 @@ def test_the_end_of_the_host_in_mid_cell(folder, host, tmp_path, end):
     assert not os.path.exists(status["sandbox_workspace"])
 
 
-# These two leave the same things behind as the step that follows each.
-@pytest.mark.parametrize("step", [step for step in steps.STEPS if step not in ("saving", "sending")])
+# Each step that is left out leaves the same things behind as the one that follows it.
+@pytest.mark.parametrize(
+    "step",
+    [step for step in steps.STEPS if step not in ("save variables", "send variables", "last snapshot")],
+)
 def test_sigkill_at_each_step_of_a_handoff(folder, host, step, pytestconfig):
     died = subprocess.run(
         [sys.executable, "-m", steps.__name__, step, json.dumps(host.target.to_json())],
@@ -71,6 +74,7 @@ def test_sigkill_at_each_step_of_a_handoff(folder, host, step, pytestconfig):
     assert_nothing_is_left(*(record.id for record in all_records()))
     assert_host_is_clean(host)
     assert (folder / "last.bin").read_bytes() == bytes(50_000)
+    assert (folder / "exited").read_text() == "once"
 
 
 @pytest.mark.parametrize("lost", [".", "data"])
@@ -101,7 +105,7 @@ def test_sigkill_before_the_provider_has_said_which_machine_it_made(folder, e2b)
     assert len(e2b.boxes) == 1 and not e2b.live
 
 
-async def test_an_interrupt_at_each_step_leaves_the_user_where_they_were(folder, host, monkeypatch):
+async def test_an_interrupt_at_each_step_leaves_the_user_where_they_were(folder, host):
     supervisor, stayed = steps.new_supervisor(folder), []
     try:
         await moves.use(supervisor, Target("subprocess"))
@@ -109,7 +113,7 @@ async def test_an_interrupt_at_each_step_leaves_the_user_where_they_were(folder,
         for step in steps.STEPS:
             before = supervisor.sandbox
             handoff = asyncio.create_task(steps.hand_off(supervisor, host.target))
-            steps.at_step(monkeypatch, step, handoff.cancel)
+            steps.at_step(supervisor.session, step, handoff.cancel)
             await asyncio.wait([handoff])
             assert (supervisor.sandbox is before) == handoff.cancelled(), step
             stayed.append(handoff.cancelled())
@@ -120,6 +124,6 @@ async def test_an_interrupt_at_each_step_leaves_the_user_where_they_were(folder,
     finally:
         await supervisor.close()
     # Once the old sandbox is being stopped the move is made, and is reported so.
-    assert stayed == ["old" not in step for step in steps.STEPS]
+    assert stayed == [step not in steps.ENDING_STEPS for step in steps.STEPS]
     assert_nothing_is_left()
     assert_host_is_clean(host)

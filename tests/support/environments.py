@@ -9,9 +9,10 @@ import subprocess
 from fabric_kernel.config.target import Target
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox import startup
-from fabric_kernel.sandbox.lifetime import ending
+from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.messages import execute_request
 from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.sandbox.shell import in_shell, run_command
+from fabric_kernel.sandbox.shell import in_shell
 from tests.support.wheelhouse import Wheelhouse
 
 
@@ -28,19 +29,19 @@ class Listener(Reporter):
 
 class Environment:
     def __init__(self, sandbox, index):
-        self.sandbox, self.index, self.packages = sandbox, index, sandbox.packages
+        self.sandbox, self.index, self.packages = sandbox, index, sandbox._parts.packages
         self.told, self.store = sandbox.session.reporter, sandbox.session.store
 
     async def run(self, code):
         """What the cell printed, then the name of its error, if any."""
         output = []
-        reply = await self.sandbox.kernel.execute(code, output.append)
+        reply = await self.sandbox.run_cell(execute_request(code), output.append)
         printed = "".join(json.loads(message.content).get("text", "") for message in output)
         return (printed + json.loads(reply.content).get("ename", "")).strip()
 
     async def shell(self, command):
         output = []
-        await run_command(self.sandbox.link, in_shell(command), lambda _, data: output.append(data))
+        await self.sandbox.run_command(in_shell(command), lambda _, data: output.append(data))
         return b"".join(output).decode().strip()
 
     async def install(self, *arguments):
@@ -53,7 +54,7 @@ class Environment:
         return await self.packages.follow(wanted, self.store)
 
     async def stop(self):
-        await ending.stop(self.sandbox)
+        await self.sandbox.end(Reason.STOP)
         self.sandbox.session.close()
 
 

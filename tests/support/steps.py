@@ -1,4 +1,4 @@
-"""Stops a create or a handoff at a chosen step. As a program, it is a host that is killed there."""
+"""Drives a supervisor in this process, and strikes at a step. As a program, it is a host killed there."""
 
 import asyncio
 import json
@@ -7,56 +7,56 @@ import signal
 import sys
 from pathlib import Path
 
-import pytest
-
 from fabric_kernel.config.target import Target
-from fabric_kernel.link import Link
-from fabric_kernel.sandbox.lifetime.claim import Claim
-from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.messages import execute_request
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.supervisor import moves
 from fabric_kernel.supervisor.frontend import Frontend
 from fabric_kernel.supervisor.supervisor import Supervisor
 
-STEPS = {
-    "asking for the machine": (Claim, "create"),
-    "starting the agent": (Link, "open"),
-    "starting the kernel": (LiveSandbox, "start_kernel"),
-    "saving": (LiveSandbox, "save"),
-    "fetching": (LiveSandbox, "fetch"),
-    "sending": (LiveSandbox, "stock"),
-    "loading": (LiveSandbox, "load"),
-    "stopping the old agent": (Link, "stop_agent"),
-    "destroying the old machine": (Claim, "destroy"),
-}
+STEPS = list(SandboxStep)
+ENDING_STEPS = STEPS[STEPS.index(SandboxStep.LAST_SNAPSHOT) :]
 
 
-def at_step(monkeypatch, step, act):
-    """Calls `act` once, as soon as that step has to wait, or else when it is done."""
-    owner, name = STEPS[step]
-    original = getattr(owner, name)
+class Listener(Frontend):
+    def __init__(self):
+        self.notices, self.printed = [], ""
 
-    async def wrapper(*arguments, **options):
-        monkeypatch.setattr(owner, name, original)
-        asyncio.get_running_loop().call_soon(act)
-        result = await original(*arguments, **options)
-        await asyncio.sleep(0)
-        return result
+    def notice(self, text):
+        self.notices.append(text)
 
-    monkeypatch.setattr(owner, name, wrapper)
+    def relay(self, message):
+        self.printed += message.read().get("text", "")
+
+    def said(self, words):
+        return any(words in notice for notice in self.notices)
 
 
-def new_supervisor(folder):
-    frontend = Frontend()
-    return Supervisor(HostSession(folder, frontend), frontend)
+def at_step(session, step, act):
+    """Calls `act` once, as soon as that step, or one after it, has to wait."""
+
+    def on_step(begun):
+        if begun == step:
+            unsubscribe()
+            asyncio.get_running_loop().call_soon(act)
+
+    unsubscribe = session.on_step.subscribe(on_step)
+
+
+def new_supervisor(folder, clock=None):
+    frontend = Listener()
+    return Supervisor(HostSession(folder, frontend, clock=clock), frontend)
 
 
 async def run(supervisor, code):
-    """What the code printed."""
-    said = []
-    reply = await supervisor.sandbox.kernel.execute(code, lambda message: said.append(message.read()))
-    assert reply.read()["status"] == "ok", said
-    return "".join(content.get("text", "") for content in said)
+    """Runs a cell, and returns what it printed."""
+    supervisor.frontend.printed = ""
+    async with supervisor.turn(supervisor.cell + 1):
+        sandbox = await supervisor.ready()
+        reply = await supervisor.run_cell(sandbox, execute_request(code), lambda: None, hidden=False)
+    assert reply.read()["status"] == "ok", reply.read()
+    return supervisor.frontend.printed
 
 
 async def hand_off(supervisor, target):
@@ -67,7 +67,8 @@ async def _die_in_a_handoff(step, target):
     supervisor = new_supervisor(Path.cwd())
     await moves.use(supervisor, target)
     await run(supervisor, "x = 1; open('last.bin', 'wb').write(bytes(50_000))")
-    at_step(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    await run(supervisor, "import atexit; atexit.register(lambda: open('exited', 'a').write('once'))")
+    at_step(supervisor.session, step, lambda: os.kill(os.getpid(), signal.SIGKILL))
     await hand_off(supervisor, target)
 
 

@@ -3,6 +3,7 @@
 It loads this package by its path, so that nothing else beside the package becomes importable.
 """
 
+import atexit
 import gc
 import importlib.machinery
 import importlib.util
@@ -45,3 +46,8 @@ if __name__ == "__main__":
     from fabric_kernel.agent.kernel.inner import main
 
     main()
+
+    from ipykernel.connect import get_connection_file
+
+    # This folder tells the agent to wait for the exit handlers. The last one registered runs first.
+    atexit.register(os.mkdir, f"{get_connection_file()}.exiting")

@@ -27,7 +27,9 @@ class Output:
         if len(message) > frames.MAX_MESSAGE:
             limit = frames.MAX_MESSAGE >> 20
             self.event(notice=f"An output of over {limit} MiB was left out. Write it to a file instead.")
-            return
+            if parts[0] == b"iopub" and b'"error"' not in parts[1]:
+                return
+            message = frames.pack([*parts[:3], b"{}", _short_error(parts[4])])  # A request awaits it.
         kept = self._add(message, essential=not any(kind in parts[1] for kind in _DISPENSABLE))
         if not kept and not self._dropping:
             self.event(notice="Some output was left out here: the sandbox had no room to hold it for you.")
@@ -90,3 +92,11 @@ class Output:
             else:
                 self._waiting.clear()
                 await self._waiting.wait()
+
+
+def _short_error(content: bytes) -> bytes:
+    """Stands in for the content of a reply or an error that is too large to send."""
+    whole = json.loads(bytes(content))
+    name, text = str(whole.get("ename", "OutputTooLarge"))[:200], str(whole.get("evalue", ""))[:1000]
+    error = {"ename": name, "evalue": f"{text}...", "traceback": [f"{name}: {text}..."]}
+    return json.dumps({"status": "error", **error}).encode()

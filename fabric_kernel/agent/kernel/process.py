@@ -59,6 +59,10 @@ class KernelProcess:
     def pid(self) -> int:
         return self._child.pid
 
+    @property
+    def runs_exit_handlers(self) -> bool:
+        return os.path.exists(f"{self._address}.json.exiting")
+
     def send(self, parts: list[bytes]) -> None:
         if socket := self._sockets.get(parts[0]):
             # No signature: the sockets are in a folder that only this user can enter.

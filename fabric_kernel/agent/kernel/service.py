@@ -24,6 +24,10 @@ from fabric_kernel.common.wire.jupyter import PROTOCOL
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
 
+# Jupyter gives a kernel five seconds to exit. One that has reached its exit handlers is waited for longer.
+_EXIT_SECONDS, _EXIT_HANDLER_SECONDS = 5.0, 120.0
+# These wait for other processes' requests for as long as the kernel lives, and are not work.
+_HELPER_PROCESSES = (b"resource_tracker", b"debugpy/adapter")
 _OWN_ID = "fabric-agent-"
 _OWN_ID_BYTES = _OWN_ID.encode()
 
@@ -44,10 +48,14 @@ class Service:
         self._count = 0
         self._idle = asyncio.Event()
         self._idle.set()
+        self._exit: asyncio.Future[bool] | None = None
 
     @kernel_requests.start.handler
     async def start(self, channel: Channel, fresh: bool = False) -> kernel_requests.Started:
         async with self._starting:
+            if self._exit:
+                await asyncio.shield(self._exit)
+                self._exit = None
             if fresh and (old := self._process):
                 self._process = None
                 old.kill()
@@ -55,6 +63,28 @@ class Service:
             if not self._process:
                 await self._launch()
         return {"count": self._count, "cell": next(iter(self._cells), None)}
+
+    @kernel_requests.shut_down.handler
+    async def shut_down(self, channel: Channel) -> bool:
+        async with self._starting:
+            if process := self._process:
+                self._process = None
+                self._exit = asyncio.ensure_future(self._let_exit(process))
+        # The host may die meanwhile, and its watchdog then waits for the same exit.
+        return await asyncio.shield(self._exit) if self._exit else True
+
+    async def _let_exit(self, process: KernelProcess) -> bool:
+        if self._cells:
+            self._mark_interrupted(list(self._cells))
+            process.interrupt()
+        with self._asking(process, "shutdown_request", b"control", restart=False):
+            await asyncio.wait([process.ended], timeout=_EXIT_SECONDS)
+            if process.runs_exit_handlers:
+                await asyncio.wait([process.ended], timeout=_EXIT_HANDLER_SECONDS)
+        has_exited = process.ended.done()
+        process.kill()
+        await process.ended
+        return has_exited
 
     @kernel_requests.attach.handler
     async def attach(self, channel: Channel) -> None:
@@ -87,7 +117,11 @@ class Service:
 
     @kernel_requests.activity.handler
     async def activity(self, channel: Channel) -> kernel_requests.Activity:
-        children = len(descendants(self._process.pid)) if self._process else 0
+        # The agent's parent adopts the daemons that cells start, unless it has been killed itself.
+        root = self._agent.parent if os.getppid() == self._agent.parent else os.getpid()
+        kernels = (self._process, self._agent.spare.child if self._agent.spare else None)
+        own = {os.getpid(), *(kernel.pid for kernel in kernels if kernel)}
+        children = sum(pid not in own and not _is_helper(pid) for pid in descendants(root))
         return {"running": bool(self._process), "busy": not self._idle.is_set(), "children": children}
 
     @kernel_requests.until_idle.handler
@@ -135,14 +169,16 @@ class Service:
         process.ended.add_done_callback(lambda _: self._on_end(process))
 
     @contextlib.contextmanager
-    def _asking(self, process: KernelProcess, kind: str, **content: Any) -> Iterator[asyncio.Future[Any]]:
+    def _asking(
+        self, process: KernelProcess, kind: str, socket: bytes = b"shell", /, **content: Any
+    ) -> Iterator[asyncio.Future[Any]]:
         name = f"{_OWN_ID}{next(self._numbers)}"
         date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         header = {"msg_id": name, "msg_type": kind, "session": "agent", "username": "", "date": date}
         header["version"] = PROTOCOL
         self._replies[name] = asyncio.get_running_loop().create_future()
         try:
-            process.send([b"shell", json.dumps(header).encode(), b"{}", b"{}", json.dumps(content).encode()])
+            process.send([socket, json.dumps(header).encode(), b"{}", b"{}", json.dumps(content).encode()])
             yield self._replies[name]
         finally:
             del self._replies[name]
@@ -192,3 +228,12 @@ class Service:
         if process is self._process:
             self._process = None
             self._output.event(died=process.ended.result())
+
+
+def _is_helper(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            command = file.read()
+    except OSError:
+        return False
+    return any(name in command for name in _HELPER_PROCESSES)

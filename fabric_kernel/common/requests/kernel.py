@@ -16,12 +16,17 @@ class Activity(TypedDict):
     running: bool
     busy: bool
     children: int
-    """How many processes cells have left in the background."""
+    """How many processes cells and commands are running, or have left in the background."""
 
 
 @Request
 def start(*, fresh: bool = False) -> Started:
     """Start the kernel unless it runs. With `fresh`, end the one that runs first."""
+
+
+@Request
+def shut_down() -> bool:
+    """Let the kernel exit as Jupyter does, so that exit handlers run. False if it had to be killed."""
 
 
 @Request

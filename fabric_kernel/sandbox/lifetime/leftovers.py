@@ -10,10 +10,11 @@ from pathlib import Path
 from fabric_kernel.common.files.removal import remove_tree
 from fabric_kernel.config.home import home_folder, vanished_origin
 from fabric_kernel.errors import SandboxGoneError
-from fabric_kernel.sandbox import scratch, startup
+from fabric_kernel.sandbox import scratch
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.inventory import Unrecorded
 from fabric_kernel.sandbox.lifetime.record import Record
-from fabric_kernel.sandbox.lifetime.release import stop_recorded
+from fabric_kernel.sandbox.recorded import end_recorded, machine_of
 from fabric_kernel.sandbox.session import HostSession
 
 _YOUNG_SECONDS = 3600.0
@@ -21,21 +22,20 @@ _YOUNG_SECONDS = 3600.0
 
 
 async def end_stray(session: HostSession, record: Record) -> bool:
-    """Its last files come home first. Returns False if someone has taken it up meanwhile."""
+    """Its last files come home first. Returns False if someone has taken it up, or it is kept."""
     if record.refresh() and not record.is_stray:
         return False
-    await stop_recorded(session, record)
-    return True
+    return await end_recorded(session, record, Reason.TIME_LIMIT if record.kept else Reason.SHUTDOWN)
 
 
 async def forget_if_gone(session: HostSession, record: Record) -> bool:
     """A listing can lag, so the provider is asked about this very machine."""
-    async with startup.claim_on(session, record) as claim:
+    async with machine_of(session, record) as machine:
         try:
-            await claim.provider.attach(record.machine)
+            await machine.provider.attach(record.machine)
         except SandboxGoneError:
-            claim.agent_ended = True
-            await claim.destroy()
+            machine.note_agent_ended()
+            await machine.release()
             return True
     return False
 

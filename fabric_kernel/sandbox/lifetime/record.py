@@ -8,18 +8,23 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+from filelock import BaseFileLock, FileLock
 
 from fabric_kernel.common.files.removal import remove_tree
-from fabric_kernel.config.home import home_folder, write_atomically
+from fabric_kernel.config.home import home_folder
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import ConflictError, FabricError, NotFoundError, did_you_mean
 from fabric_kernel.providers import Machine
 from fabric_kernel.sandbox.scratch import is_scratch
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is that of release 0.1, whose agents speak another wire."""
+_LOCK_SECONDS = 10.0
 _ID = re.compile(r"fab-[0-9a-f]{8}")
 
 
@@ -29,6 +34,15 @@ def new_id() -> str:
 
 def record_folder(sandbox_id: str) -> Path:
     return home_folder("sandboxes") / sandbox_id
+
+
+class EndingNote(TypedDict):
+    reason: str
+    snapshot: dict[str, Any] | None
+    """The manifest's fields for a last snapshot, if one is wanted."""
+    delete_machine: bool
+    done: list[str]
+    """The steps that are finished."""
 
 
 @dataclass
@@ -47,8 +61,7 @@ class Record:
     status: str = "starting"
     """`starting` until the provider has answered, then `running` or `paused`."""
     owner: int | None = None
-    """The process that uses the sandbox now."""
-    owned_since: float = 0.0
+    """The last owner's process id, for messages. Only `owner_lives` says whether there is an owner."""
     guard: str = ""
     """Names the watchdog that is in charge. Earlier ones stand down."""
     kept: bool = False
@@ -62,6 +75,11 @@ class Record:
     """How its agent is reached. None until one may have been started."""
     synced: bool = False
     """It has had its copy of the workspace, so it may hold files that must come home."""
+    workspace_device: int | None = None
+    """The disk that `workspace` is on, to tell a deleted project from one that is not mounted."""
+    ending: EndingNote | None = None
+    """How far its ending has got, once that has begun."""
+    format: int = FORMAT
 
     def __post_init__(self) -> None:
         self._machine_on_disk = dataclasses.asdict(self.machine)
@@ -75,17 +93,34 @@ class Record:
         return self.target.ttl and self.created + self.target.ttl
 
     @property
-    def owner_lives(self) -> bool:
-        if self.owner is None or self.owner == os.getpid():
-            return self.owner is not None
-        import psutil
+    def has_older_agent(self) -> bool:
+        return self.format < FORMAT and self.destination is not None
 
+    @property
+    def owner_lives(self) -> bool:
+        """Whether a process holds the owner's lock. Clocks step, and process ids differ between computers."""
+        if self.owner is None or self.format < FORMAT:
+            return self.owner is not None  # Release 0.1 took no lock, and cleared `owner` as it left.
         try:
-            process = psutil.Process(self.owner)
-            # A process that began later only has the same number.
-            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.owned_since + 5
-        except psutil.Error:
-            return False
+            with self._locked() as exists:  # Or two processes that look at once would see each other.
+                if exists:
+                    with FileLock(self._owner_lock_path(self.guard), blocking=False):
+                        pass
+        except OSError:
+            return True  # It is held, or there is no telling.
+        return False
+
+    def lock_as_owner(self, watchdog: str) -> BaseFileLock:
+        """Each owner has its own lock, named after its watchdog, since one may take over from another."""
+        lock = FileLock(self._owner_lock_path(watchdog), blocking=False, thread_local=False)
+        lock.acquire()
+        return lock
+
+    def project_is_deleted(self) -> bool:
+        """Whether the workspace is missing from a disk that is there. One that is not mounted is not."""
+        workspace = Path(self.workspace)
+        nearest = next(folder for folder in (workspace, *workspace.parents) if os.path.lexists(folder))
+        return nearest != workspace and nearest.lstat().st_dev == self.workspace_device
 
     @property
     def is_stray(self) -> bool:
@@ -119,10 +154,17 @@ class Record:
         return stored is not None
 
     def update(self, **changes: Any) -> None:
-        exists = self.refresh()
-        vars(self).update(changes)
-        if exists:
-            self._store()
+        """Change these fields, and keep what other processes have changed in the others."""
+        self.update_if_watched_by(None, **changes)
+
+    def update_if_watched_by(self, watchdog: str | None, /, **changes: Any) -> None:
+        """As `update`, but do nothing if another watchdog than this one is in charge by now."""
+        with self._locked() as exists:
+            exists = exists and self.refresh()
+            if watchdog in (None, self.guard):
+                vars(self).update(changes)
+                if exists:
+                    self._store()
 
     def store_machine(self) -> None:
         """A provider may change the handle and the deadline when it renews or attaches."""
@@ -131,13 +173,39 @@ class Record:
                 self.update()
 
     def remove(self) -> None:
-        (self.home / "record.json").unlink(missing_ok=True)
+        with self._locked():
+            (self.home / "record.json").unlink(missing_ok=True)
         remove_tree(str(self.home))
         remove_unused_scratch(self.workspace)
 
+    def _owner_lock_path(self, watchdog: str) -> Path:
+        return self.home / f"owner-{watchdog}.lock"
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[bool]:
+        """Keeps other writers out. Yields whether the record exists."""
+        path = self.home / "record.json"
+        if not path.exists():
+            yield False
+            return
+        with contextlib.ExitStack() as locked:
+            with contextlib.suppress(FileNotFoundError):  # Another process is removing the folder.
+                locked.enter_context(FileLock(self.home / "record.lock", timeout=_LOCK_SECONDS))
+            yield (exists := path.exists())
+        if not exists:
+            remove_tree(str(self.home))  # It was removed meanwhile, and the lock made its folder again.
+
     def _store(self) -> None:
-        content = {"format": FORMAT, **dataclasses.asdict(self)}
-        write_atomically(self.home / "record.json", json.dumps(content, indent=1).encode())
+        """Atomically and durably: after a power cut, this file is all that knows of the machine."""
+        if self.has_older_agent:
+            return  # The release that can still reach it must still be able to read its record.
+        self.format = FORMAT
+        content, draft = dataclasses.asdict(self), self.home / "record.json.new"
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump(content, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.home / "record.json")
         self._machine_on_disk = content["machine"]
 
 
@@ -145,7 +213,8 @@ def read_record(sandbox_id: str) -> Record | None:
     path = record_folder(sandbox_id) / "record.json"
     try:
         stored = json.loads(path.read_bytes())
-        if stored.pop("format") > FORMAT:
+        stored.pop("owned_since", None)  # Format 1 told by the clock whether its owner lived.
+        if stored["format"] > FORMAT:
             raise FabricError(f"Sandbox {sandbox_id} was made by a newer Fabric. Upgrade fabric-kernel.")
         stored |= {"target": Target.from_json(stored["target"]), "machine": Machine(**stored["machine"])}
         return Record(**stored)

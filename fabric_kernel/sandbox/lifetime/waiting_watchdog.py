@@ -15,7 +15,9 @@ _WAIT_THEN_RUN = 'exec 3<&0; (trap "" HUP INT; read -r dismissed <&3 || exec "$@
 _MAX_LOG = 1 << 20
 
 
-class Guard:
+class WaitingWatchdog:
+    """The record names the one that is in charge, so that earlier ones stand down."""
+
     def __init__(self, sandbox_id: str) -> None:
         self.name = os.urandom(4).hex()
         command = [sys.executable, "-P", "-m", "fabric_kernel.sandbox.watchdog", sandbox_id, self.name]
@@ -43,10 +45,11 @@ class Guard:
         if sys.platform != "win32":
             starter.wait()
 
-    def hand_over(self) -> None:
-        """Let the watchdog do what the record says, as if this process had died."""
+    def start(self) -> None:
+        """Let it do what the record says, as if this process had died."""
         self._pipe.close()
 
     def dismiss(self) -> None:
+        """Let it exit without doing anything. Harmless if it has been started or dismissed."""
         with contextlib.suppress(OSError, ValueError), self._pipe:
             self._pipe.write(b"\n")

@@ -1,16 +1,14 @@
-"""Moving state from a place into the store, and from the store into a place."""
+"""Loads a snapshot from the host's store into a runtime."""
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.errors import TrustError
-from fabric_kernel.sandbox.runtime import ON_HOST, Runtime, Saved
+from fabric_kernel.sandbox.runtime import ON_HOST, Runtime
 from fabric_kernel.sandbox.session import HostSession
 
 if TYPE_CHECKING:
@@ -18,12 +16,6 @@ if TYPE_CHECKING:
 
 FileChoice = str | list[str]
 """`cells`, `all`, `none`, or paths within the workspace."""
-
-
-@dataclass
-class Taken:
-    manifest: Manifest
-    bytes_new: int
 
 
 @dataclass
@@ -52,53 +44,6 @@ def check_trust(untrusted: bool, label: str, trust: bool) -> None:
         )
 
 
-async def bring_home(session: HostSession, runtime: Runtime, saved: Saved, **details: Any) -> Taken:
-    """Store variables that were saved at `runtime`. `details` are further fields of the manifest."""
-    from fabric_kernel.snapshots import Manifest
-
-    packages = await runtime.packages_in_use(saved["modules"])
-    bytes_new = await runtime.fetch(saved)
-    manifest = Manifest(
-        workspace=str(session.root),
-        notebook=session.notebook,
-        provider=runtime.label,
-        python=runtime.python,
-        untrusted=runtime.untrusted,
-        variables=saved,
-        packages=packages,
-        **details,
-    )
-    await asyncio.to_thread(session.store.add, manifest)
-    return Taken(manifest, bytes_new)
-
-
-async def take_snapshot(
-    session: HostSession,
-    runtime: Runtime,
-    *,
-    files: bool = True,
-    on_saved: Callable[[], None] = lambda: None,
-    **details: Any,
-) -> Taken:
-    """Variables, packages and files. Nothing at `runtime` changes."""
-    session.reporter.progress("Saving variables")
-    saved = await runtime.save()
-    try:
-        on_saved()
-        if not files:
-            return await bring_home(session, runtime, saved, **details)
-        await runtime.sync()
-        captured = await runtime.workspace.capture(session.store)
-        details |= {"files": captured.entries, "skipped_files": captured.skipped}
-        taken = await bring_home(
-            session, runtime, saved, written=sorted(runtime.workspace.written), **details
-        )
-        taken.bytes_new += captured.bytes_new
-        return taken
-    finally:
-        await runtime.release(saved)
-
-
 async def deliver(
     session: HostSession,
     manifest: Manifest,
@@ -110,7 +55,7 @@ async def deliver(
     """Load a snapshot's packages and variables at `runtime`. The caller has checked trust."""
     if manifest.variables is None:
         return Moved()
-    # A pin of its own, because this very place may still hold the state under the stored one.
+    # A pin of its own, because this very runtime may still hold the state under the stored one.
     saved = {**manifest.variables, "pin": os.urandom(8).hex()}
     manifest = dataclasses.replace(manifest, variables=saved)
     if manifest.untrusted:
@@ -151,7 +96,7 @@ async def put_back(
         changed = {kind: list(getattr(restored, kind)) for kind in ("restored", "added", "removed", "kept")}
         if touched:
             touched.paths = changed["restored"] + changed["added"] + changed["removed"]
-        sent = await runtime.sync()
+        sent = (await runtime.sync()).bytes
     moved = await deliver(session, manifest, runtime, touched=touched)
     moved.bytes_sent += sent
     moved.files = changed
