@@ -153,3 +153,13 @@ async def test_the_watchdog_ends_a_sandbox_whose_answers_make_no_sense(folder, m
     monkeypatch.setattr(Link, "call", nonsense)
     await Watchdog(read_record(sandbox.id), "this one").run()
     assert_nothing_is_left(sandbox.id)
+
+
+async def test_a_fault_in_storing_one_autosave_spares_the_next(supervisor, clock, monkeypatch):
+    await moves.use(supervisor, SUBPROCESS)
+    monkeypatch.setattr(supervisor.sandbox, "fetch", None)
+    await steps.run(supervisor, "x = 1")
+    await clock.run_until(lambda: supervisor.frontend.said("autosave failed"), step=0.1)
+    monkeypatch.delattr(supervisor.sandbox, "fetch")
+    await steps.run(supervisor, "x = 2")
+    await clock.run_until(lambda: supervisor.history.present.snapshot_id, step=0.1)
