@@ -18,10 +18,13 @@ from fabric_kernel.errors import FabricError, NoPythonError, SandboxGoneError, T
 from fabric_kernel.link import bundle
 from fabric_kernel.link.failures import translate
 from fabric_kernel.providers import Machine, Process, Provider
+from fabric_kernel.providers.file_calls import FileCalls
 
 _MAX_BANNER = 1 << 20
 _MAX_LINE = 1 << 20
 _CLOSE_SECONDS = 3.0
+_GREETING_SECONDS = (30.0, 60.0, 120.0)
+"""How long each try at a first connection to a billed machine waits for the agent."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +138,29 @@ async def connect(
     provider: Provider, machine: Machine, destination: Destination, *, first: bool, **request: Any
 ) -> tuple[Connection, dict[str, Any]]:
     """A connection and the agent's greeting. The source goes only with a link's `first` connection."""
+    # A service can lose stdin without a word, and the bill would run for as long as this waited.
+    for seconds in _GREETING_SECONDS if first and provider.billed else (None,):
+        with contextlib.suppress(_NoGreetingError):
+            return await _connect(provider, machine, destination, first, seconds, request)
+    raise TransientError(f"The sandbox on {provider.target.label} does not answer. Try again in a moment.")
+
+
+class _NoGreetingError(Exception):
+    """The agent did not greet in time."""
+
+
+async def _connect(
+    provider: Provider,
+    machine: Machine,
+    destination: Destination,
+    first: bool,
+    seconds: float | None,
+    request: dict[str, Any],
+) -> tuple[Connection, dict[str, Any]]:
+    relayed = isinstance(provider, FileCalls)
+    text = provider.text_only and not relayed
     marker = f"fabric-link-{os.urandom(6).hex()}"
-    request |= {"id": machine.id, "home": machine.home, "marker": marker, "text": provider.text_only}
+    request |= {"id": machine.id, "home": machine.home, "marker": marker, "text": text}
     request |= {"package": destination.package, "folders": destination.folders, "layer": destination.layer}
     if not destination.package:
         request["digest"], code = bundle.bundle()
@@ -144,14 +168,22 @@ async def connect(
             request["code"] = code
     # One line, so that every login shell passes it on whole.
     receiver = f"exec({bundle.RECEIVER!r})"
-    process = await provider.spawn(
-        machine, ["sh", "-c", bundle.FIND_PYTHON, "sh", receiver, destination.python]
-    )
-    connection = Connection(process, provider.text_only)
+    argv = ["sh", "-c", bundle.FIND_PYTHON, "sh", receiver, destination.python]
+    if relayed:
+        from fabric_kernel.link.relay import spawn_relayed
+
+        process = await spawn_relayed(provider, machine, argv, destination.python)
+    else:
+        process = await provider.spawn(machine, argv)
+    connection = Connection(process, text)
     # A process that ends early never reads this, and then its output says why.
     writing = asyncio.create_task(process.write(json.dumps(request).encode() + b"\n"))
     try:
-        hello = await connection.greeting(marker, provider.target.label)
+        try:
+            async with asyncio.timeout(seconds):
+                hello = await connection.greeting(marker, provider.target.label)
+        except TimeoutError:
+            raise _NoGreetingError from None
         _check_version(hello, machine.id)
         if "error" in hello:
             raise translate(AgentError(str(hello["error"]), str(hello.get("kind"))))

@@ -173,7 +173,7 @@ class Link:
 
     async def _read(self, connection: Connection) -> None:
         limit = self._provider.recycle_after
-        while limit is None or connection.bytes_read < limit:
+        while limit is None or connection.bytes_read - connection.process.bytes_outside_log < limit:
             if not (data := await connection.read()):
                 raise TransientError("The connection closed.")
             self._heard = time.monotonic()

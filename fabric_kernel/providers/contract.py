@@ -58,6 +58,8 @@ class Machine:
     """The Unix time at which the machine ends however often it is renewed, if there is one."""
     home: str | None = None
     """The folder for Fabric's files there. By default, one under the user's cache folder."""
+    memory_limit: int | None = None
+    """The bytes to which its memory grows on demand, where the machine itself shows only what it has now."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Listing:
 
 class Process(ABC):
     """A process on a machine. A broken connection raises `TransientError` or ends the output."""
+
+    @property
+    def bytes_outside_log(self) -> int:
+        """How much of stdout came in file calls, and so does not count towards `Provider.recycle_after`."""
+        return 0
 
     @abstractmethod
     async def read(self) -> bytes:

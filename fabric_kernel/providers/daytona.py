@@ -66,6 +66,7 @@ class DaytonaProvider(SdkProvider, FileCalls):
             self.made(request, error.sandbox_id)
             raise ProviderError(f"Daytona could not start the sandbox: {self.detail(error)}.") from None
         self._sandbox = sandbox
+        machine.memory_limit = sandbox.memory_max_mib and sandbox.memory_max_mib << 20
         return machine
 
     async def _order(self, request: Request) -> Any:

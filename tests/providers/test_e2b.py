@@ -3,10 +3,11 @@ import time
 import pytest
 
 from fabric_kernel.config.images import default_image
-from fabric_kernel.errors import ProviderError, SandboxGoneError
+from fabric_kernel.errors import ProviderError, SandboxGoneError, TransientError
+from fabric_kernel.link import bootstrap
 from fabric_kernel.providers import Request, run_to_end
 from fabric_kernel.testing.machines import new_request
-from tests.support.sdk_contract import FileCallsContract, say
+from tests.support.sdk_contract import FileCallsContract, say, through_cat
 from tests.support.standins.e2b import E2BStandIn
 from tests.support.standins.service import UNKNOWN_IMAGE
 
@@ -51,6 +52,18 @@ class TestE2B(FileCallsContract):
         with pytest.raises(ProviderError, match=r"base template not found.*Check --image"):
             await create_with(image=UNKNOWN_IMAGE, cpus=4)
         assert not service.live
+
+    async def test_a_stdin_that_fails_without_a_word_is_tried_again_but_not_for_ever(
+        self, service, provider, machine, monkeypatch
+    ):
+        service.refused_inputs = 1
+        monkeypatch.setattr(bootstrap, "_GREETING_SECONDS", (0.5, 60))
+        await through_cat(provider, machine, b"there")
+        assert not service.refused_inputs
+        service.refused_inputs = 2
+        monkeypatch.setattr(bootstrap, "_GREETING_SECONDS", (0.2, 0.2))
+        with pytest.raises(TransientError, match="does not answer"):
+            await through_cat(provider, machine)
 
     async def test_a_sandbox_that_hung_is_rebooted_with_its_files(self, service, provider, machine):
         await say(provider, machine, "echo kept > result")

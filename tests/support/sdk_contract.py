@@ -1,6 +1,7 @@
 """The contract suite plus what every provider on an SDK must do when its service misbehaves."""
 
 import asyncio
+import base64
 import dataclasses
 import random
 import sys
@@ -238,6 +239,23 @@ async def through_cat(provider, machine, *messages):
 
 class FileCallsContract(SdkContract):
     """For the providers with `FileCalls`, whose stand-ins speak HTTP."""
+
+    async def test_bulk_data_goes_in_file_calls_and_nothing_is_readable_in_the_log(
+        self, service, provider, machine
+    ):
+        bulk = random.Random(0).randbytes(8_000_000)
+        await through_cat(provider, machine, b"a private result", bulk)
+        printed = b"".join(job.printed for job in service.live[0].jobs.values())
+        assert service.file_bytes["up"] > 0.9 * len(bulk)
+        assert service.file_bytes["down"] > 0.7 * len(bulk)
+        assert len(printed) < 1.4 * (len(bulk) - service.file_bytes["down"]) + 50_000
+        decoded = b"".join(base64.b64decode(line + b"==") for line in printed.splitlines())
+        assert decoded and b"private result" not in printed + decoded
+
+    async def test_the_link_works_where_file_calls_are_refused(self, service, provider, machine):
+        service.refuses_files = True
+        await through_cat(provider, machine, random.Random(0).randbytes(2_000_000))
+        assert not service.file_bytes
 
     async def test_an_endless_file_is_not_read_to_its_end(self, service, provider, machine):
         (path := service.live[0].machine.home / "large").write_bytes(bytes(20_000_000))
