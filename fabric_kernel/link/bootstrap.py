@@ -118,7 +118,7 @@ class Connection:
 def made_by_older_release(sandbox_id: str) -> VersionError:
     return VersionError(
         f"Sandbox {sandbox_id} was started by fabric-kernel 0.1.0, which this release can't talk to, so it "
-        "is left as it is. To get its variables and files, `pip install fabric-kernel==0.1.0` in another "
+        "is left as it is. To get its variables and files, install 0.1.0 (commit ebcba3f) in another "
         f"environment, and in a notebook there run `%fabric attach {sandbox_id}`, `%fabric snapshot NAME` "
         "and `%fabric stop`. `%fabric restore NAME` then works here."
     )

@@ -53,7 +53,7 @@ async def test_it_is_refused_with_the_way_to_its_variables_and_left_whole(run_re
             recorded.attach(session, dataclasses.replace(record, format=FORMAT)),  # The greeting tells too.
             recorded.end_recorded(session, record, Reason.FORCED),
         ):
-            with pytest.raises(VersionError, match=rf"==0\.1\.0.*attach {sandbox_id}.*snapshot"):
+            with pytest.raises(VersionError, match=rf"install 0\.1\.0.*attach {sandbox_id}.*snapshot"):
                 await attempt
         assert not await leftovers.forget_if_gone(session, record)
 
