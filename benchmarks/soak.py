@@ -1,6 +1,6 @@
-"""Handoffs among the real providers with random faults: nothing lost, nothing left, host memory flat.
+"""Handoffs of a real project with random faults: nothing lost, nothing left, host memory flat.
 
-    python -m benchmarks.soak [--handoffs 200] [--seed 1] [--providers subprocess,ssh,...]
+    python -m benchmarks.soak [--handoffs 1000] [--seed 1] [--providers subprocess,docker,podman,ssh,...]
 
 It exits with 1 at the first wrong state, if anything is left at the end, or if the host's memory grew.
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import soak_project
 from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.testing.faults import CUT_THE_LINK, SEGFAULT
 from fabric_kernel.testing.kernels import OFF_THE_INDEX, assert_nothing_is_left
@@ -28,7 +29,7 @@ from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
 
-PROVIDERS = ("subprocess", "bubblewrap", "docker", "podman", "ssh")
+PROVIDERS = ("subprocess", "bubblewrap", "ssh")
 ENGINES = {"docker": engines.private_docker, "podman": engines.private_podman}
 FAULTS = {"none": 8, "cut": 3, "stall": 1, "delay": 1, "interrupt": 2, "kill target": 1, "crash": 1}
 MAX_GROWTH = 15e6
@@ -39,46 +40,48 @@ class Ledger(list):
     def total(self): return sum(self)
 ledger = Ledger(); holder = {"same": ledger}
 ballast = bytearray(random.Random(0).randbytes(1 << 20))
-open("ledger.txt", "w").close()
 """
-ADVANCE = """\
-ledger.append({0}); ballast[{0}] ^= 1
-with open("ledger.txt", "a") as file: print({0}, file=file)
-del file
-"""
-STATE = """\
-(ledger.total(), len(ledger), holder["same"] is ledger, hashlib.sha256(ballast).hexdigest()[:16],
- sum(map(int, open("ledger.txt").read().split())))"""
+ADVANCE = "ledger.append({0}); ballast[{0}] ^= 1"
+STATE = 'ledger.total(), len(ledger), holder["same"] is ledger, hashlib.sha256(ballast).hexdigest()[:16]'
 
 
 class Soak:
-    def __init__(self, notebook, targets, proxy, seed):
-        self.notebook, self.targets, self.proxy = notebook, targets, proxy
+    def __init__(self, notebook, project, targets, proxy, seed):
+        self.notebook, self.project, self.targets, self.proxy = notebook, project, targets, proxy
         self.random = random.Random(seed)
         self.faults, self.arrivals = collections.Counter(), collections.Counter()
+        self.file_events = collections.Counter()
+        self.event = self.fault = None
         self.turned_back = 0
         self.sandboxes, self.memory, self.seconds = set(), [], [1.0]
         self.here = notebook.fabric("status")["sandbox_id"]
         self.provider = "subprocess"
-        notebook.run(SETUP + CUT_THE_LINK)
+        notebook.run(SETUP + soak_project.SETUP + CUT_THE_LINK)
 
     def hand_off(self, number):
         """Changes the state, then tries until it has moved, checking it after every try."""
         self.notebook.run(ADVANCE.format(number))
+        self.project.advance(self.notebook)
+        self.event = self.project.suffer(self.notebook, self.provider == "ssh")
+        self.file_events[self.event] += 1
         expected = self.notebook.value(STATE)
         total = number * (number + 1) // 2
-        assert expected.startswith(f"({total}, {number}, True") and expected.endswith(f" {total})"), expected
+        assert expected.startswith(f"({total}, {number}, True"), expected
         while True:
-            (fault,) = self.random.choices(list(FAULTS), list(FAULTS.values()))
-            moved = self._attempt(fault, self.random.random())
-            assert self.notebook.value(STATE) == expected, f"handoff {number} with the fault '{fault}'"
+            (self.fault,) = self.random.choices(list(FAULTS), list(FAULTS.values()))
+            moved = self._attempt(self.fault, self.random.random())
+            assert self.notebook.value(STATE) == expected
+            self.project.check_sandbox(self.notebook)
             if moved:
+                self.project.check_home()
                 self.memory.append(self.notebook.process.memory_info().rss)
                 return
 
     def _attempt(self, fault, share):
         notebook, moment = self.notebook, share * statistics.median(self.seconds[-9:])
-        provider = self.random.choice(list(self.targets))
+        # Three handoffs in four, or more, cross to or from the server.
+        weights = [len(self.targets) if name == "ssh" != self.provider else 1 for name in self.targets]
+        (provider,) = self.random.choices(list(self.targets), weights)
         if fault in ("stall", "delay") and "ssh" not in (provider, self.provider):
             provider, fault = ("ssh", fault) if "ssh" in self.targets else (provider, "none")
         self.faults[fault] += 1
@@ -104,6 +107,8 @@ class Soak:
             return False
         self.seconds.append(time.monotonic() - started)
         self.here, self.provider = json.loads(outcome.stdout)["sandbox_id"], provider
+        if provider == "ssh":
+            self.project.on_server = Path(notebook.fabric("status")["sandbox_workspace"])
         self.sandboxes.add(self.here)
         self.arrivals[provider] += 1
         return True
@@ -137,7 +142,7 @@ def kill_kernel_of(sandbox_id):
 def run(stack, options):
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
     os.environ.update(OFF_THE_INDEX, FABRIC_HOME=str(folder / "home"))
-    (project := folder / "project").mkdir()
+    project = soak_project.Project(folder / "project", options.seed)
     host = stack.enter_context(Sshd())
     proxy = stack.enter_context(Proxy(host.port))
     targets = {name: host.through(proxy).words if name == "ssh" else name for name in options.providers}
@@ -148,29 +153,41 @@ def run(stack, options):
     targets = {name: words + offline for name, words in targets.items()}
 
     started = time.monotonic()
-    with Notebook(project, "subprocess") as notebook:
-        soak = Soak(notebook, targets, proxy, options.seed)
+    with Notebook(project.folder, "subprocess") as notebook:
+        soak = Soak(notebook, project, targets, proxy, options.seed)
         for number in range(1, options.handoffs + 1):
-            soak.hand_off(number)
-            print(number, soak.provider, f"{soak.memory[-1] / 1e6:.1f} MB", file=sys.stderr, flush=True)
+            try:
+                soak.hand_off(number)
+            except AssertionError as error:
+                error.add_note(f"Handoff {number}, after {soak.event} and then '{soak.fault}'")
+                raise
+            print(
+                number,
+                soak.event,
+                soak.provider,
+                f"{soak.memory[-1] / 1e6:.1f} MB",
+                file=sys.stderr,
+                flush=True,
+            )
         files = notebook.process.num_fds()
     assert_nothing_is_left(*soak.sandboxes)
     assert not host.processes()
     for name in ENGINES.keys() & targets.keys():
         assert not engines.run({}, name, "ps", "--all", "--quiet").stdout
-    assert (project / "ledger.txt").read_text().split() == [str(n + 1) for n in range(options.handoffs)]
+    project.check_home()
 
     quarter = max(1, options.handoffs // 4)
     memory = [statistics.median(soak.memory[at : at + quarter]) for at in range(0, options.handoffs, quarter)]
     print(f"{options.handoffs} handoffs in {time.monotonic() - started:.0f} s: nothing lost, nothing left")
     print(f"arrivals: {dict(soak.arrivals)}\nfaults: {dict(soak.faults)}\nturned back: {soak.turned_back}")
+    print(f"file events: {dict(soak.file_events)}")
     print(f"host memory by quarter, MB: {[round(each / 1e6, 1) for each in memory]}; open files: {files}")
     assert memory[-1] - memory[min(1, len(memory) - 1)] < MAX_GROWTH, "the host's memory grew"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--handoffs", type=int, default=200)
+    parser.add_argument("--handoffs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--providers", type=lambda text: text.split(","), default=PROVIDERS)
     with contextlib.ExitStack() as stack:
