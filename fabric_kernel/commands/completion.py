@@ -63,7 +63,9 @@ def _after(supervisor: Supervisor, command: Command, words: list[str], typed: st
             waiting = waiting[1:]
     if expected:
         literals = [word for word in (expected.metavar or "").split("|") if word.islower()]
-        return literals + _values(supervisor, expected.kind, typed)
+        return literals + _values(
+            supervisor, "host-path" if expected.metavar == "FILE" else expected.kind, typed
+        )
     return (
         _values(supervisor, waiting[0].kind, typed) if waiting and not typed.startswith("-") else list(flags)
     )

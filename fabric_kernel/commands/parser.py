@@ -64,6 +64,8 @@ def parse(command: Command, text: str, call: Call) -> None:
                 rest, call.values["json"] = rest.removesuffix("--json").rstrip(), ["true"]
             call.values[waiting.pop(0).name] = [rest]
             break
+        elif waiting[0].repeats:
+            call.values.setdefault(waiting[0].name, []).append(_unquoted(word[0]))
         elif call.has(waiting[0].name):
             raise _given_twice(waiting[0].name)
         else:

@@ -25,6 +25,13 @@ class Argument(NamedTuple):
     name: str
     kind: Kind = "word"
     optional: bool = False
+    repeats: bool = False
+    """It takes all the remaining words."""
+
+    @property
+    def usage(self) -> str:
+        word = self.name.upper() + "..." * self.repeats
+        return f"[{word}]" if self.optional else word
 
 
 class Flag(NamedTuple):
@@ -110,8 +117,7 @@ class Command:
 
     @property
     def usage(self) -> str:
-        words = [f"[{each.name.upper()}]" if each.optional else each.name.upper() for each in self.arguments]
-        return " ".join([self.name, *words])
+        return " ".join([self.name, *(each.usage for each in self.arguments)])
 
     @property
     def magic(self) -> str:

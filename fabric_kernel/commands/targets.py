@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 
+from fabric_kernel.commands import rebuild
 from fabric_kernel.commands.cards import Card, counted, facts
 from fabric_kernel.commands.lifetimes import time_to_keep
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, way_back
@@ -56,7 +57,7 @@ async def _handoff(call: Call) -> Result:
     if call.has("dry-run"):
         return await _dry_run(call, target, started)
     if unchanged := await _already_there(call, target):
-        return unchanged
+        return await rebuild.after_handoff(call, unchanged) if call.has("rebuild") else unchanged
     old = call.supervisor.sandbox if call.has("keep") else None
     keep_for = time_to_keep(old.target, None) if old else None
     moved = await moves.handoff(
@@ -69,7 +70,7 @@ async def _handoff(call: Call) -> Result:
         )
     result = await report_move(call, f"Cells now run on {target.label}", moved, started, arrived=True)
     result.data["changed"] = True
-    return result
+    return await rebuild.after_handoff(call, result) if call.has("rebuild") else result
 
 
 async def _dry_run(call: Call, target: Target, started: float) -> Result:
@@ -103,6 +104,7 @@ COMMANDS = (
             Flag("dry-run", "only report what would move, and its size"),
             Flag("strict", "stay unless every variable can move"),
             Flag("keep", "leave the old sandbox running"),
+            Flag("rebuild", "then run again the statements that made what could not be carried"),
             _NEW,
             TRUST,
         ),

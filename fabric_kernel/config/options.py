@@ -105,6 +105,13 @@ OPTIONS = (
         repeats=True,
     ),
     Option("setup", "COMMAND", "a shell command that prepares the sandbox", str, repeats=True),
+    Option(
+        "requirements",
+        "FILE",
+        "install what a uv.lock, pyproject.toml or requirements.txt declares, and the project",
+        values.host_path,
+        on_host=True,
+    ),
     Option("name", "NAME", "a name for the sandbox"),
     Option("identity", "FILE", "the SSH private key", values.host_path, on_host=True),
     Option("ssh_config", "FILE", "the SSH configuration file", values.host_path, on_host=True),

@@ -63,6 +63,8 @@ class Target:
     mount: tuple[Mount, ...] = ()
     link: tuple[DataLink, ...] = ()
     setup: tuple[str, ...] = ()
+    requirements: str | None = None
+    """An absolute path on the host."""
     name: str | None = None
     identity: str | None = None
     ssh_config: str | None = None

@@ -60,7 +60,7 @@ async def hand_off(
         return taken
 
     try:
-        taken, catalog, _ = await together(capture(), _catalog(source, target), start())
+        taken, catalog, _ = await together(capture(), catalog_for(source, target), start())
         sandbox = made[0]
         await _check_room(sandbox, taken)
         if catalog:
@@ -98,7 +98,7 @@ async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: as
         await sandbox.operate(shell_requests.import_libraries, names=libraries)
 
 
-async def _catalog(source: Runtime, target: Target) -> dict[str, Any] | None:
+async def catalog_for(source: Runtime, target: Target) -> dict[str, Any] | None:
     """None if the target stands on the same packages. Listing them takes a third of a second."""
     if isinstance(source, LiveSandbox) and source.shares_packages_with(target):
         return None

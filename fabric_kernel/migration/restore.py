@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, SandboxTimeoutError, SnapshotError
@@ -52,11 +52,17 @@ async def restore_into(
 
 
 async def restore_in_new(
-    session: HostSession, manifest: Manifest, target: Target, files: FileChoice
+    session: HostSession,
+    manifest: Manifest,
+    target: Target,
+    files: FileChoice,
+    catalog: dict[str, Any] | None,
 ) -> tuple[LiveSandbox, Moved]:
     """A new sandbox with a checked snapshot's state. After a failure it is gone, and files are as before."""
     sandbox, touched, earlier = await startup.create(session, target), Touched(), None
     try:
+        if catalog:
+            await sandbox.offer(catalog)
         if manifest.files is not None and files != "none":
             earlier = await sandbox.workspace.capture(session.store)
         return sandbox, await put_back(session, manifest, sandbox, files, touched)

@@ -26,6 +26,8 @@ from fabric_kernel.packages.platforms import Platform, nonsense
 from fabric_kernel.reporter import Reporter
 
 if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
     from fabric_kernel.packages.copies import Copies
     from fabric_kernel.packages.dependencies import Outcome
     from fabric_kernel.packages.entries import Entry
@@ -51,19 +53,20 @@ class Packages:
         self._offer: Offer | None = None
         self._refusals: dict[str, tuple[float, str]] = {}
         self._noted_requirements = ""
+        self._declared: list[Requirement] = []
         self._turn = asyncio.Lock()
 
     async def prepare(self) -> str:
         """Give cells and commands their interpreter and layers, and return its version. Harmless twice."""
         return (await self._prepared(again=True)).platform.version
 
-    async def install_requirements(self, file: str) -> None:
-        """Install what the file declares, unless the layer has it. The workspace must be there."""
+    async def install_requirements(self, file: Path, root: Path) -> None:
+        """Install what the file declares, unless the layer has it. The workspace, `root`, must be there."""
         from fabric_kernel.packages.requirements import install_requirements
 
         environment = await self._prepared()
         async with self._turn:
-            await install_requirements(environment, Path(file), self._noted_requirements)
+            self._declared = await install_requirements(environment, file, root, self._noted_requirements)
 
     async def in_use(self, modules: list[str], store: Store) -> list[dict[str, Any]]:
         """For a manifest: what provides those modules or was installed by cells, with its dependencies."""
@@ -77,8 +80,10 @@ class Packages:
 
         self.stale, self.missing = [], []
         known = parse_entries(wanted)
-        if not (roots := [entry for entry in known.values() if not entry.dependency]):
-            return []
+        roots = [entry for entry in known.values() if not entry.dependency]
+        overruled = {entry.name: said for entry in roots if (said := self._overruling(entry))}
+        if not (roots := [entry for entry in roots if entry.name not in overruled]):
+            return list(overruled.values())
         async with self._turn:
             outcome = await self._install(roots, known, store)
         self.missing = list(outcome.problems.values())
@@ -86,7 +91,7 @@ class Packages:
             with contextlib.suppress(KernelDiedError):  # No kernel runs, and the next will see it all.
                 stale = await self._link.operate(packages_requests.refresh, change=outcome.change)
                 self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
-        return [*outcome.notices, *self.missing]
+        return [*overruled.values(), *outcome.notices, *self.missing]
 
     async def catalog(self) -> dict[str, Any]:
         """Every distribution here, for `offer` in a later sandbox."""
@@ -133,6 +138,19 @@ class Packages:
         self._copies = self._copies or Copies(self._link, self._layers.workspace)
         entries = await self._copies.attach(list(parse_entries(packages).values()), store)
         return [entry.to_json() for entry in entries]
+
+    def _overruling(self, entry: Entry) -> str | None:
+        """The notice for a version that `--requirements` rules out."""
+        from fabric_kernel.common.packages.distribution import canonical
+        from fabric_kernel.packages.acquisition import as_version
+
+        for each in self._declared:
+            version = as_version(entry.version) if canonical(each.name) == entry.name else None
+            if version and not each.specifier.contains(version, prereleases=True):
+                return (
+                    f"The notebook had {entry}, but --requirements asks for {each.specifier}, which is used."
+                )
+        return None
 
     async def _install(
         self, roots: list[Entry], known: dict[str, Entry], store: Store | None, *, any_version: bool = False

@@ -45,13 +45,19 @@ class Declared:
     """The `[project]` table beside the file, if that folder is a package."""
 
 
-async def install_requirements(environment: Environment, file: Path, noted: str) -> None:
-    """`noted` is the digest of what the layer already has."""
-    root = environment.workspace
+async def install_requirements(
+    environment: Environment, file: Path, root: Path, noted: str
+) -> list[Requirement]:
+    """Returns the limits that the file sets on versions. `noted` is the digest of what the layer has."""
     declared = await asyncio.to_thread(read_requirements, file, root)
     # An editable install holds the workspace's path.
-    if (digest := short_hash(repr([declared, environment.link.workspace]))) == noted:
-        return
+    if (digest := short_hash(repr([declared, environment.link.workspace]))) != noted:
+        await _install(environment, declared, file, root)
+        await environment.link.call(packages_requests.note_requirements, digest=digest)
+    return list(requirements_on(environment.platform, [*declared.named, *declared.constraints]))
+
+
+async def _install(environment: Environment, declared: Declared, file: Path, root: Path) -> None:
     environment.reporter.progress(f"Installing what {file.name} declares")
     folder = file.parent.resolve().relative_to(root).as_posix()
 
@@ -81,7 +87,6 @@ async def install_requirements(environment: Environment, file: Path, noted: str)
             version=str(project.get("version", "0")),
             scripts=project.get("scripts", {}),
         )
-    await environment.link.call(packages_requests.note_requirements, digest=digest)
 
 
 def read_requirements(file: Path, root: Path) -> Declared:

@@ -19,7 +19,7 @@ ID_TAG = "fabric-id"
 OWNER_TAG = "fabric-owner"
 LEASE_SECONDS = 300.0
 
-_SHARED_OPTIONS = frozenset({"python", "env", "setup", "name", "ttl"})
+_SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl"})
 _REMOTE_OPTIONS = frozenset({"link", "keep_running"})
 
 

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from fabric_kernel.common.packages.pip_settings import names_in_use
-from fabric_kernel.config.target import Target
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
-from fabric_kernel.workspace import Workspace
+from fabric_kernel.sandbox.runtime import ON_HOST
 
 _LAST_MESSAGES, _MAX_MESSAGE_BYTES, _MAX_PATHS = 8, 1 << 16, 12
 _CANNOT_OPEN = (
@@ -25,18 +25,24 @@ _BARE_PATH = re.compile(r"[\w~.+-]*[/.][\w./+-]*\w")
 class Hints:
     """Shell lines, `%run` and native libraries print their failures, so the last output is read too."""
 
-    def __init__(self, target: Target, workspace: Workspace) -> None:
-        self._target, self._workspace = target, workspace
+    def __init__(self, sandbox: LiveSandbox) -> None:
+        self._sandbox, self._target, self._workspace = sandbox, sandbox.target, sandbox.workspace
         self._printed: deque[Message] = deque(maxlen=_LAST_MESSAGES)
 
     def see(self, message: Message) -> None:
         if message.kind == "stream" and len(message.content) <= _MAX_MESSAGE_BYTES:
             self._printed.append(message)
 
-    def after_cell(self, code: str, error: str, sandbox_workspace: str) -> str | None:
-        """`error` is the text of the cell's exception, or ""."""
+    def after_cell(self, request: Message, reply: Message) -> None:
+        error = str(reply.read().get("evalue", ""))
+        if self._target.label in ON_HOST or not (error or self._printed):
+            return
+        if hint := self._hint(str(request.read().get("code", "")), error):
+            self._sandbox.session.reporter.notice(hint)
+
+    def _hint(self, code: str, error: str) -> str | None:
         printed = "".join(str(message.read().get("text", ""))[-2000:] for message in self._printed)
-        self._printed.clear()
+        sandbox_workspace = self._sandbox.workspace_path
         if _NOT_ON_THE_INDEX.search(printed):
             return self._about_the_index()
         if error and (hint := self._workspace.host_only_hint(error[:2000], sandbox_workspace)):

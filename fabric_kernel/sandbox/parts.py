@@ -27,6 +27,7 @@ from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.workspace import open_copy
+from fabric_kernel.workspace.git_mirror import GitMirror
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import StateCarrier
@@ -62,6 +63,7 @@ class Parts:
             links=record.target.link,
             reporter=reporter,
         )
+        self._git = None if local else GitMirror(self.link, self.workspace.root, reporter)
         self.link.on_reconnect.subscribe(machine.reattached)
         self.link.on_change.subscribe(self._on_link_change)
         self.kernel.on_end.subscribe(self._on_kernel_end)
@@ -102,6 +104,11 @@ class Parts:
             return task.result()
         finally:
             await cancel(task)
+
+    async def update_git(self) -> None:
+        """A local sandbox sees the repository itself."""
+        if self._git:
+            await self._git.update()
 
     async def end_at(self, moment: float | None) -> None:
         """Have the agent end the sandbox's processes soon after this Unix time, should no host do it."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.common.requests.declarations import Answer, Operation, P
 from fabric_kernel.workspace import Workspace
 
@@ -84,6 +85,10 @@ class Runtime(ABC):
     @abstractmethod
     async def stock(self, manifest: Manifest) -> tuple[int, list[str]]:
         """Get a snapshot's packages and chunks here. Returns the bytes sent, and notices."""
+
+    async def rebuild(self, names: Sequence[str]) -> shell_requests.Rebuilt:
+        """Run again the statements that made these variables, or all that the last load lost."""
+        return await self.operate(shell_requests.rebuild, names=list(names), dry_run=False)
 
     @abstractmethod
     async def clear(self) -> None:

@@ -128,13 +128,6 @@ class SandboxRuntime(Runtime):
             "ends_in_seconds": deadline and round(deadline - now, 1),
         }
 
-    def hint_at_host_file(self, error_text: str) -> None:
-        """If a cell failed on a path that only the host has, show the command that fixes it."""
-        if self.label not in ON_HOST and (
-            hint := self.workspace.host_only_hint(error_text[:2000], self.workspace_path)
-        ):
-            self.session.reporter.notice(hint)
-
     async def start_kernel(self, *, fresh: bool = False) -> None:
         """Start the kernel unless it runs. With `fresh`, kill the one that runs first."""
         with self.session.step(SandboxStep.START_KERNEL):
@@ -219,6 +212,10 @@ class SandboxRuntime(Runtime):
             )
         return sent, notices
 
+    async def rebuild(self, names: Sequence[str]) -> shell_requests.Rebuilt:
+        async with self._using_files():
+            return await super().rebuild(names)
+
     async def clear(self) -> None:
         await self.start_kernel(fresh=True)
 
@@ -239,6 +236,7 @@ class SandboxRuntime(Runtime):
     async def _using_files(self, code: str = "") -> AsyncIterator[None]:
         """Surrounds a cell, a command or a load: it sees the host's edits, and its writes come home."""
         await self._parts.files.before_cell(code)
+        await self._parts.update_git()
         try:
             yield
         finally:

@@ -44,6 +44,8 @@ class HostSession:
         """Emitted as a step begins, in any of this session's sandboxes."""
         self.notebook = str(self.folder)
         """Whose autosaves these are: the notebook's path, or its folder where the frontend can't tell."""
+        self.is_interactive = False
+        """Whether a person's notebook or shell has it, and not a program."""
         self._chosen = workspace
         self._workspaces: dict[Path, Workspace] = {}
         self._stand_in: Path | None = None
@@ -57,6 +59,7 @@ class HostSession:
     def of_this_kernel(cls, reporter: Reporter) -> HostSession:
         """The current folder's, for the notebook that Jupyter named, if it named one."""
         session = cls(Path.cwd(), reporter)
+        session.is_interactive = True
         if name := os.environ.get("JPY_SESSION_NAME"):
             session.notebook = str(session.folder / os.path.basename(name))
         return session

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.config.secrets import Secrets
@@ -26,6 +28,7 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.mounts import plan_local
 from fabric_kernel.sandbox.parts import Parts
 from fabric_kernel.sandbox.phase import Phase
+from fabric_kernel.sandbox.profile import apply_profile
 from fabric_kernel.sandbox.runtime import ON_HOST
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.session import HostSession
@@ -55,6 +58,10 @@ async def new_machine(
     workspace = session.workspace(on_host=target.provider in ON_HOST)
     if not provider.local:
         await workspace.check_sendable(target.link)
+    if target.requirements:
+        from fabric_kernel.packages.requirements import read_requirements
+
+        await asyncio.to_thread(read_requirements, Path(target.requirements), workspace.root)
     record = _new_record(session, provider, workspace)
     machine = ManagedMachine(session, record, provider)
     machine.register()
@@ -102,10 +109,13 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
             agent_requests.configure, env=env, secret=secret, folder=sandbox.workspace.relative_folder
         )
         setup = () if parts.provider.runs_setup else target.setup
-        await together(_prepare_python(sandbox, parts, kernel=kernel and not setup), _send_files(parts))
+        waits = bool(setup or target.requirements)
+        await together(_prepare_python(sandbox, parts, kernel=kernel and not waits), _send_files(parts))
         for command in setup:
             await _run_setup(parts, command)
-        if setup and kernel:
+        if target.requirements:
+            await parts.packages.install_requirements(Path(target.requirements), sandbox.workspace.root)
+        if waits and kernel:
             await sandbox.start_kernel()
         parts.update_phase()
     except BaseException as error:
@@ -148,10 +158,14 @@ def environment_for(session: HostSession, target: Target) -> tuple[dict[str, str
 
 def _is_plain(target: Target) -> bool:
     """Whether its kernel's interpreter can be started before the sandbox has been set up."""
-    return not (target.env or target.python or target.setup)
+    return not (target.env or target.python or target.setup or target.requirements)
 
 
 async def _prepare_python(sandbox: LiveSandbox, parts: Parts, *, kernel: bool) -> None:
+    session = sandbox.session
+    await apply_profile(
+        parts.link, sandbox.target, session.root, session.reporter, for_notebook=session.is_interactive
+    )
     sandbox.python = await parts.packages.prepare()
     if kernel:
         await sandbox.start_kernel()
@@ -160,6 +174,7 @@ async def _prepare_python(sandbox: LiveSandbox, parts: Parts, *, kernel: bool) -
 async def _send_files(parts: Parts) -> None:
     await parts.files.start()
     parts.record.update(synced=True)
+    await parts.update_git()
 
 
 async def _run_setup(parts: Parts, command: str) -> None:

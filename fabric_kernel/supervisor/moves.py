@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, UnreachableError, UsageError
 from fabric_kernel.migration.delivery import FileChoice, Moved, check_trust, deliver
-from fabric_kernel.migration.handoff import hand_off, refuse_losses
+from fabric_kernel.migration.handoff import catalog_for, hand_off, refuse_losses
 from fabric_kernel.migration.restore import BEFORE_RESTORE, check_restorable, restore_in_new, restore_into
+from fabric_kernel.packages import host_catalog
+from fabric_kernel.packages.layers import ON_HOST_PYTHON
 from fabric_kernel.sandbox import recorded, startup
 from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import Record
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.absence import Gone, Parked
 from fabric_kernel.supervisor.history import Step
@@ -58,9 +61,35 @@ async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
         ) from error
     if supervisor.sandbox and not before:
         await supervisor.sandbox.sync_before_leaving()
-    sandbox = None if target == HOST else await startup.create(supervisor.session, target)
+    sandbox = None if target == HOST else await _empty_sandbox(supervisor, target)
     await supervisor.switch(sandbox, Step(supervisor.cell, blank=sandbox is not None))
     return before
+
+
+async def _empty_sandbox(supervisor: Supervisor, target: Target) -> LiveSandbox:
+    catalog = await _on_offer(supervisor, target)
+    sandbox = await startup.create(supervisor.session, target)
+    try:
+        if catalog:
+            await sandbox.offer(catalog)
+    except BaseException:
+        await sandbox.discard()
+        raise
+    return sandbox
+
+
+async def _on_offer(supervisor: Supervisor, target: Target) -> dict[str, Any] | None:
+    """The packages of the environment where the notebook started, unless `target` has them anyway."""
+    sandbox = await supervisor.started()
+    if source := (sandbox if sandbox and sandbox.is_connected else supervisor.host):
+        return await catalog_for(source, target)
+    if isinstance(supervisor.absence, Parked):
+        return supervisor.absence.catalog
+    if target.provider in ON_HOST_PYTHON and not target.python:
+        return None
+    # The sandbox that knew has gone, or none was started.
+    catalog = await asyncio.to_thread(host_catalog)
+    return {"home_sites": [], "packages": [each for each in catalog["packages"] if not each.get("private")]}
 
 
 async def handoff(
@@ -130,7 +159,7 @@ async def restore(
         moved, _ = await restore_into(session, manifest, supervisor.host, files, trust=trust)
         await supervisor.switch(None, step)
         return moved, before and dataclasses.replace(before, name="")  # The host's snapshot took its name.
-    sandbox, moved = await restore_in_new(session, manifest, on, files)
+    sandbox, moved = await restore_in_new(session, manifest, on, files, await _on_offer(supervisor, on))
     await supervisor.switch(sandbox, step)
     return moved, before
 

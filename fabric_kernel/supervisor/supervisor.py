@@ -13,6 +13,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import DetachedError, FabricError, KernelDiedError, SandboxGoneError
 from fabric_kernel.events import AwaitedEvent, Event
 from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.hints import Hints
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
@@ -193,15 +194,17 @@ class Supervisor:
             self.code_begins()
             on_start()
 
+        hints = Hints(sandbox)
+        stop_reading = sandbox.listen(hints.see)
         try:
             reply = await sandbox.run_cell(request, on_start=begin)
         except KernelDiedError as error:
             raise KernelDiedError(f"{error} {recovery.outlook(self.history)}") from None
         finally:
+            stop_reading()
             if began:
                 self.autosaver.changed(time.monotonic() - began[0])
-        if (content := reply.read()).get("status") == "error":
-            sandbox.hint_at_host_file(str(content.get("evalue")))
+        hints.after_cell(request, reply)
         return reply
 
     def touched(self, *, may_change: bool) -> None:
