@@ -10,12 +10,13 @@ import sys
 from pathlib import Path
 
 from fabric_kernel import __version__
-from fabric_kernel.cli import kernelspecs
+from fabric_kernel.cli import kernelspecs, machines
+from fabric_kernel.cli.trial import Trial
 from fabric_kernel.commands.cards import Card, Table
-from fabric_kernel.commands.spec import Call, Command, Result
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.config.home import fabric_home, home_folder
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, UsageError
 from fabric_kernel.providers.registry import provider_names
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox import startup
@@ -52,10 +53,32 @@ async def _start_problem(session: HostSession, problems: dict[str, str | None]) 
     return f"a kernel starts on {target.label}", problem
 
 
+def _title() -> str:
+    return f"Fabric {__version__} on Python {platform.python_version()}"
+
+
+async def _try_target(call: Call) -> Result:
+    trial = Trial(call.session, call.options)
+    await trial.run(machines.chosen_target(call), agreed=call.has("yes"))
+    system = f"{platform.system()} {platform.release()} {platform.machine()}"
+    data = {
+        "ok": all(each.ok for each in trial.checks),
+        "version": __version__,
+        "host": f"Python {platform.python_version()}, {system}",
+        "checks": [each._asdict() for each in trial.checks],
+    }
+    rows = [(each.check, "ok" if each.ok else "no", each.detail) for each in trial.checks]
+    return Result(data, Card(f"{_title()}, {system}", [Table(None, rows)]))
+
+
 async def _doctor(call: Call) -> Result:
+    _check_home()
+    if call.has("target"):
+        return await _try_target(call)
+    if call.options:
+        raise UsageError("Options belong to a target. Name one, as in `fabric doctor docker --image python`.")
     session = call.session
     session.reporter.progress("Checking the providers")
-    _check_home()
     checks: dict[str, tuple[str, str | None]] = {"home": (str(fabric_home()), None)}
     problems = await provider_problems(provider_names(), session.root)
     no_engine = all(problems.get(name, True) for name in ("bubblewrap", *ENGINES))
@@ -67,7 +90,10 @@ async def _doctor(call: Call) -> Result:
         "ok": checks["workspace"][1] is None,
         "version": __version__,
         "python": sys.executable,
-        "checks": [{"name": name, "ok": not why, "reason": why} for name, (_, why) in checks.items()],
+        "checks": [
+            {"check": name, "ok": not why, "detail": why or fact, "name": name, "reason": why}
+            for name, (fact, why) in checks.items()
+        ],
         "providers": [
             {"name": name, "usable": not problems[name], "reason": problems[name]} for name in ordered
         ],
@@ -76,7 +102,16 @@ async def _doctor(call: Call) -> Result:
         Table(None, [(name, "no" if why else "ok", why or fact) for name, (fact, why) in checks.items()]),
         Table(None, [(n, "no" if problems[n] else "ok", problems[n] or "") for n in ordered], "Providers"),
     ]
-    return Result(data, Card(f"Fabric {__version__} on Python {platform.python_version()}", tables))
+    return Result(data, Card(_title(), tables))
 
 
-COMMANDS = (Command("doctor", "check this workspace and each provider, and give the fix", _doctor),)
+COMMANDS = (
+    Command(
+        "doctor",
+        "check this workspace and each provider, or really try one target",
+        _doctor,
+        (Argument("target", "target", optional=True),),
+        (Flag("yes", "start a billed sandbox without asking", aliases=("-y",)),),
+        takes_options=True,
+    ),
+)
