@@ -5,7 +5,8 @@ Every message is one or two short sentences: the cause, then the fix.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class FabricError(Exception):
@@ -45,7 +46,10 @@ class SandboxError(FabricError):
 
 
 class SandboxTimeoutError(SandboxError, TimeoutError):
-    """Work in a sandbox ran past its timeout and was stopped."""
+    """Work in a sandbox ran past its timeout. For a command or code, it has the output so far."""
+
+    stdout = stderr = ""
+    results: Sequence[Any] = ()
 
 
 class KernelDiedError(SandboxError):

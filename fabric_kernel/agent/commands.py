@@ -57,6 +57,24 @@ class Service:
                 os.close(descriptor)
         return await _converse(channel, child, stdin, outputs)
 
+    @commands_requests.record_figures.handler
+    async def record_figures(self, channel: Channel, env: dict[str, str]) -> dict[str, str]:
+        backend = os.path.join(os.path.dirname(__file__), "kernel", "python_path")
+        path = env.get("PYTHONPATH") or self._agent.env.get("PYTHONPATH")
+        return {
+            "MPLBACKEND": "module://fabric_charts",
+            **env,
+            "PYTHONPATH": os.pathsep.join(filter(None, (path, backend))),
+            "FABRIC_CHARTS": os.path.join(self._agent.layout.private, f"figures-{os.urandom(8).hex()}"),
+        }
+
+    @commands_requests.take_figures.handler
+    async def take_figures(self, channel: Channel, file: str) -> None:
+        with contextlib.suppress(FileNotFoundError), open(file, "rb") as figures:  # It may have drawn none.
+            os.unlink(file)
+            for line in figures:
+                await channel.send(line)
+
 
 def _open_pipes() -> tuple[int, dict[bytes, int], list[int]]:
     (their_in, stdin), (stdout, their_out), (stderr, their_err) = os.pipe(), os.pipe(), os.pipe()

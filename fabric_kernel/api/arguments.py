@@ -52,6 +52,10 @@ _RULES: dict[str, tuple[Test, str]] = {
     "files": (_are_paths, '"all", "none" or a list of paths'),
     "env": (_is(Mapping), 'a dict, like {"NAME": "value"}'),
     "timeout": (lambda value: _is_number(value) and value > 0, "seconds above zero, or None for no limit"),
+    **dict.fromkeys(
+        ("port", "local_port"),
+        (lambda value: type(value) is int and 0 < value < 1 << 16, "a number from 1 to 65535"),
+    ),
     "duration": (
         lambda value: _is_number(value) or isinstance(value, str | timedelta),
         'seconds, or like "8h"',

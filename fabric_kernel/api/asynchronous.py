@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import timedelta
@@ -14,6 +15,7 @@ from typing import Any
 from fabric_kernel.api import sandboxes
 from fabric_kernel.api.arguments import as_list, check, check_given, check_made_by_create
 from fabric_kernel.api.awaitable import Entering
+from fabric_kernel.api.handles import AsyncForward, AsyncHandle
 from fabric_kernel.api.results import ExecResult, Execution, ExecutionError, SandboxInfo, Snapshot
 from fabric_kernel.api.runs import Collector, OnResult, OnText, run_program, run_python
 from fabric_kernel.api.sandboxes import PathLike
@@ -30,6 +32,9 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.phase import Phase
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.shell import in_shell
+from fabric_kernel.sandbox.tasks import cancel
+from fabric_kernel.supervisor.activity import Activity
+from fabric_kernel.supervisor.forwards import Forwards
 
 held: dict[tuple[asyncio.AbstractEventLoop, str], AsyncSandbox] = {}
 """A sandbox runs until it is stopped, even if the program drops its last reference."""
@@ -45,6 +50,8 @@ class AsyncSandbox:
         """What the `handoff` or `delegate` that made this sandbox carried, and what it could not."""
         self._keep, self._is_stopped = keep, False
         self._turn, self._ending = asyncio.Lock(), asyncio.Lock()
+        self._started: set[asyncio.Task[Execution]] = set()
+        self._forwards = Forwards(sandbox.session.reporter, Activity(sandbox.session.clock), sandbox)
         self._key = asyncio.get_running_loop(), sandbox.id
         sandbox.listen(lambda message: None)
         held[self._key] = self
@@ -109,11 +116,8 @@ class AsyncSandbox:
         """Run a shell command, or a program and its arguments. A timeout kills all that it started."""
         check(command=command)
         check_given(cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr)
-        argv = in_shell(command) if isinstance(command, str) else [*map(os.fspath, as_list(command))]
-        if not argv:
-            raise UsageError("The command is empty. Name a program.")
         collector, folder = Collector(on_stdout, on_stderr), None if cwd is None else os.fspath(cwd)
-        done = await run_program(self._live(), argv, collector, timeout, folder, env, stdin)
+        done = await run_program(self._live(), _argv(command), collector, timeout, folder, env, stdin)
         return ExecResult(done.exit_code, done.stdout, done.stderr, done.truncated)
 
     async def run_code(
@@ -129,14 +133,43 @@ class AsyncSandbox:
         """Python runs as a cell, which a timeout interrupts. Other languages run as a program."""
         check(code=code, language=language)
         check_given(timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr, on_result=on_result)
-        collector = Collector(on_stdout, on_stderr, on_result)
-        if language_named(language) != "python":
-            done = await run_program(self._live(), script_for(language, code), collector, timeout)
-            if done.exit_code:
-                done.error = ExecutionError("ExitCode", str(done.exit_code), done.stderr)
-            return done
-        async with self._kernel() as sandbox:
-            return await run_python(sandbox, code, collector, timeout)
+        return await self._run_code(code, language, timeout, Collector(on_stdout, on_stderr, on_result))
+
+    async def start(
+        self,
+        command: str | Sequence[str] | None = None,
+        *,
+        code: str | None = None,
+        language: str = "python",
+        cwd: PathLike | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncHandle:
+        """Begin a command as `exec` does, or `code` as `run_code` does, and return at once."""
+        check(language=language)
+        check_given(command=command, code=code, cwd=cwd, env=env, stdin=stdin, timeout=timeout)
+        sandbox, folder = self._live(), None if cwd is None else os.fspath(cwd)
+        if command is not None and code is None:
+            argv = _argv(command)
+            handle = AsyncHandle(lambda out: run_program(sandbox, argv, out, timeout, folder, env, stdin))
+        elif command is not None or code is None:
+            raise UsageError("`start` takes a command or `code=`. Pass one of them.")
+        elif (cwd, env, stdin) != (None, None, None):
+            raise UsageError("`cwd`, `env` and `stdin` are for a command, not for `code=`. Leave them out.")
+        else:
+            handle = AsyncHandle(functools.partial(self._run_code, code, language_named(language), timeout))
+        self._started.add(handle.task)
+        handle.task.add_done_callback(self._started.discard)
+        await asyncio.sleep(0)  # Code takes its turn ahead of the caller's next.
+        return handle
+
+    async def forward(self, port: int, local_port: int | None = None) -> AsyncForward:
+        """The sandbox's port on this computer's loopback: at the same number, or if that is taken any."""
+        check(port=port)
+        check_given(local_port=local_port)
+        self._live()
+        return AsyncForward(self._forwards, await self._forwards.open(port, local_port))
 
     async def write_file(self, path: PathLike, data: bytes | str) -> None:
         """Atomically, making its folders. Text is written as UTF-8."""
@@ -198,10 +231,13 @@ class AsyncSandbox:
                 sandbox, target, options, apart=False, strict=strict, trust=trust
             )
             arrived = AsyncSandbox(other, moved=sandboxes.tell(moved))
+            arrived._forwards, self._forwards = self._forwards, arrived._forwards
+            arrived._forwards.lead_to(other)
             try:
                 await self.stop()
             except FabricError as error:
                 sandbox.session.reporter.notice(f"{error} Fabric keeps trying to stop it.")
+            await arrived._forwards.follow()
         return arrived
 
     async def delegate(
@@ -226,6 +262,7 @@ class AsyncSandbox:
                 time_when_detached(sandbox.target) if duration is None else parse_duration(str(duration))
             )
             await sandbox.detach(seconds)
+            await self._forwards.close()
             sandbox.workspace.close()
             self._forget()
 
@@ -234,6 +271,8 @@ class AsyncSandbox:
         async with self._ending:
             if not self._is_stopped:
                 self._forget()
+                await self._forwards.close()
+                await cancel(*self._started)
                 self._is_stopped = await sandboxes.end(self.sandbox)
 
     async def __aenter__(self) -> AsyncSandbox:
@@ -245,6 +284,17 @@ class AsyncSandbox:
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id} on {self.sandbox.label}, {self.status}>"
+
+    async def _run_code(
+        self, code: str, language: str, timeout: float | None, collector: Collector
+    ) -> Execution:
+        if language_named(language) != "python":
+            done = await run_program(self._live(), script_for(language, code), collector, timeout)
+            if done.exit_code:
+                done.error = ExecutionError("ExitCode", str(done.exit_code), done.stderr)
+            return done
+        async with self._kernel() as sandbox:
+            return await run_python(sandbox, code, collector, timeout)
 
     def _forget(self) -> None:
         if held.get(self._key) is self:
@@ -264,6 +314,13 @@ class AsyncSandbox:
             sandbox = self._live()
             await sandbox.ready()
             yield sandbox
+
+
+def _argv(command: str | Sequence[str]) -> list[str]:
+    argv = in_shell(command) if isinstance(command, str) else [*map(os.fspath, as_list(command))]
+    if not argv:
+        raise UsageError("The command is empty. Name a program.")
+    return argv
 
 
 def _file_choice(files: FileChoice | None, root: Path) -> FileChoice:

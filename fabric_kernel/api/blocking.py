@@ -9,8 +9,9 @@ from typing import Any
 
 from fabric_kernel.api.arguments import check_made_by_create
 from fabric_kernel.api.asynchronous import AsyncSandbox
+from fabric_kernel.api.handles import AsyncForward, AsyncHandle
 from fabric_kernel.api.loop import Call, wait
-from fabric_kernel.api.results import ExecResult, Execution, SandboxInfo, Snapshot
+from fabric_kernel.api.results import ExecResult, Execution, Result, SandboxInfo, Snapshot
 from fabric_kernel.api.runs import OnResult, OnText
 from fabric_kernel.api.sandboxes import PathLike
 from fabric_kernel.migration.delivery import FileChoice, Moved
@@ -83,6 +84,25 @@ class Sandbox:
             )
         )
 
+    def start(
+        self,
+        command: str | Sequence[str] | None = None,
+        *,
+        code: str | None = None,
+        language: str = "python",
+        cwd: PathLike | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = None,
+    ) -> Handle:
+        work = self._core.start(
+            command, code=code, language=language, cwd=cwd, env=env, stdin=stdin, timeout=timeout
+        )
+        return Handle(wait(work))
+
+    def forward(self, port: int, local_port: int | None = None) -> Forward:
+        return Forward(wait(self._core.forward(port, local_port)))
+
     def write_file(self, path: PathLike, data: bytes | str) -> None:
         wait(self._core.write_file(path, data))
 
@@ -128,7 +148,70 @@ class Sandbox:
         return repr(self._core)
 
 
-for _name in vars(Sandbox).keys() & vars(AsyncSandbox).keys():
-    if not _name.startswith("_"):
-        _method = vars(Sandbox)[_name]
-        getattr(_method, "__func__", _method).__doc__ = getattr(AsyncSandbox, _name).__doc__
+class Handle:
+    """Get one from `start`. The work ends with its sandbox at the latest."""
+
+    def __init__(self, core: AsyncHandle) -> None:
+        self._core = core
+
+    @property
+    def status(self) -> str:
+        return self._core.status
+
+    @property
+    def stdout(self) -> str:
+        return self._core.stdout
+
+    @property
+    def stderr(self) -> str:
+        return self._core.stderr
+
+    @property
+    def results(self) -> list[Result]:
+        return self._core.results
+
+    def read(self) -> str:
+        return wait(self._core.read())
+
+    def wait(self, timeout: float | None = None) -> Execution:
+        return wait(self._core.wait(timeout))
+
+    def cancel(self) -> None:
+        wait(self._core.cancel())
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+
+class Forward:
+    """Get one from `forward`."""
+
+    def __init__(self, core: AsyncForward) -> None:
+        self._core, self.port = core, core.port
+
+    @property
+    def local_port(self) -> int:
+        return self._core.local_port
+
+    @property
+    def url(self) -> str:
+        return self._core.url
+
+    def stop(self) -> None:
+        wait(self._core.stop())
+
+    def __enter__(self) -> Forward:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+
+for _blocking, _awaited in ((Sandbox, AsyncSandbox), (Handle, AsyncHandle), (Forward, AsyncForward)):
+    for _name in vars(_blocking).keys() & vars(_awaited).keys():
+        if not _name.startswith("_"):
+            _method = vars(_blocking)[_name]
+            getattr(_method, "__func__", _method).__doc__ = getattr(_awaited, _name).__doc__

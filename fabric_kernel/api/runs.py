@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
@@ -45,11 +46,18 @@ class Collector:
             case "display_data" | "execute_result", {"data": dict() as data} as content:
                 self._add(Result(data, message.kind == "execute_result"), content, len(message.content))
 
+    def so_far(self) -> Execution:
+        stdout, stderr = self._output.texts().values()
+        results, error = list(self._execution.results), self._execution.error
+        return Execution(0, stdout, stderr, self._output.truncated, results, error)
+
     def finish(self, exit_code: int) -> Execution:
-        execution = self._execution
-        execution.exit_code, execution.truncated = exit_code, self._output.truncated
-        execution.stdout, execution.stderr = self._output.texts().values()
-        return execution
+        return dataclasses.replace(self.so_far(), exit_code=exit_code)
+
+    def attach_to(self, error: SandboxTimeoutError) -> SandboxTimeoutError:
+        output = self.so_far()
+        error.stdout, error.stderr, error.results = output.stdout, output.stderr, output.results
+        return error
 
     def _add(self, result: Result, content: dict[str, Any], size: int) -> None:
         if self._output.make_room(size):
@@ -81,10 +89,11 @@ async def run_program(
     except TimeoutError:
         if not limit.expired():
             raise
-        raise SandboxTimeoutError(
+        message = (
             f"The command timed out after {timeout:g} s, and was killed with all that it started. "
-            "Give it a longer timeout, or end it with `&` to leave it running."
-        ) from None
+            "Give it a longer timeout, or use `start` to leave it running."
+        )
+        raise collector.attach_to(SandboxTimeoutError(message)) from None
 
 
 async def _pieces(content: bytes | str) -> AsyncIterator[bytes]:
@@ -129,7 +138,8 @@ async def run_python(
     if limit.expired():
         has_variables = sandbox.kernels_started == kernel and sandbox.phase is not Phase.CRASHED
         outcome = "was interrupted" if has_variables else "ignored an interrupt, so its variables are lost"
-        raise SandboxTimeoutError(f"The code timed out after {timeout:g} s and {outcome}. Give it longer.")
+        message = f"The code timed out after {timeout:g} s and {outcome}. Give it longer."
+        raise collector.attach_to(SandboxTimeoutError(message))
     content = reply.read()
     execution = collector.finish(int(content.get("status") != "ok"))
     if execution.exit_code and not execution.error:

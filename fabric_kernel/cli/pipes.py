@@ -10,11 +10,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from fabric_kernel.cli.console import keeping_terminal_modes, pass_on, read_stdin
-from fabric_kernel.errors import SandboxTimeoutError
 from fabric_kernel.sandbox.command_sandbox import CommandSandbox
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.shell import KeptOutput, Size, as_text
 from fabric_kernel.sandbox.tasks import cancel
+
+TIMED_OUT = 124
 
 
 async def through_pipes(
@@ -38,10 +39,8 @@ async def through_pipes(
     except TimeoutError:
         if not limit.expired():
             raise
-        raise SandboxTimeoutError(
-            f"The command timed out after {timeout:g} s, and was killed. Give it a longer --timeout."
-        ) from None
-    return {"exit_code": code, **output.texts(), "truncated": output.truncated}
+        code = TIMED_OUT
+    return {"exit_code": code, **output.texts(), "truncated": output.truncated, "timed_out": limit.expired()}
 
 
 async def in_terminal(sandbox: CommandSandbox, argv: Sequence[str], env: Mapping[str, str]) -> int:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from fabric_kernel.cli import machines
+from fabric_kernel.cli.charts import Figures
 from fabric_kernel.cli.console import Console, read_text
 from fabric_kernel.cli.pipes import in_terminal, through_pipes
 from fabric_kernel.commands import lifetimes
@@ -31,6 +32,7 @@ from fabric_kernel.sandbox.command_sandbox import (
 from fabric_kernel.sandbox.languages import MAX_SOURCE_BYTES, language_named, script_for
 from fabric_kernel.sandbox.lifetime.inventory import describe_record
 from fabric_kernel.sandbox.lifetime.record import Record, find_record
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.shell import in_shell
 from fabric_kernel.sandbox.targets import settle
 
@@ -91,17 +93,24 @@ def _wants_new(call: Call) -> bool:
     return call.has("new") or any(name != "env" for name, _ in call.options)
 
 
-async def _execute(call: Call, argv: Sequence[str]) -> Result:
+async def _execute(call: Call, argv: Sequence[str], *, with_charts: bool = False) -> Result:
     timeout = parse_duration(call["timeout"]) if call.has("timeout") else None
     async with _chosen_sandbox(call, machines.chosen_target if _wants_new(call) else None) as (sandbox, env):
+        figures = Figures(sandbox) if with_charts and isinstance(sandbox, LiveSandbox) else None
         data = await through_pipes(
             sandbox,
             argv,
             cwd=call.get("cwd"),
-            env=env,
+            env=await figures.environment(env) if figures else env,
             timeout=timeout,
             collect=call.has("json"),
             with_stdin=not call.has("no-stdin"),
+        )
+        if figures:
+            data |= await figures.take()
+    if data["timed_out"]:
+        call.session.reporter.notice(
+            f"fabric: The command timed out after {timeout:g} s, and was killed. Give it a longer --timeout."
         )
     return Result(data, None)
 
@@ -118,7 +127,9 @@ async def _run(call: Call) -> Result:
         raise UsageError(f"CODE is source, and {code} is a file. Pipe it in: < {shlex.quote(code)}")
     if code is None or code == "-":
         code = await read_text(MAX_SOURCE_BYTES)
-    return await _execute(call, script_for(language, code))
+    with_charts = language == "python" and call.has("json")
+    data, _ = await _execute(call, script_for(language, code), with_charts=with_charts)
+    return Result({"results": [], "charts": []} | data, None)
 
 
 async def _shell_target(call: Call) -> Target:

@@ -117,7 +117,9 @@ def test_every_argument_of_a_wrong_type_is_refused_by_name(box):
     for method in filter(callable, methods.values()):
         parameters = inspect.signature(method).parameters.values()
         named = [each for each in parameters if each.kind != each.VAR_KEYWORD]
-        required = {each.name: "local" for each in named if each.default is each.empty}
+        required = {
+            each.name: 80 if each.name == "port" else "local" for each in named if each.default is each.empty
+        }
         for each in named:
             for wrong in (object(), [object()], *[None] * (each.name in required)):
                 with pytest.raises(UsageError, match=f"^`{each.name}` can't be .*Pass "):

@@ -178,3 +178,20 @@ def test_a_profile_with_mounts_env_and_setup_reaches_the_sandbox(fabric, folder,
     assert fabric("exec", "--new", line) == "src\ndata\n#fff\n0\n" and (folder / "new").exists()
     assert fabric("exec", "-p", "here", "--network", "true", "echo $WHERE$COLOR") == "here#fff\n"
     assert not subprocess.check_output(["docker", "ps", "-aq", "--filter=label=fabric-id"])
+
+
+@pytest.mark.slow
+def test_run_gives_a_programs_charts_and_its_output_up_to_a_timeout(fabric):
+    fabric("create", "subprocess")
+    code = (
+        "import sys, matplotlib.pyplot as plt\n"
+        "plt.bar(['a', 'b'], [1, 2]); plt.show(); print(input()); plt.plot([3, 4]); sys.exit(5)"
+    )
+    done = fabric.json("run", code, stdin="typed\n", code=5)
+    assert (done["stdout"], done["stderr"]) == ("typed\n", "")
+    assert [chart["type"] for chart in done["charts"]] == ["bar", "line"]
+    assert [bar["value"] for bar in done["charts"][0]["elements"]] == [1, 2]
+    assert all(result["png"].startswith("iVBOR") for result in done["results"])
+    late = fabric.json("run", "-l", "sh", "--timeout", "1s", "echo so far; sleep 600", code=124)
+    assert (late["stdout"], late["timed_out"], late["charts"]) == ("so far\n", True, [])
+    fabric("stop")

@@ -16,10 +16,10 @@ Json = dict[str, Any]
 
 def describe_figures(shell: Any) -> None:
     """From now on a figure that is displayed has its data among its formats."""
-    shell.display_formatter.mimebundle_formatter.for_type_by_name("matplotlib.figure", "Figure", _bundle)
+    shell.display_formatter.mimebundle_formatter.for_type_by_name("matplotlib.figure", "Figure", formats_of)
 
 
-def _bundle(figure: Any) -> Json | None:
+def formats_of(figure: Any) -> Json | None:
     chart = describe(figure)
     return {CHART_TYPE: chart} if chart else None
 

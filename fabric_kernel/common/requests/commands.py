@@ -15,3 +15,13 @@ def run(
 
     `terminal` is rows and columns. Cancelling ends the command and all that it started.
     """
+
+
+@Request
+def record_figures(*, env: dict[str, str]) -> dict[str, str]:
+    """`env` for a command whose matplotlib figures go into the new file that `FABRIC_CHARTS` names."""
+
+
+@Request
+def take_figures(*, file: str) -> None:
+    """Send each figure in that file as JSON, by MIME type, and remove the file."""
