@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import HEADING
 
-GROUPS = ("cells", "state", "remote", "packages", "scaling")
+GROUPS = ("cells", "state", "remote", "packages", "scaling", "proxy")
 
 
 def main():

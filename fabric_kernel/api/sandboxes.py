@@ -18,6 +18,7 @@ from fabric_kernel.migration.delivery import Moved
 from fabric_kernel.migration.handoff import hand_off
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox import recorded, startup
+from fabric_kernel.sandbox.following import follow
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import Record, read_record, remove_unused_scratch
 from fabric_kernel.sandbox.live import LiveSandbox
@@ -65,7 +66,7 @@ async def copy_to(
 ) -> tuple[LiveSandbox, Moved]:
     """A new sandbox with all that `source` holds. With `apart`, a private workspace is not shared."""
     session = source.session
-    chosen = await _resolve(session, target, options)
+    chosen = await _resolve(session, target, options, source.target)
     if not (apart and is_scratch(source.workspace.root)):
         sandbox, _, moved = await hand_off(session, source, chosen, strict=strict, trust=trust)
         return sandbox, moved
@@ -110,14 +111,17 @@ async def _new_session(folder: Path, workspace: Path) -> AsyncIterator[HostSessi
         raise
 
 
-async def _resolve(session: HostSession, target: str | None, options: dict[str, Any]) -> Target:
+async def _resolve(
+    session: HostSession, target: str | None, options: dict[str, Any], source: Target | None = None
+) -> Target:
     if "provider" in options:
         raise UsageError('There is no option `provider`. Give the target first, as in create("local").')
     pairs = options_from_python(**options)
     if target is None:
         return await session.starting_target(pairs)
     name, flags = split_target(target)
-    return await session.resolve(name, [*flags, *pairs])
+    chosen = await session.resolve(name, [*flags, *pairs])
+    return follow(chosen, source, dict([*flags, *pairs]), session.root) if source else chosen
 
 
 async def _keep(sandbox: LiveSandbox) -> None:

@@ -10,6 +10,7 @@ from fabric_kernel.commands.cards import Card
 from fabric_kernel.config.options import Pair
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
+from fabric_kernel.sandbox.following import follow
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -85,13 +86,22 @@ class Call:
         return name in self.values
 
     async def target(self, name: str) -> Target:
+        """For the notebook's code, and so with the limit on the network and the secrets that it has now."""
+        target, sandbox = await self.fresh_target(name), await self.supervisor.started()
+        source = getattr(sandbox or self.supervisor.absence, "target", None)
+        if source is None:
+            return target
+        followed = follow(target, source, dict(self.options), self.session.root)
+        return target if target.provider == "host" else followed
+
+    async def fresh_target(self, name: str) -> Target:
         if name.lower() != "host":
             return await self.session.resolve(name, self.options)
         if self.supervisor.host is None:
             raise UsageError(
                 "`host` is the shell that loaded the extension. On this kernel use `subprocess`."
             )
-        if self.options:
+        if any((field, text.lower()) != ("network", "true") for field, text in self.options):
             raise UsageError("`host` takes no options. Leave them out.")
         return Target("host")
 

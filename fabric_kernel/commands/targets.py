@@ -23,9 +23,9 @@ _NEW = Flag("new", "start a new sandbox even on the current target, which is the
 _NOTHING_MOVED = {"carried": [], "not_carried": [], "bytes_sent": 0, "seconds": 0.0}
 
 
-async def _target(call: Call) -> Target:
+async def _target(call: Call, *, fresh: bool = False) -> Target:
     if call.has("target"):
-        return await call.target(call["target"])
+        return await (call.fresh_target if fresh else call.target)(call["target"])
     if not call.has("new") or call.options:
         raise UsageError("TARGET is missing. Name one that `%fabric providers` lists, or give only --new.")
     sandbox = await call.supervisor.started()
@@ -41,7 +41,7 @@ async def _already_there(call: Call, target: Target) -> Result | None:
 
 
 async def _use(call: Call) -> Result:
-    started, target = time.monotonic(), await _target(call)
+    started, target = time.monotonic(), await _target(call, fresh=True)
     if unchanged := await _already_there(call, target):
         return unchanged
     before = await moves.use(call.supervisor, target)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -91,6 +90,10 @@ class Target:
         return self.network if isinstance(self.network, tuple) else None
 
     @property
+    def is_limited(self) -> bool:
+        return self.network is False or self.allowed_hosts is not None
+
+    @property
     def list_needs_proxy(self) -> bool:
         """Whether the host's proxy holds a `--network` list. No engine on this computer can."""
         return self.allowed_hosts is not None and self.provider in LOCAL_ISOLATED
@@ -104,24 +107,6 @@ class Target:
     def needs_proxy(self) -> bool:
         """Whether some of its requests go through this computer, and so fail without it."""
         return bool(self.secret or self.proxy) or self.list_needs_proxy
-
-    def following(self, source: Target, typed: Collection[str]) -> Target:
-        """This target for code that comes from `source`: with its secrets, and its limit on the network.
-
-        Only an option that the user `typed` for this very move lifts the limit. A `.fabric` does not.
-        """
-        own = {each.name for each in self.secret} | {each.name for each in self.env}
-        inherited = (each for each in source.secret if each.name not in own)
-        target = dataclasses.replace(self, secret=(*inherited, *self.secret))
-        if "network" in typed or not (source.network is False or source.allowed_hosts):
-            return target
-        limit = source.network
-        if self.network is False or (self.allowed_hosts and source.allowed_hosts):
-            common = [host for host in self.allowed_hosts or () if host in (source.allowed_hosts or ())]
-            limit = tuple(common) or False
-        # Without a list, `--proxy` opens every public host.
-        proxy = self.proxy if limit or "proxy" in typed else source.proxy if limit == source.network else None
-        return dataclasses.replace(target, network=limit, proxy=proxy)
 
     def given_options(self) -> dict[str, Any]:
         """The options that are set, by field name."""

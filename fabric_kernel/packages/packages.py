@@ -198,7 +198,7 @@ class Packages:
             raise nonsense()
         names: dict[str, str] = {}
         has_wheels = any(variable.name.endswith("_FIND_LINKS") for variable in self._target.env)
-        online = self._target.network is not False or has_wheels
+        online = self._target.network is not False or bool(self._target.proxy) or has_wheels
         for role in ("agent", "cells"):
             if role in interpreters:
                 platform = Platform.of(interpreters[role])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from fabric_kernel.common.packages.pip_settings import mirrors
@@ -20,6 +22,7 @@ from fabric_kernel.providers.kept import KeptProvider, harmless_environment
 
 HOME = "/home/sandbox"
 
+_LATE_MOUNT = Path(__file__).resolve().with_name("late_mount.py")
 _ISOLATION = ("--unshare-all", "--new-session", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 # Only what programs need to run: the rest of /etc holds keys and password hashes.
@@ -115,7 +118,13 @@ class BubblewrapProvider(KeptProvider):
             await self.destroy(machine)
             self._has_own_network = False
             return await super().create(request)
-        return Machine(machine.id, {"own_loopback": True})
+        return machine
+
+    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> bool:
+        if not (inside := descendants(self._keeper(machine.id) or -1)):
+            return False
+        command = [sys.executable, "-I", "-S", str(_LATE_MOUNT), str(inside[0]), source, *paths]
+        return not (await asyncio.to_thread(subprocess.run, command, capture_output=True, env={})).returncode
 
     def _named_ports(self) -> set[tuple[str, int]]:
         """The loopback ports to which the user's settings send cells: a proxy, an index, a URL in `--env`."""

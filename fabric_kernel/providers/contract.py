@@ -19,7 +19,7 @@ ID_TAG = "fabric-id"
 OWNER_TAG = "fabric-owner"
 LEASE_SECONDS = 300.0
 
-_SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl"})
+_SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl", "secret", "proxy"})
 _REMOTE_OPTIONS = frozenset({"link", "keep_running"})
 
 
@@ -141,11 +141,20 @@ class Provider(ABC):
     def check_options(self) -> None:
         """Refuse what can't be honoured. Extend it to refuse values, such as a `--network` list."""
         honoured = self.options | _SHARED_OPTIONS | (frozenset() if self.local else _REMOTE_OPTIONS)
-        for option, value in self.target.given_options().items():
-            if option not in honoured and not (option == "network" and value is True):
+        for option in self.target.given_options():
+            if option not in honoured and not (option == "network" and not self.must_limit_network):
                 flags = ", ".join(sorted("--" + name.replace("_", "-") for name in honoured))
                 flag = "--" + option.replace("_", "-")
                 raise UsageError(f"{self.name} can't honour {flag}. Leave it out; {self.name} takes {flags}.")
+
+    @property
+    def must_limit_network(self) -> bool:
+        """False also for a list beside `--proxy`, which can be for the proxy alone."""
+        return self.target.is_limited and not (self.target.proxy and self.target.allowed_hosts)
+
+    def holds_network_limit(self) -> bool:
+        """Whether cells reach no more than `--network` allows. Only then may limited code move here."""
+        return "network" in self.options
 
     def tags(self, sandbox_id: str) -> dict[str, str]:
         return {ID_TAG: sandbox_id, OWNER_TAG: self.host.owner}
@@ -184,6 +193,10 @@ class Provider(ABC):
     async def pause(self, machine: Machine) -> None:
         """Stop the bill and keep the memory. Called only where `pausable`."""
         raise NotImplementedError
+
+    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> bool:
+        """For a `local` provider: mount the sandbox's file `source` over `paths` there, if it can."""
+        return False
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str] | None:
         """A command on this computer that runs `argv` there in a terminal, for images without Python."""

@@ -42,6 +42,10 @@ class SbxProvider(CliProvider):
     def _name(self, machine: Machine) -> str:
         return f"{machine.id}-{self.host.owner}"
 
+    def holds_network_limit(self) -> bool:
+        """sbx adds a list to what its own policy allows."""
+        return self.target.network is False
+
     async def create(self, request: Request) -> Machine:
         machine, target = Machine(request.id), self.target
         name = self._name(machine)

@@ -17,4 +17,5 @@ class SubprocessProvider(KeptProvider):
     isolated = False
 
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
-        return [], {name: value for name, value in os.environ.items() if name not in _OF_THE_HOST_KERNEL}
+        withheld = {*_OF_THE_HOST_KERNEL, *(each.name for each in self.target.secret)}
+        return [], {name: value for name, value in os.environ.items() if name not in withheld}

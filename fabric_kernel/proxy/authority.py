@@ -44,14 +44,15 @@ class Authority:
             # `ssl` loads a key only from a file.
             file = self._file.with_name(f"certificate-{os.urandom(4).hex()}.pem")
             try:
-                _write_private(file, self._issue(host))
+                _write_private(file, self.issue(host))
                 context.load_cert_chain(file)
             finally:
                 file.unlink(missing_ok=True)
             self._contexts[host] = context
         return self._contexts[host]
 
-    def _issue(self, host: str) -> bytes:
+    def issue(self, host: str) -> bytes:
+        """A new key and its certificate, as PEM."""
         key, address = ec.generate_private_key(ec.SECP256R1()), parse_address(host)
         name = x509.IPAddress(address) if address else x509.DNSName(host)
         certificate = (

@@ -48,7 +48,7 @@ class Policy:
         self.credentials = credentials
         self._listed = [HostPattern.parse(each) for each in target.allowed_hosts or ()]
         self._patterns = [*self._listed, *(host for each in credentials for host in each.hosts)]
-        self._is_limited = target.network is False or bool(self._listed)
+        self._is_limited = target.is_limited
         self._carries_listed = bool(target.proxy) or target.list_needs_proxy
         self._carries_all = bool(target.proxy) and not self._listed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import certifi
@@ -12,12 +13,11 @@ import certifi
 from fabric_kernel.common.requests import proxy as proxy_requests
 from fabric_kernel.config.home import home_folder, write_atomically
 from fabric_kernel.config.log import log
-from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError
 from fabric_kernel.link import Link
 from fabric_kernel.proxy.connection import Connection, Shared
-from fabric_kernel.proxy.placeholders import read_credentials
+from fabric_kernel.proxy.placeholders import Credential
 from fabric_kernel.proxy.policy import Policy
 from fabric_kernel.proxy.upstream import Dialer, extra_certificates
 from fabric_kernel.reporter import Reporter
@@ -30,12 +30,19 @@ _PORTS = range(20000, 32000)
 
 
 class ProxyServer:
-    def __init__(self, link: Link, target: Target, root: Path, folder: Path, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        link: Link,
+        target: Target,
+        credentials: Sequence[Credential],
+        root: Path,
+        folder: Path,
+        reporter: Reporter,
+    ) -> None:
         """`root` is the workspace. `folder` is the sandbox's own on this computer, which it can't see."""
-        self._link, self._root, self._reporter = link, root, reporter
-        credentials = read_credentials(target, Secrets(root))
+        self._link, self._reporter = link, reporter
         authority = None
-        if credentials:
+        if target.secret:
             from fabric_kernel.proxy.authority import Authority
 
             authority = Authority(folder / "authority.pem")
@@ -44,9 +51,8 @@ class ProxyServer:
         self._shared = Shared(policy, Dialer(policy), authority, login, self._tell_user)
         self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._told: set[str] = set()
-        self._task: asyncio.Task[None] | None = None
 
-    async def start(self, link_timeout: float) -> None:
+    async def listen(self, link_timeout: float) -> None:
         """Call it before the sandbox's kernel starts, which must find the proxy in its environment."""
         shared = self._shared
         # The sandbox's file of authorities replaces each client's own list, and an image may have none.
@@ -61,14 +67,9 @@ class ProxyServer:
             certificates="\n".join(certificates),
             patience=link_timeout * 2 / 3,  # Two of the link's heartbeats.
         )
-        self._task = asyncio.create_task(self._run())
 
-    async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
+    async def serve(self) -> None:
+        """Until it is cancelled, or the link ends."""
         waiting = asyncio.Semaphore(_WAITING)
         async with asyncio.TaskGroup() as connections:
             while self._link.failure is None:

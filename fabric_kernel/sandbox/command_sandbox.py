@@ -26,11 +26,11 @@ CommandSandbox = LiveSandbox | BareSandbox
 @contextlib.asynccontextmanager
 async def new_sandbox(session: HostSession, target: Target) -> AsyncIterator[CommandSandbox]:
     """It ends with the block, unless that has kept it."""
-    async with startup.new_machine(session, target, needs_python=False) as machine:
+    async with startup.new_machine(session, target, needs_python=target.needs_proxy) as machine:
         try:
             sandbox: CommandSandbox = await startup.furnish(session, machine, kernel=False)
         except NoPythonError:
-            if target.python or target.link:
+            if target.python or target.link or target.needs_proxy:
                 raise
             machine.record.update(destination=None, synced=False)
             sandbox = await _set_up_bare(session, machine)

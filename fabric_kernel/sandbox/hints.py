@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from fabric_kernel.common.packages.pip_settings import names_in_use
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.network_hints import network_hint
 from fabric_kernel.sandbox.runtime import ON_HOST
 
 _LAST_MESSAGES, _MAX_MESSAGE_BYTES, _MAX_PATHS = 8, 1 << 16, 12
@@ -43,6 +44,8 @@ class Hints:
     def _hint(self, code: str, error: str) -> str | None:
         printed = "".join(str(message.read().get("text", ""))[-2000:] for message in self._printed)
         sandbox_workspace = self._sandbox.workspace_path
+        if hint := network_hint(self._target, f"{error[:2000]}\n{printed}", code):
+            return hint
         if _NOT_ON_THE_INDEX.search(printed):
             return self._about_the_index()
         if error and (hint := self._workspace.host_only_hint(error[:2000], sandbox_workspace)):

@@ -217,6 +217,10 @@ class LiveSandbox(SandboxRuntime):
         await self.sync_before_leaving()
         pause = parts.provider.pausable and not await self.while_reachable(self.is_at_work())
         await parts.machine.keep(seconds)
+        if self.target.needs_proxy:
+            self.session.reporter.notice(
+                f"Sandbox {self.id} needs this computer for HTTP, so its requests fail until you attach."
+            )
         try:
             await ending.let_run_alone(parts, pause=pause)
         finally:

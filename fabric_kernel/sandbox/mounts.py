@@ -8,12 +8,14 @@ from pathlib import Path, PurePosixPath
 
 from fabric_kernel.config.home import home_folder, private_folders
 from fabric_kernel.config.mounts import OWN_FOLDER, existing_source, is_within
+from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Destination
 from fabric_kernel.link.bundle import PACKAGE
 from fabric_kernel.packages import Layers
+from fabric_kernel.proxy.placeholders import placeholders
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.workspace import Workspace
 from fabric_kernel.workspace.dotenv import DotenvView
@@ -42,7 +44,9 @@ async def plan_local(
     fabric.append(Mount(str(lent), f"{OWN_FOLDER}/{lent.name}", read_only=True))
     fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
     shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
-    shared = DotenvView(workspace.root, private).cover(shared)
+    shared = DotenvView(workspace.root, private).cover(
+        shared, placeholders(target, Secrets(layers.workspace))
+    )
     if target.provider != "bubblewrap":
         return (*shared, *fabric), Destination(target.python or "", _PACKAGE, folders)
 

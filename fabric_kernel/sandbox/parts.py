@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from fabric_kernel.common.requests import agent as agent_requests
+from fabric_kernel.config.target import Mount
+from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import (
+    AuthError,
     ConfigError,
     DetachedError,
     FabricError,
@@ -18,15 +21,17 @@ from fabric_kernel.errors import (
     SandboxError,
     TransferError,
     UnreachableError,
+    UsageError,
 )
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.packages import Layers, Packages
+from fabric_kernel.proxy.placeholders import read_credentials
 from fabric_kernel.sandbox.lifetime.machine import GRACE_SECONDS, ManagedMachine
 from fabric_kernel.sandbox.phase import Lifecycle, Phase
 from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.sandbox.tasks import cancel
-from fabric_kernel.workspace import open_copy
+from fabric_kernel.sandbox.tasks import Tasks, cancel
+from fabric_kernel.workspace import dotenv, open_copy
 from fabric_kernel.workspace.git_mirror import GitMirror
 
 if TYPE_CHECKING:
@@ -64,6 +69,8 @@ class Parts:
             reporter=reporter,
         )
         self._git = None if local else GitMirror(self.link, self.workspace.root, reporter)
+        self._dotenv = self._private and dotenv.DotenvView(self.workspace.root, self._private)
+        self._proxy: asyncio.Task[None] | None = None
         self.link.on_reconnect.subscribe(machine.reattached)
         self.link.on_change.subscribe(self._on_link_change)
         self.kernel.on_end.subscribe(self._on_kernel_end)
@@ -77,6 +84,37 @@ class Parts:
     @property
     def is_connected(self) -> bool:
         return not (self.link.trouble or self.link.failure)
+
+    async def start_proxy(self) -> None:
+        """Serve the sandbox's HTTP requests until `disconnect`, if its target asks for that."""
+        target, reporter, secrets = self.record.target, self.session.reporter, self.provider.host.secrets
+        if not target.needs_proxy:
+            return
+        from fabric_kernel.proxy.server import ProxyServer
+
+        try:
+            credentials = read_credentials(target, secrets)
+        except (AuthError, ConfigError, UsageError) as error:
+            credentials = []  # That must not keep the user from a sandbox that holds their work.
+            reporter.notice(f"Requests from sandbox {self.record.id} get no secret. {error}")
+        server = ProxyServer(
+            self.link, target, credentials, secrets.env_file.parent, self.record.home, reporter
+        )
+        await server.listen(self.session.settings.link_timeout)
+        self._proxy = Tasks(reporter).start(server.serve(), "The proxy")
+
+    async def hide_keys(self) -> None:
+        """Keep the `.env` that an isolated local sandbox sees up to date, and free of the host's keys."""
+        if self._dotenv and (keys := self._dotenv.refresh()):
+            shown = [Mount(str(self.workspace.root), each) for each in (WORKSPACE, self.link.workspace)]
+            paths = self._dotenv.paths_in([*shown, *self.record.target.mount])
+            is_covered = await self.provider.cover(self.record.machine, dotenv.COPY, paths)
+            if self._dotenv.is_replaced and not is_covered:
+                self.workspace.notices.about(
+                    keys,
+                    "Cells can read ",
+                    " in .env, which was made or replaced since the start. Restart the kernel to hide keys.",
+                )
 
     def update_phase(self) -> None:
         """Bring the phase of a sandbox that is in use in line with its link and its kernel."""
@@ -121,6 +159,7 @@ class Parts:
             left = DetachedError(f"Sandbox {self.record.id} was detached. Attach to it to go back.")
             self.lifecycle.enter(Phase.DETACHED, left)
         try:
+            await cancel(self._proxy)
             await self.kernel.close()
             for part in (self.files, self.packages):
                 with contextlib.suppress(FabricError):  # The link has ended, and their requests with it.

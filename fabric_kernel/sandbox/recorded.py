@@ -52,6 +52,8 @@ async def visit(session: HostSession, record: Record) -> AsyncIterator[LiveSandb
     async with connected(session, record) as parts:
         if record.kept and not record.owner_lives:
             await parts.machine.lease_until(record.until)  # One that was paused wakes with a short lease.
+        if not record.owner_lives:
+            await parts.start_proxy()
         yield LiveSandbox(parts)
 
 
@@ -61,6 +63,7 @@ async def attach(session: HostSession, record: Record, *, kept: bool = False) ->
     try:
         parts = await _connect(session, machine)
         sandbox = LiveSandbox(parts)
+        await parts.start_proxy()
         sandbox.python = await parts.packages.prepare()
         if not kept:
             await parts.end_at(record.ttl_ends)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.common.requests.declarations import Answer, Operation, P
 from fabric_kernel.config.target import Target
+from fabric_kernel.config.values import format_network, format_secret
 from fabric_kernel.errors import FabricError
 from fabric_kernel.sandbox.parts import SYNC_ERRORS, Parts
 from fabric_kernel.sandbox.phase import Phase
@@ -121,6 +122,9 @@ class SandboxRuntime(Runtime):
             "sandbox_workspace": self.workspace_path,
             "image": self.target.image,
             "name": self.target.name,
+            "network": format_network(True if self.target.network is None else self.target.network),
+            "secrets": [format_secret(each) for each in self.target.secret],
+            "needs_host": self.target.needs_proxy,
             "billed": self.is_billed,
             "persistent": self.is_persistent,
             "age_seconds": round(now - self.created, 1),
@@ -235,6 +239,7 @@ class SandboxRuntime(Runtime):
     @contextlib.asynccontextmanager
     async def _using_files(self, code: str = "") -> AsyncIterator[None]:
         """Surrounds a cell, a command or a load: it sees the host's edits, and its writes come home."""
+        await self._parts.hide_keys()
         await self._parts.files.before_cell(code)
         await self._parts.update_git()
         try:

@@ -20,6 +20,7 @@ from fabric_kernel.errors import (
 from fabric_kernel.link import Destination
 from fabric_kernel.packages import Layers
 from fabric_kernel.providers import Machine, Provider, Request
+from fabric_kernel.proxy.placeholders import placeholders
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.inventory import note_use
 from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
@@ -108,6 +109,7 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
         await parts.link.call(
             agent_requests.configure, env=env, secret=secret, folder=sandbox.workspace.relative_folder
         )
+        await parts.start_proxy()
         setup = () if parts.provider.runs_setup else target.setup
         waits = bool(setup or target.requirements)
         await together(_prepare_python(sandbox, parts, kernel=kernel and not waits), _send_files(parts))
@@ -126,6 +128,8 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
             parts.lifecycle.enter(Phase.STOPPING, SandboxError(f"Sandbox {sandbox.id} did not start."))
         await ending.stop_agent(parts)
         raise
+    if target.is_limited and "network" not in parts.provider.options:
+        session.reporter.notice(f"The --network list limits the proxy, not {target.label}'s own network.")
     if sandbox.is_persistent:
         session.reporter.notice(ending.stays_running(sandbox.id, target))
     return sandbox
@@ -153,12 +157,12 @@ def environment_for(session: HostSession, target: Target) -> tuple[dict[str, str
     """The sandbox's variables, and the names of those that are the host's secrets."""
     secrets = Secrets(session.root)
     env = {each.name: secrets.require(each.name) if each.value is None else each.value for each in target.env}
-    return env, [each.name for each in target.env if each.value is None]
+    return env | placeholders(target, secrets), [each.name for each in target.env if each.value is None]
 
 
 def _is_plain(target: Target) -> bool:
     """Whether its kernel's interpreter can be started before the sandbox has been set up."""
-    return not (target.env or target.python or target.setup or target.requirements)
+    return not (target.env or target.python or target.setup or target.requirements or target.needs_proxy)
 
 
 async def _prepare_python(sandbox: LiveSandbox, parts: Parts, *, kernel: bool) -> None:

@@ -9,10 +9,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from fabric_kernel.config.mounts import OWN_FOLDER
 from fabric_kernel.config.target import Mount
 from fabric_kernel.config.text import read_text
 from fabric_kernel.errors import ConfigError
 
+COPY = f"{OWN_FOLDER}/dotenv"
+"""Where the sandbox always sees the copy, so that it can be mounted over a later `.env` too."""
 _KEY_NAME = re.compile(r"\b[A-Z][A-Z0-9_]*(?:KEY|TOKEN|SECRET|PASSWORD)[A-Z_]*\b")
 # Keys that are not named after their provider.
 _OTHER_PREFIXES = ("AZURE_CLIENT_", "CF_API_")
@@ -24,6 +27,7 @@ class DotenvView:
     def __init__(self, root: Path, private: Path) -> None:
         self._real, self._copy = root / ".env", private.with_name("dotenv")
         self._note = private.with_name("dotenv.json")
+        self.is_replaced = False
         self._seen: tuple[int, ...] = ()
 
     def cover(self, mounts: Sequence[Mount], placeholders: Mapping[str, str] | None = None) -> list[Mount]:
@@ -33,21 +37,18 @@ class DotenvView:
         """
         inode = self._real.stat().st_ino if self._real.is_file() else None
         self._note.write_text(json.dumps({"version": 1, "inode": inode, "placeholders": placeholders or {}}))
-        if inode is None:
-            return list(mounts)
         self._copy.touch(0o600)
+        real, covered = self._real.resolve(), [Mount(str(self._copy), COPY, read_only=True)]
+        if inode is None:
+            return [*covered, *mounts]
         self.refresh()
-        real, covered = self._real.resolve(), []
         for mount in mounts:
-            source = Path(mount.source).resolve()
-            covered += [mount] if source != real else []
-            if real.is_relative_to(source):
-                destination = PurePosixPath(mount.destination, real.relative_to(source).as_posix())
-                covered.append(Mount(str(self._copy), str(destination), read_only=True))
+            covered += [mount] if Path(mount.source).resolve() != real else []
+            covered += [Mount(str(self._copy), path, read_only=True) for path in self.paths_in([mount])]
         return list(dict.fromkeys(reversed(covered)))[::-1]
 
     def refresh(self) -> list[str]:
-        """Bring the user's edits into the copy. Returns the keys that the sandbox has newly come to see.
+        """Bring the user's edits into the copy. After an edit, returns the keys that it left out.
 
         A mount covers one file, so a `.env` that was made or replaced after the start lies open.
         """
@@ -63,10 +64,21 @@ class DotenvView:
             text, removed = self._filtered(read_text(self._real), note["placeholders"])
         except ConfigError:
             text, removed = "", []  # The host can't read it either, and says so when it needs a key.
-        if not self._copy.exists():
-            return removed
         self._copy.write_text(text, encoding="utf-8")  # In place, since the mount is of this very file.
-        return removed if note["inode"] != status.st_ino else []
+        self.is_replaced = note["inode"] != status.st_ino
+        return removed
+
+    def paths_in(self, mounts: Sequence[Mount]) -> list[str]:
+        """Where these mounts show the real file."""
+        real, sources = (
+            self._real.resolve(),
+            {each.destination: Path(each.source).resolve() for each in mounts},
+        )
+        return [
+            str(PurePosixPath(destination, real.relative_to(source).as_posix()))
+            for destination, source in sources.items()
+            if real.is_relative_to(source)
+        ]
 
     @staticmethod
     def _filtered(text: str, placeholders: Mapping[str, str]) -> tuple[str, list[str]]:

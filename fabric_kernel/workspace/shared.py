@@ -19,7 +19,6 @@ from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.attribution import Attribution, Span
 from fabric_kernel.workspace.copy import Copy, Missing
-from fabric_kernel.workspace.dotenv import DotenvView
 from fabric_kernel.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -36,7 +35,6 @@ class SharedCopy(Copy):
     ) -> None:
         super().__init__(workspace, link, reporter)
         self._attribution = Attribution(private, workspace.authorship)
-        self._dotenv = DotenvView(workspace.root, private) if private else None
         self._root = str(workspace.root)
         self._rules = Rules(self._root)
         self._small: dict[str, bool] = {}
@@ -53,12 +51,6 @@ class SharedCopy(Copy):
     async def before_cell(self, code: str = "") -> None:
         await self.workspace.carry_notebooks(code)  # For the sandbox that a handoff leads to.
         await self._catch_up()
-        if self._dotenv and (keys := self._dotenv.refresh()):
-            self.workspace.notices.about(
-                keys,
-                "Cells can read ",
-                " in .env, which was made or replaced since the start. Restart the kernel to hide keys.",
-            )
         self._attribution.forget_testimony()
         self._cell_began = self._cell_began or time.time_ns()
 

@@ -6,6 +6,7 @@ from fabric_kernel.config.options import make_target, split_target, target_words
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
 from fabric_kernel.proxy.placeholders import ConcealedStream, Credential, Swap
+from fabric_kernel.sandbox.following import follow
 
 
 def test_a_value_is_concealed_wherever_a_stream_is_cut():
@@ -55,8 +56,10 @@ def test_secrets_are_stored_and_shown_without_their_value(tmp_path):
         ("--network a.org,b.org", "--network b.org,c.org", [], "--network b.org"),
         ("--network a.org --proxy", "--network false", [], "--network false"),
         ("--secret A@a.org --secret B@b.org --proxy", "--env B", [], "--secret A@a.org --env B"),
+        ("--secret A@a.org", "--network false", ["network"], "--network false"),
+        ("--secret A@a.org,b.org", "--network b.org", ["network"], "--network b.org --secret A@b.org"),
     ],
 )
 def test_only_a_typed_option_lifts_a_limit(source, wanted, typed, expected, tmp_path):
-    moved = target(f"e2b {wanted}", tmp_path).following(target(f"docker {source}", tmp_path), typed)
+    moved = follow(target(f"e2b {wanted}", tmp_path), target(f"docker {source}", tmp_path), typed, tmp_path)
     assert moved == target(f"e2b {expected}", tmp_path)

@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.wheelhouse import make_wheel
+
 SERVER, PRIVATE_SERVER, THIS_COMPUTER = "11.0.0.2", "10.1.0.2", "11.0.0.1"
 HOSTS = {
     **dict.fromkeys(("api.test", "other.test", "cdn.wild.test"), SERVER),
@@ -27,7 +29,7 @@ def run_inside(folder, *command, **options):
     return subprocess.run(["unshare", "--net", "--mount", *as_root, *own], cwd=_REPOSITORY, **options)
 
 
-def _application():
+def _application(folder):
     from aiohttp import web
 
     arrived = asyncio.Event()
@@ -86,6 +88,8 @@ def _application():
     for handler in (seen, echo, events, confirm, socket, redirect, zeros):
         application.router.add_route("*", f"/{handler.__name__}", handler)
     application.router.add_get("/repository/info/refs", repository)
+    make_wheel(folder / "index" / "tiny", "tiny", "1.0")
+    application.router.add_static("/simple", folder / "index", show_index=True)
     return application
 
 
@@ -113,7 +117,7 @@ async def _serve(folder):
     (folder / "trusted.pem").write_text(authority.certificate)
     context = authority.context_for("api.test")
     context.sni_callback = lambda tls, name, _: setattr(tls, "context", authority.context_for(name or SERVER))
-    await (runner := web.AppRunner(_application())).setup()
+    await (runner := web.AppRunner(_application(folder))).setup()
     await web.TCPSite(runner, "0.0.0.0", 80).start()
     await web.TCPSite(runner, "0.0.0.0", 443, ssl_context=context).start()
     async with await asyncio.start_server(_company_proxy, "0.0.0.0", 3128):

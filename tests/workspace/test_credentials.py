@@ -109,10 +109,15 @@ def test_an_isolated_sandbox_reads_dotenv_without_the_keys_of_providers(tmp_path
         assert seen() == others
         dotenv.write_text(f"MODE=edited\nMODAL_TOKEN_SECRET='{VALUE}'\n")
         assert seen() == "MODE=edited\n"
-        (tmp_path / "new").write_text(f"E2B_API_KEY={VALUE}")
-        (tmp_path / "new").replace(dotenv)
-        sandbox.run_code("pass")
-        assert "can read E2B_API_KEY" in caplog.text
+        for count in range(3):  # The file system soon gives the first file's number out again.
+            (tmp_path / "new").write_text(f"E2B_API_KEY={VALUE}\nMODE={count}")
+            (tmp_path / "new").replace(dotenv)
+            assert seen() == f"MODE={count}"
+        assert "can read" not in caplog.text
+    dotenv.unlink()
+    with Sandbox.create("bubblewrap", workspace=tmp_path) as sandbox:
+        dotenv.write_text(f"E2B_API_KEY={VALUE}\n{others}")
+        assert sandbox.exec("cat .env; ! touch .env").stdout == others
 
 
 def test_a_key_in_a_variable_is_not_exported_unasked(tmp_path):

@@ -86,7 +86,7 @@ class KubernetesProvider(CliProvider):
         self._warned_of_login = False
 
     def check_options(self) -> None:
-        if self.target.network not in (None, True):
+        if self.must_limit_network:
             raise UsageError(
                 "kubernetes can't honour --network: only your cluster knows whether it enforces a "
                 "NetworkPolicy. Leave it out, and give the pod your own policy's labels in --pod-template."
