@@ -46,7 +46,7 @@ class Service:
     @agent_requests.stop.handler
     async def stop(self, channel: Channel) -> None:
         try:
-            self._clear(keep_files=True)
+            self._end_processes()
             if not self._agent.layout.local:
                 await self._remove_files()
             await channel.send(b"")
@@ -63,7 +63,8 @@ class Service:
             task.cancel()
         try:
             with contextlib.suppress(OSError):
-                os.rename(layout.workspace, f"{layout.workspace}-{os.urandom(4).hex()}")
+                if layout.has_private_workspace:
+                    os.rename(layout.workspace, f"{layout.workspace}-{os.urandom(4).hex()}")
                 await in_thread(remove_tree, layout.private)
         finally:
             remove_tree(layout.private)  # Requests may have left something as they ended.
@@ -79,15 +80,22 @@ class Service:
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(min(left, 60), self._check)
         else:
-            # A host that is only late, such as a laptop that still sleeps, comes for the files.
-            self._clear(keep_files=self._deadline is not None)
+            self._end_processes()
+            if self._deadline is None and not self._agent.layout.local:
+                self._remove_scratch_data()
             self._agent.stopping.set()
 
-    def _clear(self, *, keep_files: bool = False) -> None:
+    def _end_processes(self) -> None:
         layout = self._agent.layout
         # The agent's parent adopts the daemons that cells start, unless it has been killed itself.
         root = self._agent.parent if os.getppid() == self._agent.parent else os.getpid()
         kill_descendants(root, spare=os.getpid())
         shutil.rmtree(layout.sockets, ignore_errors=True)
-        if not (layout.local or keep_files):
-            remove_tree(layout.private)
+
+    def _remove_scratch_data(self) -> None:
+        """The private folder itself stays: by it, a host that comes back after all finds the machine."""
+        layout = self._agent.layout
+        with contextlib.suppress(FileNotFoundError):
+            for entry in os.scandir(layout.private):
+                if entry.is_dir(follow_symlinks=False) and entry.path != layout.workspace:
+                    remove_tree(entry.path)

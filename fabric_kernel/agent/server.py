@@ -15,7 +15,7 @@ from typing import Any
 from fabric_kernel.agent.connection import Connection
 from fabric_kernel.agent.kernel.interpreter import Interpreter
 from fabric_kernel.common.errors import AgentError, describe_failure
-from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.layout import Layout, disk_id
 from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.common.wire.greeting import greeting
 from fabric_kernel.common.wire.session import Session
@@ -131,6 +131,8 @@ class Agent:
             resumed=resumed,
             received=client.session.received,
             workspace=self.layout.workspace,
+            disk=disk_id(self.layout.data),
+            temporary_disk=self.layout.temporary_disk,
             revived=self._revived,
         )
         client.connection = Connection(client.session, carrier, stdin, stdout, hello, request["text"])

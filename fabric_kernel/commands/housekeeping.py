@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from fabric_kernel.commands import kept_data
+from fabric_kernel.commands import kept_data, machine_folders
 from fabric_kernel.commands.cards import Card, counted, facts
 from fabric_kernel.commands.lifetimes import unasked
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
@@ -97,16 +97,20 @@ async def _gc(call: Call) -> Result:
     for path in () if dry else paths:
         await asyncio.to_thread(leftovers.remove, path)
     freed = 0 if dry else await asyncio.to_thread(session.store.collect)
+    on_machines = await machine_folders.collect(session, dry_run=dry)
     summary = facts(
         sandboxes=some_of(removed),
         folders=counted(len(folders), "folder") if folders else None,
         files=counted(len(files), "file") if files else None,
+        on_machines=some_of([f"{each['target']}:{each['path']}" for each in on_machines.freed]),
         snapshot_data=format_bytes(freed) if freed else None,
     )
     title = ("Would remove" if dry else "Removed") if summary.rows else "Found nothing to remove"
     notes = [f"{name} is still there. {why}" for name, why in failed.items()] + unasked(found)
+    notes += on_machines.notes()
     data = {"removed": removed, "folders": folders, "bytes_freed": freed, "dry_run": dry, "failed": failed}
     data |= {"files": files, "problems": found.problems, "ok": not failed}
+    data |= {"machine_folders_freed": on_machines.freed, "machine_folders_kept": on_machines.staying}
     data["kept"] = kept = await asyncio.to_thread(kept_data.measure, session)
     return Result(data, Card(title, [summary, kept_data.table_of(kept)], notes))
 

@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from fabric_kernel.commands import machine_folders
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.reports import way_back
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
@@ -30,7 +31,7 @@ def unasked(found: Inventory) -> list[str]:
     return [f"{name} could not be asked for strays. {why}" for name, why in found.problems.items()]
 
 
-def _list_card(sandboxes: list[dict[str, Any]], notes: list[str]) -> Card:
+def _list_card(sandboxes: list[dict[str, Any]], folders: list[dict[str, Any]], notes: list[str]) -> Card:
     def ends(each: dict[str, Any]) -> str:
         if each["status"] in ("stray", "gone"):
             return "with `fabric gc`"
@@ -49,8 +50,8 @@ def _list_card(sandboxes: list[dict[str, Any]], notes: list[str]) -> Card:
         )
         for each in sandboxes
     ]
-    table = Table(("id", "on", "status", "age", "ends"), rows)
-    return Card("Sandboxes" if rows else "No sandbox is running", [table], notes)
+    tables = [Table(("id", "on", "status", "age", "ends"), rows), machine_folders.table_of(folders)]
+    return Card("Sandboxes" if rows else "No sandbox is running", tables, notes)
 
 
 async def _list(call: Call) -> Result:
@@ -59,7 +60,9 @@ async def _list(call: Call) -> Result:
     call.session.reporter.progress("Asking the providers")
     found = await take_inventory(call.session.root)
     sandboxes = [each | {"current": each["id"] == current} for each in found.describe()]
-    return Result({"sandboxes": sandboxes, "problems": found.problems}, _list_card(sandboxes, unasked(found)))
+    folders = machine_folders.describe_all()
+    data = {"sandboxes": sandboxes, "folders": folders, "problems": found.problems}
+    return Result(data, _list_card(sandboxes, folders, unasked(found)))
 
 
 def detached(record: Record) -> Result:
@@ -153,7 +156,7 @@ STOP = Command(
     ),
 )
 COMMANDS = (
-    Command("list", "the live sandboxes, and strays", _list),
+    Command("list", "the live sandboxes, strays, and projects' folders on machines", _list),
     DETACH,
     Command(
         "attach",

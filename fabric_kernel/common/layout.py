@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, NamedTuple
 
@@ -21,10 +22,36 @@ def socket_folder(sandbox_id: str) -> str:
     return os.path.join(temporary, f"{sandbox_id}-{os.getuid()}")
 
 
-def _data_folder(chosen: str | None, cache: str) -> str:
+def disk_id(data_folder: str) -> str:
+    """Kept as the target of a link, which needs no free block, and of which two agents make only one."""
+    if not data_folder:
+        return ""
+    path = os.path.join(data_folder, "disk-id")
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.symlink(os.urandom(8).hex(), path)
+        return os.readlink(path)
+    except OSError:  # The file system has no links.
+        return ""
+
+
+def _is_container_of_this_launch() -> bool:
+    """As after `docker run`: the first process is Fabric's, so the machine ends when that does."""
+    try:
+        with open("/proc/1/cmdline", "rb") as file:
+            return b"from fabric_kernel.agent import connect" in file.read()
+    except OSError:
+        return False
+
+
+def _data_folder(chosen: str | None, cache: str, project: str) -> str:
     """The provider's choice, else one in the account's data folder, else `cache`, which is writable."""
-    usual = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    folder = os.path.abspath(chosen or os.path.join(usual, "fabric-kernel"))
+    usual = os.path.join(
+        os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "fabric-kernel"
+    )
+    # A provider chooses by free space, but a project must not move from the path that its files store.
+    is_settled = _is_among_fabrics(project) and os.path.isdir(os.path.join(usual, _PROJECTS, project))
+    folder = os.path.abspath(usual if is_settled else chosen or usual)
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
     except OSError:
@@ -32,15 +59,25 @@ def _data_folder(chosen: str | None, cache: str) -> str:
     return folder if os.access(folder, os.W_OK) else cache
 
 
+def _is_among_fabrics(project: str) -> bool:
+    return project[:1] not in ("", "/", "~")
+
+
 def _project_folder(data: str, project: str) -> str:
-    """`project` is the user's own choice if it begins with `/` or `~`, and else lies among Fabric's."""
-    if not project.startswith(("/", "~")):
+    if _is_among_fabrics(project):
         return os.path.join(data, _PROJECTS, project)
     folder = os.path.abspath(os.path.expanduser(project))
     for kept in (os.path.expanduser("~"), data):
         if os.path.join(os.path.realpath(kept), "").startswith(os.path.join(os.path.realpath(folder), "")):
             raise AgentError(f"--dir: {folder} holds far more than a project. Name a folder in it.", "usage")
     return folder
+
+
+def data_folder_of(project_folder: str) -> str:
+    projects = os.path.dirname(os.path.dirname(project_folder))
+    if os.path.basename(projects) != _PROJECTS:
+        raise AgentError(f"Fabric did not make {project_folder}. Remove it yourself.", "usage")
+    return os.path.dirname(projects)
 
 
 class Layout(NamedTuple):
@@ -74,7 +111,7 @@ class Layout(NamedTuple):
             )
         home, project = request["home"], request.get("project")
         private = os.path.join(home, "sandboxes", request["id"])
-        data = _data_folder(request.get("data"), home) if project is not None else ""
+        data = _data_folder(request.get("data"), home, project) if project is not None else ""
         return cls(
             workspace=_project_folder(data, project) if project else os.path.join(private, "workspace"),
             private=private,
@@ -86,25 +123,27 @@ class Layout(NamedTuple):
             sockets=sockets,
             local=False,
             data=data,
-            temporary_disk=bool(request.get("temporary_disk")),
+            temporary_disk=bool(request.get("temporary_disk")) or _is_container_of_this_launch(),
         )
 
     @property
-    def projects(self) -> str:
-        return os.path.join(self.data, _PROJECTS)
+    def has_private_workspace(self) -> bool:
+        return os.path.dirname(self.workspace) == self.private
 
     @property
     def agent_socket(self) -> str:
         return os.path.join(self.sockets, "agent")
 
     def make_folders(self) -> None:
-        for folder in (self.sockets, self.private, self.cache):
-            os.makedirs(folder, mode=0o700, exist_ok=True)
+        if self.has_private_workspace:
+            os.makedirs(self.private, mode=0o700, exist_ok=True)
         try:
             os.makedirs(self.workspace, mode=0o700, exist_ok=True)
         except OSError as error:
             cause = f"The project's folder can't be made at {self.workspace}: {error.strerror}."
             raise AgentError(f"{cause} Choose another with --dir.", "usage") from error
+        for folder in (self.sockets, self.private, self.cache):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
         self.check_sockets_are_ours()
 
     def check_sockets_are_ours(self) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 OWNER_FILE = "owner"
 # Every folder that Fabric keeps there. A new one must be added, or it may be shown to a sandbox.
 _FOLDERS = (
-    *("allowed", "empty", "files", "logs", "packages", "pythons"),
-    *("sandboxes", "scratch", "services", "snapshots", "workspaces"),
+    *("allowed", "empty", "files", "logs", "machines", "packages", "pythons"),
+    *("sandboxes", "scratch", "services", "snapshots", "ssh", "workspaces"),
 )
 
 

@@ -104,6 +104,7 @@ OPTIONS = (
         values.format_link,
         repeats=True,
     ),
+    Option("dir", "PATH", "the project's folder on the remote machine", values.parse_remote_folder),
     Option("setup", "COMMAND", "a shell command that prepares the sandbox", str, repeats=True),
     Option(
         "requirements",
@@ -135,6 +136,7 @@ _SYNONYMS = {
     **dict.fromkeys(("ram", "mem"), "memory"),
     **dict.fromkeys(("volume", "volumes", "v"), "mount"),
     **dict.fromkeys(("environment", "e"), "env"),
+    **dict.fromkeys(("workdir", "directory", "folder", "cwd"), "dir"),
     "template": "image",
     "cores": "cpus",
     "partition": "queue",

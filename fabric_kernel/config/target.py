@@ -61,6 +61,8 @@ class Target:
     env: tuple[EnvVar, ...] = ()
     mount: tuple[Mount, ...] = ()
     link: tuple[DataLink, ...] = ()
+    dir: str | None = None
+    """The project's folder on the machine. It begins with `/` or `~`."""
     setup: tuple[str, ...] = ()
     requirements: str | None = None
     """An absolute path on the host."""

@@ -67,6 +67,8 @@ def steering_reasons(target: Target) -> list[str]:
 def _target_reasons(target: Target, root: Path) -> Iterator[str]:
     if target.provider not in LOCAL_ISOLATED:
         yield f"runs cells on {target.label}"
+    if target.dir:
+        yield f"syncs with the folder {target.dir} on the machine"
     if target.exec:
         yield f"runs {target.exec!r} on this computer"
     python = target.python

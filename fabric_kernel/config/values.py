@@ -61,6 +61,14 @@ def parse_word(text: str) -> str:
     return text
 
 
+def parse_remote_folder(text: str) -> str:
+    """A folder on another machine. A relative one starts at the account's home there."""
+    path = posixpath.normpath(parse_word(text))
+    if re.match(r"[A-Za-z]:[\\/]|\$", path):
+        raise UsageError(f"{quoted(text)} is no path on that machine. Write it out, like /scratch/me/churn.")
+    return path if path.startswith(("/", "~")) else f"~/{path}"
+
+
 def parse_image(text: str) -> str:
     if " " in text:
         raise UsageError(f"{quoted(text)} is not an image name. Write it without spaces, like python:3.12.")

@@ -39,6 +39,10 @@ class Destination:
     """On a local provider: `workspace`, `private`, `base` and `layer`, as the sandbox sees them."""
     layer: str = "default"
     """On a remote provider: the name of this workspace's package layer, or "" for one of its own."""
+    project: str | None = None
+    """On a remote provider: the project's folder, a path or a name among Fabric's. "" is a private one."""
+    temporary_disk: bool = False
+    """The machine's disk is deleted with it."""
 
 
 class Connection:
@@ -162,6 +166,8 @@ async def _connect(
     marker = f"fabric-link-{os.urandom(6).hex()}"
     request |= {"id": machine.id, "home": machine.home, "marker": marker, "text": text}
     request |= {"package": destination.package, "folders": destination.folders, "layer": destination.layer}
+    request |= {"project": destination.project, "temporary_disk": destination.temporary_disk}
+    request["data"] = machine.home
     if not destination.package:
         request["digest"], code = bundle.bundle()
         if first:

@@ -43,6 +43,10 @@ class Link:
         """`timeout` is the silence after which a connection counts as dropped."""
         self.workspace = ""
         """The workspace's path in the sandbox."""
+        self.disk = ""
+        """Names the disk that holds it, whichever target leads there."""
+        self.temporary_disk = False
+        """That disk goes when the sandbox ends."""
         self.revived = False
         """The sandbox's first agent has died, and whatever killed it may have taken files too."""
         self.bytes_sent = 0
@@ -75,6 +79,7 @@ class Link:
         except ProtocolError as error:
             raise self._garbage(error) from error
         self.workspace, self.revived = str(hello.get("workspace")), bool(hello.get("revived"))
+        self.disk, self.temporary_disk = str(hello.get("disk", "")), bool(hello.get("temporary_disk"))
         self._task = asyncio.create_task(self._run(connection))
 
     def channel(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Exchange[Answer]:
@@ -111,7 +116,7 @@ class Link:
             raise self.failure
 
     async def stop_agent(self) -> None:
-        """End every process of the sandbox, remove its folders on a remote machine, and hang up."""
+        """End every process of the sandbox, remove its private folder on a remote machine, and hang up."""
         with self.channel(agent_requests.stop) as channel:
             await channel.receive()
         self._fail(SandboxGoneError(f"Sandbox {self._machine.id} is stopped. Start another."))

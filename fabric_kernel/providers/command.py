@@ -46,6 +46,7 @@ class CommandProvider(Provider):
     options = frozenset({"exec"})
     isolated = False
     owns_machine = False
+    disk_lasts = True
 
     def check_options(self) -> None:
         super().check_options()

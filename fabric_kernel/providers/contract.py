@@ -20,7 +20,7 @@ OWNER_TAG = "fabric-owner"
 LEASE_SECONDS = 300.0
 
 _SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl", "secret", "proxy"})
-_REMOTE_OPTIONS = frozenset({"link", "keep_running"})
+_REMOTE_OPTIONS = frozenset({"dir", "link", "keep_running"})
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,8 @@ class Provider(ABC):
     """Runs on this computer and shares folders with it, so files need no copying."""
     owns_machine: bool = True
     """`destroy` ends all that ran there. False where the provider only attaches, as to an SSH host."""
+    disk_lasts: ClassVar[bool] = False
+    """Files outlast every sandbox, as on an SSH host. Those of a `persistent` machine always do."""
     billed: ClassVar[bool] = False
     """Costs money while it runs: it starts at the first cell, and stops when idle."""
     leased: ClassVar[bool] = False
@@ -197,6 +199,10 @@ class Provider(ABC):
     async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> bool:
         """For a `local` provider: mount the sandbox's file `source` over `paths` there, if it can."""
         return False
+
+    def way_to_disk(self, machine: Machine) -> tuple[Target, Machine]:
+        """How `gc` reaches a disk that lasts, without `create`, after the sandbox on `machine` has ended."""
+        return self.target, machine
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str] | None:
         """A command on this computer that runs `argv` there in a terminal, for images without Python."""

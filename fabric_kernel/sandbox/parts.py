@@ -27,11 +27,12 @@ from fabric_kernel.link import Destination, Link
 from fabric_kernel.packages import Layers, Packages
 from fabric_kernel.proxy.placeholders import read_credentials
 from fabric_kernel.sandbox.lifetime.machine import GRACE_SECONDS, ManagedMachine
+from fabric_kernel.sandbox.lifetime.machine_folders import state_folder_for
 from fabric_kernel.sandbox.phase import Lifecycle, Phase
 from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks, cancel
-from fabric_kernel.workspace import dotenv, open_copy
+from fabric_kernel.workspace import Copy, dotenv, open_copy
 from fabric_kernel.workspace.git_mirror import GitMirror
 
 if TYPE_CHECKING:
@@ -59,21 +60,26 @@ class Parts:
         layers = Layers(record.target, session.root)
         self.packages = Packages(self.link, layers, record.target, local=local, reporter=reporter)
         self._private = record.home / "private" if local else None
-        self.files = open_copy(
-            self.workspace,
-            self.link,
-            shared=local,
-            state_folder=record.home / "sync",
-            private=self._private,
-            links=record.target.link,
-            reporter=reporter,
-        )
         self._git = None if local else GitMirror(self.link, self.workspace.root, reporter)
         self._dotenv = self._private and dotenv.DotenvView(self.workspace.root, self._private)
         self._proxy: asyncio.Task[None] | None = None
         self.link.on_reconnect.subscribe(machine.reattached)
         self.link.on_change.subscribe(self._on_link_change)
         self.kernel.on_end.subscribe(self._on_kernel_end)
+
+    @functools.cached_property
+    def files(self) -> Copy:
+        """Made on first use, since only the agent's greeting tells which folder it is."""
+        return open_copy(
+            self.workspace,
+            self.link,
+            shared=self.provider.local,
+            state_folder=state_folder_for(self.record, self.link),
+            private=self._private,
+            links=self.record.target.link,
+            is_chosen=bool(self.record.target.dir),
+            reporter=self.session.reporter,
+        )
 
     @functools.cached_property
     def carrier(self) -> StateCarrier:

@@ -16,6 +16,7 @@ from fabric_kernel.errors import (
     SandboxError,
     TransientError,
     UnavailableError,
+    UsageError,
 )
 from fabric_kernel.link import Destination
 from fabric_kernel.packages import Layers
@@ -24,6 +25,7 @@ from fabric_kernel.proxy.placeholders import placeholders
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.inventory import note_use
 from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
+from fabric_kernel.sandbox.lifetime.machine_folders import project_path
 from fabric_kernel.sandbox.lifetime.record import Record, new_id
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.mounts import plan_local
@@ -70,15 +72,18 @@ async def new_machine(
         note_use(target, session.root)
         session.reporter.progress(f"Starting a sandbox on {target.label}")
         layers = Layers(target, session.root)
-        mounts, destination = (
-            await plan_local(target, workspace, layers, record.home / "private")
-            if provider.local
-            else (
-                (),
-                Destination(target.python or "", layer="" if is_scratch(workspace.root) else layers.name),
+        request = Request(record.id, needs_python=needs_python)
+        if provider.local:
+            mounts, destination = await plan_local(target, workspace, layers, record.home / "private")
+            await machine.create(dataclasses.replace(request, mounts=mounts))
+        else:
+            await machine.create(request)
+            destination = Destination(
+                target.python or "",
+                layer="" if is_scratch(workspace.root) else layers.name,
+                project=project_path(target, workspace.root),
+                temporary_disk=not machine.disk_lasts,
             )
-        )
-        await machine.create(Request(record.id, mounts=mounts, needs_python=needs_python))
         record.update(destination=dataclasses.asdict(destination))
         yield machine
     except BaseException:
@@ -121,8 +126,9 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
             await sandbox.start_kernel()
         parts.update_phase()
     except BaseException as error:
-        if target.exec and isinstance(error, TransientError) and not parts.link.workspace:
-            # The user's launcher failed. Running it again to clear up would fail too, and leave a stray.
+        is_refused = isinstance(error, UsageError) or (target.exec and isinstance(error, TransientError))
+        if is_refused and not parts.link.workspace:
+            # The user's launcher or folder is no good. Clearing up would fail likewise, and leave a stray.
             machine.note_agent_ended()
         if sandbox.phase.is_in_use:
             parts.lifecycle.enter(Phase.STOPPING, SandboxError(f"Sandbox {sandbox.id} did not start."))

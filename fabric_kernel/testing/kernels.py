@@ -89,7 +89,6 @@ class KernelContract(MachineContract):
             assert_nothing_is_left(status["sandbox_id"], mark)
         assert (project / "last.bin").read_bytes() == bytes(50_000)
         assert not await provider.list()
-        assert provider.local or not os.path.exists(status["sandbox_workspace"])
 
 
 def _behaves_like_ipykernel(notebook: Notebook) -> None:

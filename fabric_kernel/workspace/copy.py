@@ -33,11 +33,13 @@ def open_copy(
     state_folder: Path,
     private: Path | None = None,
     links: tuple[DataLink, ...] = (),
+    is_chosen: bool = False,
     reporter: Reporter,
 ) -> Copy:
     """`shared` means that the sandbox sees the host's folder itself, and the host its `private` one.
 
     All who sync one folder on a machine open the same `state_folder`, so that nothing is sent twice.
+    A folder that `is_chosen` by the user may hold files of its own.
     """
     if shared:
         from fabric_kernel.workspace.shared import SharedCopy
@@ -45,7 +47,7 @@ def open_copy(
         return SharedCopy(workspace, link, reporter, private)
     from fabric_kernel.workspace.remote import RemoteCopy
 
-    return RemoteCopy(workspace, link, reporter, state_folder, links)
+    return RemoteCopy(workspace, link, reporter, state_folder, links, is_chosen)
 
 
 class Copy(ABC):

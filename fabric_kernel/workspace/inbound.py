@@ -15,7 +15,7 @@ from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp, malformed, walk
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.common.requests import files as files_requests
-from fabric_kernel.common.requests.files import Cause
+from fabric_kernel.common.requests.files import FOUND_THERE, Cause
 from fabric_kernel.errors import NotFoundError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import format_bytes
@@ -23,6 +23,7 @@ from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.conflicts import tell_of_conflict
 from fabric_kernel.workspace.deletions import lost_on_machine
 from fabric_kernel.workspace.feed import Feed, Pending
+from fabric_kernel.workspace.found_files import TOO_MUCH, was_found
 from fabric_kernel.workspace.homecoming import Aside, Homecoming, why_it_stays
 from fabric_kernel.workspace.ledger import Ledger, Synced
 from fabric_kernel.workspace.reports import Original, SyncReport, skipped
@@ -30,7 +31,7 @@ from fabric_kernel.workspace.twins import copy_originals
 from fabric_kernel.workspace.workspace import Workspace
 
 STAYS = "it is listed under `stay` in .fabric"
-_NEVER_NAMED = (STAYS, f"it is {ENVIRONMENT}")
+_NEVER_NAMED = (STAYS, FOUND_THERE, f"it is {ENVIRONMENT}")
 _OPEN_HERE = "a program on this computer has it open for writing"
 _BATCH = 20_000
 _MAX_NAMED = 1000
@@ -142,7 +143,7 @@ class Inbound:
                 if path in ledger.replaced_by_others:  # Another notebook brought it home first.
                     self._note_author(path, ledger.replaced_by_others.pop(path), ledger.host(path))
                 feed.settle(path)
-            elif reason := self._why_it_stays(path, (stamp or ledger.synced[path].host).is_folder):
+            elif reason := self._why_it_stays(path, stamp):
                 self._leave(path, stamp, reason, problems)
             elif everything or not stamp:
                 due[path] = stamp
@@ -155,8 +156,18 @@ class Inbound:
         workspace.notices.about(large, f"Over {format_bytes(limit)}, and so still in the sandbox: ", advice)
         return due
 
-    def _why_it_stays(self, path: str, is_folder: bool) -> str | None:
-        return STAYS if self._workspace.stays(path, is_folder) else why_it_stays(self._rules, path, is_folder)
+    def _why_it_stays(self, path: str, stamp: Stamp | None) -> str | None:
+        ledger = self._ledger
+        is_folder = (stamp or ledger.synced[path].host).is_folder
+        if self._workspace.stays(path, is_folder):
+            return STAYS
+        if reason := why_it_stays(self._rules, path, is_folder):
+            return reason
+        if path in ledger.synced or not was_found(ledger, stamp):
+            return None
+        if look(self._workspace.root, path):
+            return FOUND_THERE
+        return TOO_MUCH if ledger.facts["found_too_much"] else None
 
     def _leave(self, path: str, stamp: Stamp | None, reason: str, problems: dict[str, str]) -> None:
         self._feed.settle(path)

@@ -19,6 +19,7 @@ from fabric_kernel.workspace import limits
 from fabric_kernel.workspace.conflicts import tell_of_conflict
 from fabric_kernel.workspace.deletions import note_mounts
 from fabric_kernel.workspace.feed import Feed, Pending
+from fabric_kernel.workspace.found_files import found_until, was_found
 from fabric_kernel.workspace.inbound import deletions_first
 from fabric_kernel.workspace.ledger import Ledger, Synced
 from fabric_kernel.workspace.push import outcomes, send_all
@@ -43,6 +44,7 @@ class Outbound:
         self._carried: set[str] = set()
         self._open_files: dict[str, SentOpen] = {}
         self._changed_silently: set[str] = set()
+        self._spared: deque[str] = deque()
 
     def quiet(self) -> bool:
         if self._suspects or self._doubted or self._open_files:
@@ -128,7 +130,9 @@ class Outbound:
         self._tell_of_secrets(edits)
         with (
             Tree(root) as tree,
-            self._link.channel(files_requests.push, watch=feed.name) as channel,
+            self._link.channel(
+                files_requests.push, watch=feed.name, found_until=found_until(ledger)
+            ) as channel,
         ):
             sources = (
                 Source(tree, path, path, ledger.sandbox(path), forced=forced.get(path, False) == edits[path])
@@ -162,7 +166,20 @@ class Outbound:
         self._open_files |= sender.open_files
         report.bytes += sender.bytes
         report.skipped += skipped(problems)
-        workspace.notices.problems("Not sent", {p: why for p, why in problems.items() if why != CREDENTIALS})
+        workspace.notices.about(
+            [path for path, why in problems.items() if why == files_requests.FOUND_THERE],
+            "The machine's folder already had other files of these names, so each side keeps its own: ",
+            ". `%fabric upload PATH PATH` takes yours, and `%fabric download PATH PATH` the machine's.",
+        )
+        told = (CREDENTIALS, files_requests.FOUND_THERE)
+        workspace.notices.problems("Not sent", {p: why for p, why in problems.items() if why not in told})
+
+    def tell_of_spared(self) -> None:
+        self._workspace.notices.about(
+            [self._spared.popleft() for _ in range(len(self._spared))],
+            "Deleted here, but kept on the machine, which had them before Fabric came: ",
+            ". A cell can delete them there.",
+        )
 
     def close(self) -> None:
         self._tracker.close()
@@ -189,7 +206,11 @@ class Outbound:
                 feed.settle(path)
 
     def _deletion_crosses(self, path: str, is_folder: bool) -> bool:
-        return self._include(path, is_folder) and not self._workspace.stays(path, is_folder)
+        if not self._include(path, is_folder) or self._workspace.stays(path, is_folder):
+            return False
+        if is_spared := was_found(self._ledger, self._ledger.sandbox(path)):
+            self._spared.append(path)
+        return not is_spared
 
     def _include(self, path: str, is_folder: bool) -> bool:
         reason = self._rules.why_not_sent(path, is_folder)

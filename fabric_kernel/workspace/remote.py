@@ -17,7 +17,7 @@ from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import ConfigError, FabricError, SandboxError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
-from fabric_kernel.workspace import usage
+from fabric_kernel.workspace import found_files, usage
 from fabric_kernel.workspace.conflicts import retire_old_copies
 from fabric_kernel.workspace.copy import Copy, Missing
 from fabric_kernel.workspace.deletions import absence_at_home
@@ -51,9 +51,10 @@ class RemoteCopy(Copy):
         reporter: Reporter,
         state_folder: Path,
         links: tuple[DataLink, ...],
+        is_chosen: bool,
     ) -> None:
         super().__init__(workspace, link, reporter)
-        self._links = links
+        self._links, self._is_chosen = links, is_chosen
         self._ledger = Ledger(state_folder)
         self._watchers: _Watchers | None = None
         self._turn = asyncio.Lock()
@@ -65,7 +66,6 @@ class RemoteCopy(Copy):
         report = SyncReport()
         with explained():
             async with self._foreground():
-                resumed = resumed or bool(self._ledger.synced)
                 if self._links:
                     await self._make_links()
                 try:
@@ -226,7 +226,9 @@ class RemoteCopy(Copy):
         await feed.looked()
         found, feed.new_folder = feed.new_folder, None
         if found and found != ledger.facts.get("machine"):
-            ledger.update(dict.fromkeys(ledger.synced) if "machine" in ledger.facts else {}, machine=found)
+            facts = found_files.facts_about(feed.pending, self.workspace.settings) if self._is_chosen else {}
+            forgotten = dict.fromkeys(ledger.synced if "machine" in ledger.facts else ())
+            ledger.update(forgotten, machine=found, **facts)
             if self._has_sent:
                 folder = shlex.quote(
                     f"{self.link.workspace}/{self.workspace.relative_folder}".removesuffix("/.")
@@ -272,6 +274,7 @@ class RemoteCopy(Copy):
         if edits:
             await watchers.outbound.push(edits, watchers.feed, report)
         self.workspace.notices.credentials(watchers.rules)
+        watchers.outbound.tell_of_spared()
         self._sending_failed, self._has_sent = False, True
         return bool(edits)
 
@@ -306,7 +309,7 @@ class RemoteCopy(Copy):
     async def _note_usage(self) -> None:
         if watchers := self._watchers:
             staying = [stamp for stamp, _ in watchers.inbound.staying.values()]
-            await in_thread(usage.record, self._ledger, staying, self.link.workspace)
+            await in_thread(usage.record, self._ledger, staying)
 
     def _on_news(self) -> None:
         self._news = True

@@ -1,9 +1,10 @@
-"""How much a project's folder on a machine held at its last sync, so that `list` need not ask there."""
+"""What a project's folder on a machine held at its last sync, for `list` and `gc`."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,8 +20,6 @@ _FILE = "usage.json"
 
 
 class Usage(NamedTuple):
-    path: str
-    """Of the folder, on the machine."""
     files: int
     bytes: int
     only_there: int
@@ -28,13 +27,18 @@ class Usage(NamedTuple):
     synced_at: float
 
 
-def record(ledger: Ledger, staying: list[Stamp], path: str) -> None:
+def record(ledger: Ledger, staying: list[Stamp]) -> None:
     """Blocks. `staying` holds the stamps of what does not come home."""
     stamps = [*staying, *(synced.sandbox for synced in ledger.synced.values())]
     sizes = [stamp.size for stamp in stamps if not stamp.is_folder]
-    usage = Usage(path, len(sizes), sum(sizes), len(staying), time.time())
+    usage = Usage(len(sizes), sum(sizes), len(staying), time.time())
     with contextlib.suppress(OSError):  # On a full disk, `list` shows the earlier size.
         write_atomically(ledger.folder / _FILE, json.dumps({"format": _FORMAT, **usage._asdict()}).encode())
+
+
+def at_home(ledger: Ledger, root: str) -> dict[str, Stamp]:
+    """The machine's stamps of the files that the host has too, in that version or a later one. Blocks."""
+    return {path: each.sandbox for path, each in ledger.synced.items() if os.path.lexists(f"{root}/{path}")}
 
 
 def recall(state_folder: Path) -> Usage | None:

@@ -56,7 +56,7 @@ def test_the_end_of_the_host_in_mid_cell(folder, host, tmp_path, end):
         end(notebook)
         assert_nothing_is_left(status["sandbox_id"], mark)
     assert (folder / "last.bin").read_bytes() == bytes(50_000)
-    assert not os.path.exists(status["sandbox_workspace"])
+    assert os.path.exists(f"{status['sandbox_workspace']}/last.bin")
 
 
 # Each step that is left out leaves the same things behind as the one that follows it.

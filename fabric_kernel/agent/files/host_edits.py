@@ -12,10 +12,15 @@ from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import IN_USE, Item, Outcome, Receiver
 from fabric_kernel.common.files.stamps import Stamp, parse_stamp
 from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.common.requests.files import FOUND_THERE
 
 
 class HostEdits(Receiver):
     """The host's version takes the name. A version that the host has not seen moves aside."""
+
+    def __init__(self, tree: Tree, found_until: int) -> None:
+        super().__init__(tree)
+        self._found_until = found_until
 
     def place(self, item: Item, draft: Draft | None) -> Outcome:
         present = self.tree.stamp(item.path)
@@ -27,9 +32,12 @@ class HostEdits(Receiver):
                 return self.overwrite(item, draft, present)
         elif item.stamp is None:
             return Outcome(item.path, conflict=item.path)
+        was_found = bool(self._found_until) and not item.expected and present.changed <= self._found_until
         if self.is_same(item, draft, present):
-            new_mode = present.is_folder and item.stamp != item.expected
+            new_mode = present.is_folder and item.stamp != item.expected and not was_found
             return super().place(item, None) if new_mode else Outcome(item.path, present)
+        if was_found:
+            return Outcome(item.path, problem=FOUND_THERE)
         if present.is_folder and self.tree.remove(item.path):
             return super().place(item, draft)
         if not item.forced and self.tree.is_being_written(item.path):

@@ -72,9 +72,9 @@ class Service:
                 os.symlink(data, path)
 
     @files_requests.push.handler
-    async def push(self, channel: Channel, watch: str) -> None:
+    async def push(self, channel: Channel, watch: str, found_until: int) -> None:
         with Tree(self._root) as tree:
-            await self._receive(channel, HostEdits(tree), self._watches.by_name.get(watch))
+            await self._receive(channel, HostEdits(tree, found_until), self._watches.by_name.get(watch))
 
     @files_requests.rename.handler
     async def rename(
@@ -93,8 +93,10 @@ class Service:
             return await in_thread(lambda: list(filter(tree.is_being_written, paths)))
 
     @files_requests.free.handler
-    async def free(self, channel: Channel, folder: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
-        return await in_thread(lambda: free(self._agent.layout, folder, at_home, dry_run=dry_run))
+    async def free(
+        self, channel: Channel, folder: str, disk: str, at_home: dict[str, Any], dry_run: bool
+    ) -> list[str]:
+        return await in_thread(lambda: free(folder, disk, at_home, dry_run=dry_run))
 
     @files_requests.pull.handler
     async def pull(self, channel: Channel, paths: dict[str, Any], steady_only: bool) -> None:

@@ -8,6 +8,9 @@ Cause = Literal["cell", "program", "other"]
 """What changed a path: this sandbox's cell or command, a program at work between cells, or nobody knows."""
 
 
+FOUND_THERE = "the machine's folder had another file of that name before Fabric came"
+
+
 class WatchOrder(TypedDict, total=False):
     cell: bool
     """A cell or a command begins, or has ended."""
@@ -48,13 +51,16 @@ def in_use(*, paths: list[str]) -> list[str]:
 
 
 @Request
-def free(*, folder: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
+def free(*, folder: str, disk: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
     """Remove a project's folder if the host has all its files, as these stamps say. Else name the others."""
 
 
 @Request
-def push(*, watch: str) -> None:
-    """Take a stream of the host's edits, which the watch of that name does not report back."""
+def push(*, watch: str, found_until: int) -> None:
+    """Take a stream of the host's edits, which the watch of that name does not report back.
+
+    A file that the host has never had, and that last changed by `found_until`, keeps its name.
+    """
 
 
 @Request

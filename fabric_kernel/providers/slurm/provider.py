@@ -30,7 +30,7 @@ _WITH_PYTHON = (
     'command -v "$p" >/dev/null && exec "$p" -IS -c "$@"; done; [ "$2" = serve ] && sleep 60; '
     'echo "the node has no Python on its PATH. Name one with --python PATH." >&2; exit 127'
 )
-# The agent removes these itself, unless Slurm ends it first. A copy of a workspace may hold results.
+# The agent removes these itself, unless Slurm ends it first. A private workspace may hold results.
 _REMOVE_SANDBOX_FILES = """
 cd "${1:-${XDG_CACHE_HOME:-$HOME/.cache}/fabric-kernel}/sandboxes/$2" || exit 0
 for name in *; do [ "$name" = workspace ] || rm -rf -- "$name"; done
@@ -45,6 +45,7 @@ class SlurmProvider(Provider):
         {"identity", "ssh_config", "home", "queue", "account", "slurm", "cpus", "memory", "gpu"}
     )
     isolated = False
+    disk_lasts = True
 
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
@@ -110,6 +111,13 @@ class SlurmProvider(Provider):
         await with_retries(lambda: self._queue.cancel(machine.id))
         if machine.handle:
             await self._login.run("sh", "-c", _REMOVE_SANDBOX_FILES, "sh", machine.home or "", machine.id)
+
+    def way_to_disk(self, machine: Machine) -> tuple[Target, Machine]:
+        """The login node sees the jobs' folders, and has no queue."""
+        target = self.target
+        login = Target("ssh", target.address, identity=target.identity, ssh_config=target.ssh_config)
+        way = login if target.address else Target("command", exec="env")
+        return way, Machine(machine.id, home=machine.home)
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str]:
         return self._login.terminal_command([*_step(machine), "--pty", *argv])

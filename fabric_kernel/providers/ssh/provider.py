@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Sequence
 
 from fabric_kernel.config.home import home_folder
+from fabric_kernel.config.target import Target
 from fabric_kernel.providers.contract import Machine, Process, Provider, Request
 from fabric_kernel.providers.ssh import account
 from fabric_kernel.providers.ssh.nodes import ASK_NODE, Nodes, node_handle
@@ -21,6 +22,7 @@ class SshProvider(Provider):
     options = frozenset({"identity", "ssh_config", "home"})
     isolated = False
     owns_machine = False
+    disk_lasts = True
 
     def _route(self) -> Route:
         return Route.checked(self.target.address or "", self.target.identity, self.target.ssh_config)
@@ -56,6 +58,10 @@ class SshProvider(Provider):
 
     async def destroy(self, machine: Machine) -> None:
         """The host is not Fabric's to end."""
+
+    def way_to_disk(self, machine: Machine) -> tuple[Target, Machine]:
+        """Any node behind the host's name will do."""
+        return self.target, Machine(machine.id, home=machine.home)
 
     def terminal_command(self, machine: Machine, argv: Sequence[str]) -> Sequence[str]:
         return self._nodes.terminal_command(argv)

@@ -174,8 +174,14 @@ class _Ending:
 
     async def _bring_files_home(self) -> str | None:
         parts, record = self._parts, self._record
-        if not record.synced or parts.provider.local or record.project_is_deleted():
+        if not record.synced or parts.provider.local:
             return None
+        if record.project_is_deleted():
+            return (
+                f"No file could come home, because {record.workspace} is gone."
+                if record.machine_folder
+                else None
+            )
         if (
             is_scratch(record.workspace)
             and sum(each.workspace == record.workspace for each in all_records()) < 2
@@ -199,10 +205,8 @@ class _Ending:
 
     @property
     def _disk_lasts(self) -> bool:
-        """A launcher's machine, such as a container or a job, may lose its disk when the agent ends."""
-        if self._record.machine.persistent:
-            return not self._note["delete_machine"]
-        return not (self._parts.provider.owns_machine or self._record.target.exec)
+        is_deleted = self._record.machine.persistent and self._note["delete_machine"]
+        return not (is_deleted or self._parts.link.temporary_disk)
 
     def _must_wait_for_the_user(self) -> bool:
         ttl_ends = self._record.ttl_ends
@@ -223,10 +227,12 @@ class _Ending:
         await let_run_alone(parts, pause=parts.provider.pausable)
 
     async def _stop_agent(self, left_behind: str | None) -> None:
-        parts, keep_files = self._parts, bool(left_behind and self._disk_lasts)
+        parts, record = self._parts, self._record
         if left_behind:
-            where = f"They stay on {self._record.target.label}, in {parts.link.workspace}."
-            self._session.reporter.warn(f"{left_behind} {where if keep_files else 'They are lost.'}")
+            where = f"They stay on {record.target.label}, in {parts.link.workspace}."
+            self._session.reporter.warn(f"{left_behind} {where if self._disk_lasts else 'They are lost.'}")
+        # Stopping the agent removes a private workspace, and no other.
+        keep_files = bool(left_behind and self._disk_lasts and is_scratch(record.workspace))
         if not keep_files:
             # Should this process die while the sandbox's folder is being removed, nobody must sync with it.
             self._store(synced=False)

@@ -67,8 +67,12 @@ class ManagedMachine:
 
     @property
     def goes_whole(self) -> bool:
-        """Whether releasing the machine ends all its processes, and deletes its disk."""
+        """Whether releasing the machine ends all its processes."""
         return self.provider.owns_machine and not self.record.machine.persistent
+
+    @property
+    def disk_lasts(self) -> bool:
+        return self.provider.disk_lasts or self.record.machine.persistent
 
     def is_mine(self) -> bool:
         """Reads the record. False once another process has detached, attached to or stopped the sandbox."""

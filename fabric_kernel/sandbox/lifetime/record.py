@@ -75,6 +75,8 @@ class Record:
     """How its agent is reached. None until one may have been started."""
     synced: bool = False
     """It has had its copy of the workspace, so it may hold files that must come home."""
+    machine_folder: str = ""
+    """Names the project's folder on the machine, if that outlasts the sandbox."""
     workspace_device: int | None = None
     """The disk that `workspace` is on, to tell a deleted project from one that is not mounted."""
     ending: EndingNote | None = None

@@ -8,6 +8,7 @@ import pytest
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import LinkBrokenError
+from fabric_kernel.providers.command import CommandProvider
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import all_records, read_record
@@ -36,8 +37,9 @@ def machine_home(tmp_path_factory):
 
 
 @pytest.fixture
-def target(machine_home, tmp_path):
-    """A machine whose disk is not known to last. While the file `garble` exists, it answers with junk."""
+def target(machine_home, tmp_path, monkeypatch):
+    """A machine whose disk goes with it. While the file `garble` exists, it answers with junk."""
+    monkeypatch.setattr(CommandProvider, "disk_lasts", False)
     launcher = tmp_path / "launcher"
     junk = f"[ -e {tmp_path}/garble ] && exec head -c 2000000 /dev/zero"
     launcher.write_text(f'{junk}\nexec {in_home(machine_home)} "$@"\n')
