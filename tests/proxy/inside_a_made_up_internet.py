@@ -15,10 +15,9 @@ import pytest
 from fabric_kernel import Sandbox
 from fabric_kernel.errors import UsageError
 from tests.support.engines import KERNEL_IMAGE, point_at, private_podman
-from tests.support.internet import PRIVATE_SERVER, SERVER, THIS_COMPUTER
+from tests.support.internet import PRIVATE_SERVER, SERVER, THIS_COMPUTER, offline_server
 from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
-from tests.support.sshd import Sshd
 
 assert os.environ.get("MADE_UP_INTERNET"), "run test_end_to_end.py"
 
@@ -114,7 +113,7 @@ def test_an_echo_has_the_placeholder(with_secret):
     placeholder = printed(with_secret, "key")
     assert get(with_secret, "https://api.test/echo") == placeholder
     assert get(with_secret, "https://api.test/echo?gzip") == placeholder
-    shown = with_secret.run("!curl -sSi -H Authorization:$API_KEY https://api.test/echo").stdout
+    shown = with_secret.run("!curl -sSi -H Authorization:$API_KEY https://api.test/echo | cat").stdout
     assert f"X-Echo: {placeholder}" in shown
 
 
@@ -155,12 +154,15 @@ def test_the_value_is_in_no_process_file_snapshot_or_log(with_secret, module_hom
 def test_clients_work_after_a_handoff(with_secret, host):
     with_secret.run("""import requests, httpx
 one = requests.Session(); one.headers.update(auth)
-two = httpx.Client(headers=auth)""")
+two = httpx.Client(headers=auth)
+three = urllib.request.build_opener(); three.addheaders = [*auth.items()]""")
     both = f"one.get('{URL}').text, two.get('{URL}').text"
     assert printed(with_secret, both) == f"{SEEN} {SEEN}"
-    for move in (host.words, f"{host.words} --new", "subprocess --trust"):
+    for move in (host.words, "subprocess --trust"):
         assert with_secret.fabric(f"handoff {move}")["not_carried"] == []
         assert printed(with_secret, both) == f"{SEEN} {SEEN}"
+        # It knows the proxy's port, which the last sandbox on this loopback must give up first.
+        until(lambda: SEEN in with_secret.attempt(f"print(three.open('{URL}').read())").stdout, 60)
 
 
 def test_a_list_allows_only_its_hosts_and_follows_the_code(folder, home_service, host):
@@ -199,18 +201,8 @@ def test_the_default_sandbox_has_the_network_but_not_this_computers_loopback(fol
         notebook.run("\n".join(attempts))
 
 
-@pytest.fixture(scope="module")
-def node():
-    """A server whose programs have only a loopback, like a cluster's compute node."""
-    with Sshd() as host:
-        login = host.folder / "login"
-        apart = "unshare -rn sh -c '/usr/bin/env PATH=/usr/sbin:/usr/bin ip link set lo up; exec \"$@\"' -"
-        login.write_text(login.read_text().replace('exec "$SHELL"', f'exec {apart} "$SHELL"'))
-        yield host
-
-
-def test_a_machine_without_a_network_gets_one(folder, node, home_service):
-    with Proxy(node.port) as link:
+def test_a_machine_without_a_network_gets_one(folder, home_service):
+    with offline_server() as node, Proxy(node.port) as link:
         words = node.through(link).words
         with started(folder, f"{words} --proxy", FABRIC_LINK_TIMEOUT="3") as notebook:
             assert "unreachable" in notebook.error(

@@ -6,12 +6,14 @@ serves HTTP on port 80, HTTPS on port 443 and a company's proxy on port 3128, fo
 
 import asyncio
 import base64
+import contextlib
 import gzip
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.sshd import Sshd
 from tests.support.wheelhouse import make_wheel
 
 SERVER, PRIVATE_SERVER, THIS_COMPUTER = "11.0.0.2", "10.1.0.2", "11.0.0.1"
@@ -27,6 +29,16 @@ def run_inside(folder, *command, **options):
     own = [sys.executable, "-m", __name__, folder, *command]
     as_root = [] if os.getuid() == 0 else ["--map-root-user"]
     return subprocess.run(["unshare", "--net", "--mount", *as_root, *own], cwd=_REPOSITORY, **options)
+
+
+@contextlib.contextmanager
+def offline_server():
+    """An SSH server whose programs have only a loopback of their own, like a cluster's compute node."""
+    with Sshd() as host:
+        login = host.folder / "login"
+        apart = "unshare -rn sh -c 'PATH=/usr/sbin:/usr/bin ip link set lo up; exec \"$@\"' -"
+        login.write_text(login.read_text().replace('exec "$SHELL"', f'exec {apart} "$SHELL"'))
+        yield host
 
 
 def _application(folder):

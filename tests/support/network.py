@@ -35,7 +35,8 @@ def live(provider):
 
 def refuse_outside_connections():
     wanted = [match[1] for name in os.environ if (match := re.fullmatch(r"FABRIC_(\w+)_TEST", name))]
-    if not any(map(live, wanted)):
+    # The made-up internet has checked that its namespace leads nowhere else.
+    if not (any(map(live, wanted)) or os.environ.get("MADE_UP_INTERNET")):
         sys.addaudithook(_audit)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ _LINK_IS_DOWN = "Fabric's proxy runs on the computer that started this sandbox, 
 # A link that was only being renewed is back by then.
 _RECONNECT_SECONDS = 2.0
 _CONNECT_SECONDS = 30.0
+_TRIES_FOR_THE_PORT = 6000
 
 
 class Service:
@@ -45,6 +47,7 @@ class Service:
                 self._server = await asyncio.start_server(self._hand_over, _LOOPBACK, port, limit=PIECE)
             except OSError:
                 self._server = await asyncio.start_server(self._hand_over, _LOOPBACK, 0, limit=PIECE)
+                self._inheriting = asyncio.ensure_future(self._inherit(port))
             url = f"http://{login}@{_LOOPBACK}:{self._server.sockets[0].getsockname()[1]}"
             folder = os.path.join(self._agent.layout.private, "proxy")
             self._agent.env |= clients.environment(self._agent.env, folder, url, bypass, certificates)
@@ -61,6 +64,14 @@ class Service:
         finally:
             self._waiting.pop(channel, None)
         await _Connection(channel, reader, writer).serve(self._agent, self._patience)
+
+    async def _inherit(self, port: int) -> None:
+        """The sandbox that cells came from may still have the port, which clients that moved may know."""
+        for _ in range(_TRIES_FOR_THE_PORT):
+            await asyncio.sleep(0.1)
+            with contextlib.suppress(OSError):
+                self._server = await asyncio.start_server(self._hand_over, _LOOPBACK, port, limit=PIECE)
+                return
 
     def _has_host(self) -> bool:
         return self._newest is not None and self._newest.connected

@@ -21,6 +21,7 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     files,
     frames,
     functions,
+    http_clients,
     instances,
     layouts,
     memory,
