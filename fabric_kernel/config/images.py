@@ -45,4 +45,7 @@ def takes_oci_images(provider: str) -> bool:
         "vercel",
         "boxd",
         "sbx",
+        "azure-container-apps",
+        "cloudflare",
+        "firecracker",
     }

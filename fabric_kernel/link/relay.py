@@ -16,9 +16,9 @@ from fabric_kernel.common.wire import relay
 from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.config.log import log
 from fabric_kernel.errors import FabricError
-from fabric_kernel.link.bundle import FIND_PYTHON
 from fabric_kernel.providers import Machine, Process, Provider
 from fabric_kernel.providers.file_calls import FileCalls
+from fabric_kernel.providers.find_python import FIND_PYTHON
 from fabric_kernel.providers.sdk import Output, SdkProcess
 
 _FIRST_FILE = 256 << 10

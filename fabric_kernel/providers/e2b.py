@@ -11,7 +11,7 @@ from typing import Any
 from fabric_kernel.errors import ProviderError
 from fabric_kernel.providers.contract import LEASE_SECONDS, Listing, Machine, Process, Request
 from fabric_kernel.providers.e2b_templates import Templates
-from fabric_kernel.providers.file_calls import FileCalls
+from fabric_kernel.providers.file_calls import FileCalls, read_up_to
 from fabric_kernel.providers.sdk import PAUSED_RETENTION, Output, SdkProcess, SdkProvider
 
 _HOUR = 3600
@@ -148,13 +148,8 @@ class E2BProvider(SdkProvider, FileCalls):
 
     async def read_file(self, machine: Machine, path: str, limit: int) -> bytes:
         async def read(found: Machine) -> bytes:
-            data = bytearray()
             async with await (await self._get(found)).files.read(path, format="stream") as pieces:
-                async for piece in pieces:
-                    data += piece
-                    if len(data) > limit:
-                        break
-            return bytes(data)
+                return await read_up_to(pieces, limit)
 
         return await self._call_on(machine, read, delays=())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable
 
 from fabric_kernel.providers.contract import Machine
 
@@ -23,3 +24,13 @@ class FileCalls(ABC):
     @abstractmethod
     async def read_file(self, machine: Machine, path: str, limit: int) -> bytes:
         """Read a file, but stop soon after `limit` bytes: a sandbox may offer an endless one. Don't retry."""
+
+
+async def read_up_to(pieces: AsyncIterable[bytes], limit: int) -> bytes:
+    """Stops at the first piece that passes `limit`."""
+    data = bytearray()
+    async for piece in pieces:
+        data += piece
+        if len(data) > limit:
+            break
+    return bytes(data)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_kernel.config.images import default_image, resolve_image
-from fabric_kernel.errors import ProviderError, UsageError
+from fabric_kernel.errors import UsageError
 from fabric_kernel.providers.contract import LEASE_SECONDS, Listing, Machine, Process, Request
-from fabric_kernel.providers.processes import run_to_end
+from fabric_kernel.providers.lease_file import HOLD_LEASE, renew_lease
 from fabric_kernel.providers.sdk import Output, SdkProcess, SdkProvider
 
 _APP = "fabric-kernel"
@@ -22,15 +22,6 @@ _CONNECT_SECONDS = 10
 _VCPUS_PER_CORE = 2
 _FEWEST_CORES = 0.125
 _ENDINGS = {0: "its lease ran out", 124: "it reached its time limit", 137: "it was terminated"}
-
-_LEASE_FILE = '"${HOME:-/tmp}/.fabric-lease"'
-_RENEW = f"echo $(($(date +%s) + $1)) >{_LEASE_FILE}"
-_HOLD_LEASE = f"""end=$(($(date +%s) + $1))
-while [ "$(date +%s)" -le "$end" ]; do
-  sleep 1
-  read -r renewed 2>/dev/null <{_LEASE_FILE} && end=$renewed
-done
-exit 0"""
 
 
 class ModalProvider(SdkProvider):
@@ -77,7 +68,7 @@ class ModalProvider(SdkProvider):
         deadline = time.time() + life
         try:
             sandbox = await self.sdk.Sandbox.create.aio(
-                *("sh", "-c", _HOLD_LEASE, "sh", str(math.ceil(request.lease))),
+                *("sh", "-c", HOLD_LEASE, "sh", str(math.ceil(request.lease))),
                 app=await self._connect(),
                 client=self._client,
                 name=request.id,
@@ -152,9 +143,7 @@ class ModalProvider(SdkProvider):
         return found
 
     async def _renew(self, machine: Machine, seconds: int) -> None:
-        finished = await run_to_end(await self._spawn(machine, ["sh", "-c", _RENEW, "sh", str(seconds)]))
-        if finished.code:
-            raise ProviderError("Fabric can't write its lease in the sandbox's home. Free some disk there.")
+        await renew_lease(lambda argv: self._spawn(machine, argv), seconds)
 
     async def _destroy(self, machine: Machine) -> None:
         await (await self._get(machine)).terminate.aio()

@@ -35,6 +35,7 @@ from fabric_kernel.providers.contract import (
     Request,
 )
 from fabric_kernel.providers.retry import DELAYS, RateLimitError, with_retries
+from fabric_kernel.reporter import format_duration
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ class SdkProvider(Provider):
     billed = True
     title: ClassVar[str]
     sdk_module: ClassVar[str]
-    keys: ClassVar[tuple[str, ...]]
+    keys: tuple[str, ...]
     """The variables that hold the credentials."""
 
     def __init__(self, target: Target, host: Host) -> None:
@@ -75,6 +76,7 @@ class SdkProvider(Provider):
         """The ids of sandboxes whose create call got no reply, and may yet take effect."""
         self._unauthorized: set[str] = set()
         """The ids of sandboxes whose create call failed for want of a key or an SDK."""
+        self._told_of_short_lease = False
 
     @abstractmethod
     async def _create(self, request: Request) -> Machine: ...
@@ -110,6 +112,15 @@ class SdkProvider(Provider):
         """Note a new sandbox's id at once, so that `destroy` needs no search if its start fails."""
         self._unfinished[request.id] = {"id": service_id}
         return Machine(request.id, {"id": service_id})
+
+    def note_short_lease(self, seconds: int, longest: int, fate: str) -> None:
+        """For a service whose idle limit is fixed: say so when a lease is asked for that exceeds it."""
+        if seconds > longest and not self._told_of_short_lease:
+            self._told_of_short_lease = True
+            self.host.reporter.notice(
+                f"{self.title} {fate} once nobody has been attached to it for {format_duration(longest)}, "
+                "even in the middle of a cell. Fabric can't put that off."
+            )
 
     def why_unusable(self) -> str | None:
         if not _installed(self.sdk_module):
@@ -156,7 +167,7 @@ class SdkProvider(Provider):
     async def pause(self, machine: Machine) -> None:
         await self._call_on(machine, self._pause)
 
-    async def list(self) -> Sequence[Listing]:
+    async def list(self) -> Sequence[Listing] | None:
         return await self._call(lambda: self._find({OWNER_TAG: self.host.owner}))
 
     async def destroy(self, machine: Machine) -> None:

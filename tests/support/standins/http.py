@@ -17,6 +17,8 @@ def drop_connection(request):
 
 
 class HttpStandIn(StandIn):
+    tls = None
+
     def routes(self):
         raise NotImplementedError
 
@@ -48,7 +50,7 @@ class HttpStandIn(StandIn):
         app.add_routes(self.routes())
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, ssl_context=self.tls).start()
         yield
         await runner.cleanup()
 

@@ -161,6 +161,7 @@ class StandIn:
     """Subclasses speak a service's protocol. Tests steer it with the attributes and the last methods."""
 
     quota_refusal: Refusal
+    scheme = "http"
 
     def __init__(self):
         self.boxes = {}
@@ -195,7 +196,7 @@ class StandIn:
             loopback_only(monkeypatch),
         ):
             self.folder = Path(folder)
-            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            self.url = f"{self.scheme}://127.0.0.1:{listener.getsockname()[1]}"
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for name, value in self.environment().items():
                 monkeypatch.setenv(name, value)

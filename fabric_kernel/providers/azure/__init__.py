@@ -1,0 +1,1 @@
+"""Azure's two services. They share a login."""

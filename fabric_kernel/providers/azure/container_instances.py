@@ -1,0 +1,105 @@
+"""Azure Container Instances: containers that offer only a terminal, and stop when their lease runs out."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fabric_kernel.config.images import default_image
+from fabric_kernel.errors import ProviderError
+from fabric_kernel.providers.azure.account import AzureProvider
+from fabric_kernel.providers.contract import Listing, Machine, Process, Request
+from fabric_kernel.providers.lease_file import HOLD_LEASE, renew_lease
+from fabric_kernel.providers.transports import spawn_in_terminal
+from fabric_kernel.providers.transports.websocket import WebSocketTerminal
+
+_CONTAINER = "sandbox"
+_DEFAULT_MEMORY = 2 << 30
+_START_SECONDS = 1800
+_STATUSES = {"Running": "running", **dict.fromkeys(("Succeeded", "Stopped", "Failed"), "stopped")}
+
+
+class ContainerInstancesProvider(AzureProvider):
+    name = "azure-container-instances"
+    summary = "Azure Container Instances"
+    sdk_module = "azure.mgmt.containerinstance.aio"
+    options = frozenset({"image", "cpus", "memory"})
+    leased = True
+
+    def _new_client(self, credential: Any, endpoint: str | None) -> Any:
+        subscription = self.key("AZURE_SUBSCRIPTION_ID")
+        return self.sdk.ContainerInstanceManagementClient(credential, subscription, endpoint, retry_total=0)
+
+    def _place(self, machine: Machine) -> tuple[str, str]:
+        return self.key("AZURE_RESOURCE_GROUP"), machine.handle["id"]
+
+    async def _create(self, request: Request) -> Machine:
+        machine, image = self.made(request, request.id), self.target.image or default_image()
+        gigabytes = (
+            math.ceil((self.target.memory or _DEFAULT_MEMORY) / 2**30 * 10) / 10
+        )  # Azure counts in tenths.
+        container = {
+            "image": image,
+            "command": ["sh", "-c", HOLD_LEASE, "sh", str(math.ceil(request.lease))],
+            "resources": {"requests": {"cpu": self.target.cpus or 1, "memoryInGB": gigabytes}},
+        }
+        containers = [{"name": _CONTAINER, "properties": container}]
+        group = {
+            "location": self.key("AZURE_REGION"),
+            "tags": self.tags(request.id),
+            "properties": {"osType": "Linux", "restartPolicy": "Never", "containers": containers},
+        }
+        try:
+            await self.client.container_groups.begin_create_or_update(
+                *self._place(machine), group, polling=False
+            )
+        except Exception as error:
+            if "InaccessibleImage" in str(error) or "RegistryErrorResponse" in str(error):
+                raise self.unknown_image(image, error, "Name a public image with --image.") from None
+            raise
+        async with asyncio.timeout(_START_SECONDS):
+            while (status := await self._status(machine)) == "starting":
+                await asyncio.sleep(2)
+        if status != "running":
+            raise ProviderError(
+                f"Azure could not start a container of '{image}'. Check that the image has `sh`."
+            )
+        return machine
+
+    async def _status(self, machine: Machine) -> str:
+        group = await self.client.container_groups.get(*self._place(machine))
+        if group.provisioning_state in ("Failed", "Deleting"):
+            return "stopped"
+        return _STATUSES.get(group.instance_view and group.instance_view.state, "starting")
+
+    async def _attach(self, machine: Machine) -> None:
+        if await self._status(machine) == "stopped":
+            raise self.gone("its lease ran out, or it was stopped")
+
+    async def _spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
+        await self._attach(machine)
+        shell = {
+            "command": "/bin/sh",
+            "terminalSize": {"rows": 24, "cols": 80},
+        }  # A command takes no arguments.
+        grant = await self.client.containers.execute_command(*self._place(machine), _CONTAINER, shell)
+        terminal = await WebSocketTerminal.open(grant.web_socket_uri, binary=False, first=grant.password)
+        return await spawn_in_terminal(terminal, argv, self.target)
+
+    async def _find(self, tags: dict[str, str]) -> Sequence[Listing]:
+        found = []
+        async for group in self.client.container_groups.list_by_resource_group(
+            self.key("AZURE_RESOURCE_GROUP")
+        ):
+            if tags.items() <= (group.tags or {}).items() and group.provisioning_state != "Deleting":
+                status = await self._status(Machine(group.name, {"id": group.name}))  # A list has no states.
+                found.append(self.listing(group.tags, {"id": group.name}, status))
+        return found
+
+    async def _renew(self, machine: Machine, seconds: int) -> None:
+        await renew_lease(lambda argv: self._spawn(machine, argv), seconds)
+
+    async def _destroy(self, machine: Machine) -> None:
+        await self.client.container_groups.begin_delete(*self._place(machine), polling=False)
