@@ -30,6 +30,7 @@ SERVICES = {
     "chunks": "fabric_kernel.agent.chunks.service",
     "packages": "fabric_kernel.agent.packages.service",
     "proxy": "fabric_kernel.agent.proxy.service",
+    "job": "fabric_kernel.agent.job.service",
     "git": "fabric_kernel.agent.git",
     "profile": "fabric_kernel.agent.profile",
     "ports": "fabric_kernel.agent.ports",
@@ -96,6 +97,10 @@ class Agent:
         if name not in self._services:
             self._services[name] = importlib.import_module(SERVICES[name]).Service(self)
         return self._services[name]
+
+    @property
+    def has_host(self) -> bool:
+        return any(client.session.connected for client in self._clients.values())
 
     def silence(self) -> float:
         """Seconds since any host was heard."""

@@ -35,6 +35,7 @@ from fabric_kernel.sandbox.shell import in_shell
 from fabric_kernel.sandbox.tasks import cancel
 from fabric_kernel.supervisor.activity import Activity
 from fabric_kernel.supervisor.forwards import Forwards
+from fabric_kernel.workspace.listing import FileInfo
 
 held: dict[tuple[asyncio.AbstractEventLoop, str], AsyncSandbox] = {}
 """A sandbox runs until it is stopped, even if the program drops its last reference."""
@@ -180,8 +181,8 @@ class AsyncSandbox:
         check(path=path)
         return await self._live().read_file(path)
 
-    async def list_files(self, path: PathLike = ".") -> builtins.list[str]:
-        """The names in one folder, sorted."""
+    async def list_files(self, path: PathLike = ".") -> builtins.list[FileInfo]:
+        """The names in one folder, sorted. Each is text, and has `.size`, `.modified` and `.is_dir`."""
         check(path=path)
         return await self._live().list_files(path)
 

@@ -15,6 +15,7 @@ from fabric_kernel.api.results import ExecResult, Execution, Result, SandboxInfo
 from fabric_kernel.api.runs import OnResult, OnText
 from fabric_kernel.api.sandboxes import PathLike
 from fabric_kernel.migration.delivery import FileChoice, Moved
+from fabric_kernel.workspace.listing import FileInfo
 
 
 class Sandbox:
@@ -109,7 +110,7 @@ class Sandbox:
     def read_file(self, path: PathLike) -> bytes:
         return wait(self._core.read_file(path))
 
-    def list_files(self, path: PathLike = ".") -> builtins.list[str]:
+    def list_files(self, path: PathLike = ".") -> builtins.list[FileInfo]:
         return wait(self._core.list_files(path))
 
     def upload(self, source: PathLike, destination: PathLike | None = None) -> builtins.list[str]:

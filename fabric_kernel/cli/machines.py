@@ -37,7 +37,8 @@ def chosen_record(call: Call) -> Record | None:
     """That of `--id`, else this workspace's newest."""
     if call.has("id"):
         return find_record(call["id"])
-    usable = [each for each in in_this_workspace(call) if each.status != "starting" and not each.is_stray]
+    started = [each for each in in_this_workspace(call) if each.status != "starting"]
+    usable = [each for each in started if not (each.is_stray or each.job)]
     return usable[-1] if usable else None
 
 

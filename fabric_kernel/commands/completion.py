@@ -16,6 +16,7 @@ from fabric_kernel.commands.table import COMMANDS
 from fabric_kernel.config.ssh_hosts import configured_hosts
 from fabric_kernel.config.values import split_words
 from fabric_kernel.errors import FabricError
+from fabric_kernel.jobs.record import all_jobs
 from fabric_kernel.providers.registry import provider_names
 from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -55,13 +56,13 @@ def _after(supervisor: Supervisor, command: Command, words: list[str], typed: st
     flags = {spelling: flag for flag in all_flags(command) for spelling in flag.spellings}
     waiting, expected = list(command.arguments), None
     for word in words:
-        if expected:
+        if expected and not (word.startswith("-") and "[" in (expected.metavar or "")[:1]):
             expected = None
         elif word.startswith("-"):
             expected = flags[word] if word in flags and flags[word].metavar else None
         else:
             waiting = waiting[1:]
-    if expected:
+    if expected and not typed.startswith("-"):
         literals = [word for word in (expected.metavar or "").split("|") if word.islower()]
         return literals + _values(
             supervisor, "host-path" if expected.metavar == "FILE" else expected.kind, typed
@@ -89,6 +90,8 @@ def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
             ]
         case "snapshot":
             return [summary.name for summary in reversed(session.store.list(session.root))]
+        case "job":
+            return [job.name for job in reversed(all_jobs(session.root))]
         case "sandbox":
             return [name for record in all_records() for name in (record.id, record.target.name) if name]
         case "host-path" | "sandbox-path":

@@ -45,12 +45,17 @@ def parse(command: Command, text: str, call: Call) -> None:
     """Fill `call` from the text after the command's name."""
     flags = {spelling: flag for flag in reversed(all_flags(command)) for spelling in flag.spellings}
     waiting = list(command.arguments)
+    optional = {flag.name for flag in command.flags if _may_stand_alone(flag)}
     words, only_arguments = _words(text), False
     for word in words:
         if word[0] == "--" and not only_arguments:
             only_arguments = True
         elif re.match(r"--?[^\W\d]", word[0]) and not only_arguments:
-            _take_flag(command, flags, _unquoted(word[0]), words, call)
+            is_alone = first_word(text[word.end() :])[0][:1] in ("", "-")
+            if is_alone and word[0] in flags and flags[word[0]].name in optional:
+                call.values[flags[word[0]].name] = [""]
+            else:
+                _take_flag(command, flags, _unquoted(word[0]), words, call)
         elif not waiting:
             fix = _fix_for_extra(word[0], text[: word.start()].split(), flags)
             raise UsageError(f"{word[0][:80]} is one word too many: it is `{command.magic}`. {fix}")
@@ -73,8 +78,12 @@ def parse(command: Command, text: str, call: Call) -> None:
     if waiting and not waiting[0].optional and not call.has("help"):
         raise UsageError(f"{waiting[0].name.upper()} is missing: it is `{command.magic}`.")
     for name, values in call.values.items():
-        if not all(values):
+        if not all(values) and name not in optional:
             raise UsageError(f"{name.upper()} is empty. Give a value, or leave it out.")
+
+
+def _may_stand_alone(flag: Flag) -> bool:
+    return (flag.metavar or "").startswith("[")
 
 
 def _given_twice(name: str) -> UsageError:

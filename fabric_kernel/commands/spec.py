@@ -15,7 +15,9 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.supervisor import Supervisor
 
-Kind = Literal["word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "command", "shell"]
+Kind = Literal[
+    "word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "job", "command", "shell"
+]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 
 Execute = Callable[[LiveSandbox, str], Awaitable[bool]]
@@ -39,7 +41,7 @@ class Flag(NamedTuple):
     name: str
     help: str
     metavar: str | None = None
-    """None for a switch."""
+    """None for a switch. In [brackets], the value may be left out, and is then ""."""
     kind: Kind = "word"
     aliases: tuple[str, ...] = ()
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import contextlib
 import functools
 import getpass
+import os
 import shutil
 import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
@@ -89,6 +92,18 @@ class Screen(Frontend):
 
     def show(self, bundle: dict[str, Any]) -> None:
         self._post("display_data", {"data": bundle})
+
+    def show_live(self, bundle: dict[str, Any]) -> Callable[[dict[str, Any]], None] | None:
+        if self._kernel is None:
+            return super().show_live(bundle)
+        transient = {"display_id": os.urandom(8).hex()}
+        self._post("display_data", {"data": bundle, "transient": transient})
+        return lambda newer: self._post("update_display_data", {"data": newer, "transient": transient})
+
+    async def drain(self) -> None:
+        await asyncio.sleep(0)
+        while self._posted - self._drawn > _MAX_BACKLOG // 2:
+            await asyncio.sleep(0.02)
 
     def relay(self, message: Message) -> None:
         if message.kind == "input_request" and self.running_in:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -131,6 +132,16 @@ class Console(Frontend):
 
     def show(self, bundle: dict[str, Any]) -> None:
         self._publish_in_cell("display_data", {"data": bundle, "metadata": {}, "transient": {}})
+
+    def show_live(self, bundle: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
+        cell, rest = self._last_cell, {"metadata": {}, "transient": {"display_id": os.urandom(8).hex()}}
+        self.publish("display_data", {"data": bundle, **rest}, cell)
+        return lambda newer: self.publish("update_display_data", {"data": newer, **rest}, cell)
+
+    async def drain(self) -> None:
+        await asyncio.sleep(0)
+        while self._sockets.backlog > _MAX_BACKLOG // 2:
+            await asyncio.sleep(0.02)
 
     def relay(self, message: Message) -> None:
         if message.socket == "iopub":

@@ -95,17 +95,32 @@ async def _store(session: HostSession, names: Sequence[str], source: Runtime) ->
 
 async def _carry_plain(names: Sequence[str], source: LiveSandbox, destination: Runtime) -> Moved:
     async with _packed(names, source, destination.label) as (paths, digests):
-        if not isinstance(destination, LiveSandbox):
-            parcels = {name: await source.read_file(paths[name]) for name in names}
-            await destination.operate(shell_requests.assign, parcels=parcels)
-            return Moved(list(names), bytes_sent=sum(map(len, parcels.values())))
-        moved = Moved(list(names))
-        for name, path in (await destination.operate(shell_requests.make_room, digests=digests)).items():
-            data = await source.read_file(paths[name])
-            await destination.write_file(path, data)
-            moved.bytes_sent += len(data)
+        return await assign_plain(digests, lambda name: source.read_file(paths[name]), destination)
+
+
+async def assign_plain(
+    digests: dict[str, str], read: Callable[[str], Awaitable[bytes]], destination: Runtime
+) -> Moved:
+    """Assign variables from their parcels, which `read` gives by name."""
+    if not isinstance(destination, LiveSandbox):
+        parcels = {name: await read(name) for name in digests}
+        await destination.operate(shell_requests.assign, parcels=parcels)
+        return Moved(list(digests), bytes_sent=sum(map(len, parcels.values())))
+    moved = Moved(list(digests))
+    for name, path in (await destination.operate(shell_requests.make_room, digests=digests)).items():
+        data = await read(name)
+        await destination.write_file(path, data)
+        moved.bytes_sent += len(data)
     await destination.operate(shell_requests.unpack, digests=digests)
     return moved
+
+
+def not_plain(names: Sequence[str], bound_for: str) -> TrustError:
+    return TrustError(
+        f"Not plain data (numbers, text, containers, arrays, frames): {some_of(names)}. "
+        f"Loading anything else from an isolated sandbox on {bound_for} can run any code as you. "
+        "Convert it, or add --trust if you trust all that ran there."
+    )
 
 
 @contextlib.asynccontextmanager
@@ -120,11 +135,7 @@ async def _packed(
             if (parcel := parcels.get(name)) and re.fullmatch("[0-9a-f]{64}", parcel["digest"]):
                 paths[name], digests[name] = parcel["path"], parcel["digest"]
         if refused := [name for name in names if name not in paths]:
-            raise TrustError(
-                f"Not plain data (numbers, text, containers, arrays, frames): {some_of(refused)}. "
-                f"Loading anything else from an isolated sandbox on {bound_for} can run any code as you. "
-                "Convert it, or add --trust if you trust all that ran there."
-            )
+            raise not_plain(refused, bound_for)
         yield paths, digests
     finally:
         if source.is_connected:

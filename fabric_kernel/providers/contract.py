@@ -56,6 +56,8 @@ class Machine:
     """The user named this machine or already had it. Fabric leaves it running, and says so."""
     deadline: float | None = None
     """The Unix time at which the machine ends however often it is renewed, if there is one."""
+    ttl_ends: float | None = None
+    """When Fabric must begin to end it, in place of `--ttl` counted from the request."""
     home: str | None = None
     """The folder for Fabric's files there. By default, one under the user's cache folder."""
     memory_limit: int | None = None

@@ -16,6 +16,7 @@ from fabric_kernel.link.answers import Exchange
 from fabric_kernel.sandbox import shell
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.lifetime.unowned import Unowned
 from fabric_kernel.sandbox.messages import Listener, Message
 from fabric_kernel.sandbox.parts import Parts
 from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
@@ -23,6 +24,7 @@ from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 if TYPE_CHECKING:
     from fabric_kernel.workspace import TransferReport
     from fabric_kernel.workspace.copy import PathLike
+    from fabric_kernel.workspace.listing import FileInfo
 
 T = TypeVar("T")
 _INTERRUPTS = 5
@@ -37,6 +39,8 @@ class LiveSandbox(SandboxRuntime):
         self.on_phase = parts.lifecycle.on_change
         self.on_restart: AwaitedEvent[[str]] = AwaitedEvent()
         """Awaited in the new kernel after a crash, before any cell. It gets the cause, as a sentence."""
+        self.unowned = Unowned(parts, self)
+        """Its lifetime as a job's sandbox."""
         self._restarting = asyncio.Lock()
 
     # The kernel.
@@ -187,7 +191,7 @@ class LiveSandbox(SandboxRuntime):
     async def write_file(self, path: PathLike, data: bytes | str) -> None:
         await self._parts.files.write_file(path, data)
 
-    async def list_files(self, path: PathLike = ".") -> list[str]:
+    async def list_files(self, path: PathLike = ".") -> list[FileInfo]:
         return await self._parts.files.list_files(path)
 
     # The ways to be done with it.
@@ -214,6 +218,7 @@ class LiveSandbox(SandboxRuntime):
     async def detach(self, seconds: float | None) -> None:
         """Leave the sandbox running for this long, or paused if it is idle and its provider can do that."""
         parts = self._parts
+        parts.record.check_is_no_job()
         await self.sync_before_leaving()
         pause = parts.provider.pausable and not await self.while_reachable(self.is_at_work())
         await parts.machine.keep(seconds)

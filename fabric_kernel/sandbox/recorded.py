@@ -36,10 +36,12 @@ def machine_of(session: HostSession, record: Record) -> ManagedMachine:
 
 
 @contextlib.asynccontextmanager
-async def connected(session: HostSession, record: Record) -> AsyncIterator[Parts]:
+async def connected(
+    session: HostSession, record: Record, *, revive: bool = False, with_files: bool = True
+) -> AsyncIterator[Parts]:
     """For `sandbox/` itself: the parts of a sandbox, without its kernel's messages."""
     async with machine_of(session, record) as machine:
-        parts = await _connect(session, machine)
+        parts = await _connect(session, machine, revive=revive, with_files=with_files)
         try:
             yield parts
         finally:
@@ -47,18 +49,21 @@ async def connected(session: HostSession, record: Record) -> AsyncIterator[Parts
 
 
 @contextlib.asynccontextmanager
-async def visit(session: HostSession, record: Record) -> AsyncIterator[LiveSandbox]:
+async def visit(
+    session: HostSession, record: Record, *, with_files: bool = True
+) -> AsyncIterator[LiveSandbox]:
     """The sandbox, without becoming its owner or taking its kernel's messages."""
-    async with connected(session, record) as parts:
+    async with connected(session, record, with_files=with_files) as parts:
         if record.kept and not record.owner_lives:
             await parts.machine.lease_until(record.until)  # One that was paused wakes with a short lease.
-        if not record.owner_lives:
+        if not (record.owner_lives or record.job):
             await parts.start_proxy()
         yield LiveSandbox(parts)
 
 
 async def attach(session: HostSession, record: Record, *, kept: bool = False) -> LiveSandbox:
     """Take over a sandbox and its kernel. Unless `kept`, it then ends with this process."""
+    record.check_is_no_job()
     machine, parts = machine_of(session, record), None
     try:
         parts = await _connect(session, machine)
@@ -89,6 +94,7 @@ async def end_recorded(
 
     Returns False if it was kept instead, because it has the only copy of some file.
     """
+    record.check_is_no_job()
     snapshot = last_snapshot(record.id) if reason is Reason.TIME_LIMIT and record.kept else None
     if record.project_is_deleted():
         snapshot = None

@@ -108,7 +108,7 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
     try:
         with session.step(SandboxStep.START_AGENT):
             await parts.link.open("for a kernel" if kernel and _is_plain(target) else "new")
-        if target.ttl:
+        if parts.record.ttl_ends:
             await parts.end_at(parts.record.ttl_ends)
         env, secret = environment_for(session, target)
         await parts.link.call(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.reporter import Reporter
@@ -15,6 +17,15 @@ class Frontend(Reporter):
 
     def show(self, bundle: dict[str, Any]) -> None:
         """Display a result, given by MIME type."""
+
+    def show_live(self, bundle: dict[str, Any]) -> Callable[[dict[str, Any]], None] | None:
+        """As `show`. Returns a way to replace it later, even from another cell, where that is possible."""
+        self.show(bundle)
+        return None
+
+    async def drain(self) -> None:
+        """Wait while output piles up, so that a replay leaves nothing out."""
+        await asyncio.sleep(0)
 
     def end_progress(self) -> None:
         """Take away the progress line, if one is showing."""

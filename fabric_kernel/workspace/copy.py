@@ -14,6 +14,7 @@ from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.failures import explained
+from fabric_kernel.workspace.listing import FileInfo
 from fabric_kernel.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -118,10 +119,9 @@ class Copy(ABC):
                 channel.finish()
                 await channel.result()
 
-    async def list_files(self, path: PathLike = ".") -> list[str]:
-        """The names in one folder, sorted."""
+    async def list_files(self, path: PathLike = ".") -> list[FileInfo]:
         await self._catch_up()
-        return await self.link.call(files_requests.names, path=_text(path))
+        return list(map(FileInfo.of, await self.link.call(files_requests.entries, path=_text(path))))
 
     @abstractmethod
     async def _catch_up(self) -> None:

@@ -1,6 +1,7 @@
-"""`start`, `forward`, and the output that a timeout's error carries."""
+"""`start`, `forward`, listings, and the output that a timeout's error carries."""
 
 import asyncio
+import json
 import urllib.error
 import urllib.request
 
@@ -85,3 +86,11 @@ def test_stop_ends_what_was_started():
         return handle.status
 
     assert asyncio.run(use()) == "cancelled"
+
+
+def test_a_listing_is_of_names_that_also_have_sizes_and_dates(sandbox):
+    sandbox.exec("mkdir -p listed/sub; cd listed; printf abc >a; touch -d @1000000000 a; ln -s nowhere b")
+    a, b, sub = listed = sandbox.list_files("listed")
+    assert listed == ["a", "b", "sub"] and json.dumps(listed) == '["a", "b", "sub"]'
+    assert (a.name, a.size, a.modified.isoformat()) == ("a", 3, "2001-09-09T01:46:40+00:00")
+    assert (a.is_dir, b.is_dir, sub.is_dir, sub.size) == (False, False, True, 0)

@@ -170,11 +170,11 @@ class Service:
                 finally:
                     draft.discard()
 
-    @files_requests.names.handler
-    async def names(self, channel: Channel, path: str) -> list[str]:
+    @files_requests.entries.handler
+    async def entries(self, channel: Channel, path: str) -> list[files_requests.Entry]:
         real = self._existing(path)
         with _explained(path):
-            return sorted(await in_thread(os.listdir, real))
+            return await in_thread(_entries, real)
 
     async def _receive(self, channel: Channel, receiver: Receiver, watch: Watch | None) -> None:
         def report(outcomes: list[Outcome]) -> None:
@@ -208,6 +208,16 @@ class Service:
     def _inside(self, path: str) -> str | None:
         relative = os.path.relpath(os.path.realpath(path), os.path.realpath(self._root))
         return None if relative.split("/")[0] == ".." else "" if relative == "." else relative
+
+
+def _entries(folder: str) -> list[files_requests.Entry]:
+    found: list[files_requests.Entry] = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        with contextlib.suppress(FileNotFoundError):  # It has just been removed.
+            status, is_dir = entry.stat(follow_symlinks=os.path.exists(entry)), os.path.isdir(entry)
+            size = 0 if is_dir else status.st_size
+            found.append({"name": entry.name, "size": size, "modified": status.st_mtime, "is_dir": is_dir})
+    return found
 
 
 @contextlib.contextmanager

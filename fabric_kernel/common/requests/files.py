@@ -20,6 +20,13 @@ class WatchOrder(TypedDict, total=False):
     """That look reads the whole folder, and the files that are open."""
 
 
+class Entry(TypedDict):
+    name: str
+    size: int
+    modified: float
+    is_dir: bool
+
+
 class News(TypedDict, total=False):
     folder: str
     """Identifies the project's folder. All that it holds is listed next."""
@@ -89,5 +96,5 @@ def write(*, path: str) -> None:
 
 
 @Request
-def names(*, path: str) -> list[str]:
-    """The names in one folder, sorted."""
+def entries(*, path: str) -> list[Entry]:
+    """What one folder holds, sorted by name."""

@@ -111,6 +111,11 @@ def set_random_states(*, states: dict[str, str]) -> None:
     """Set these generators, now or when their modules are imported. No code from `states` runs."""
 
 
+@operation("common.shell.random_state")
+def give_random_states() -> dict[str, str]:
+    """As `random_states`. Each generator is then seeded from itself, so the taker's draws are its own."""
+
+
 @operation("common.shell.changes")
 def watch_inputs(*, names: list[str]) -> None:
     """Note what these variables hold, for `changed_inputs`."""

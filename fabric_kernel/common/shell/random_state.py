@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import sys
+import zlib
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -46,6 +47,15 @@ def random_states(context: Context) -> dict[str, str]:
         for name, (read, _) in _GENERATORS.items()
         if name in sys.modules
     }
+
+
+@shell_requests.give_random_states.handler
+def give_random_states(context: Context) -> dict[str, str]:
+    states = random_states(context)
+    for name, state in states.items():
+        seed, module = zlib.crc32(state.encode()), sys.modules[name]
+        (module.default_generator.manual_seed if name == "torch" else module.seed)(seed)
+    return states
 
 
 @shell_requests.set_random_states.handler

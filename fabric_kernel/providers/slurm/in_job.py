@@ -27,8 +27,8 @@ def folder_of(sandbox_id: str) -> str:
 
 
 def serve(sandbox_id: str, idle_seconds: str) -> None:
-    """Returns, which ends the job, once it has had no process for that long."""
-    folder = folder_of(sandbox_id)
+    """Returns, which ends the job, once its agent has left, or it has had no process for that long."""
+    folder, sockets = folder_of(sandbox_id), f"/tmp/{sandbox_id}-{os.getuid()}"
     os.mkdir(folder, 0o700)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     for warning in (signal.SIGUSR1, signal.SIGUSR2):  # What `sbatch --signal` usually sends.
@@ -38,11 +38,11 @@ def serve(sandbox_id: str, idle_seconds: str) -> None:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(folder + "/socket")
             listener.listen(64)
-            _accept(listener, float(idle_seconds))
+            _accept(listener, float(idle_seconds), sockets)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_descendants()
-        for made in (folder, f"/tmp/{sandbox_id}-{os.getuid()}"):  # The second has the agent's sockets.
+        for made in (folder, sockets):
             shutil.rmtree(made, ignore_errors=True)
 
 
@@ -59,10 +59,12 @@ def _kill_descendants() -> None:
             return
 
 
-def _accept(listener: socket.socket, idle_seconds: float) -> None:
-    last_busy = time.monotonic()
+def _accept(listener: socket.socket, idle_seconds: float, sockets: str) -> None:
+    """An agent removes the folder `sockets` as it leaves. One that was killed is waited for."""
+    last_busy, had_agent = time.monotonic(), False
     while time.monotonic() - last_busy < idle_seconds:
-        if select.select([listener], [], [], min(idle_seconds / 4, 5))[0]:
+        had_agent = had_agent or os.path.exists(sockets)
+        if select.select([listener], [], [], min(idle_seconds / 4, 1))[0]:
             with listener.accept()[0] as step:
                 if not os.fork():
                     try:
@@ -77,7 +79,8 @@ def _accept(listener: socket.socket, idle_seconds: float) -> None:
                 pass
             last_busy = time.monotonic()
         except ChildProcessError:
-            pass
+            if had_agent and not os.path.exists(sockets):
+                return
 
 
 def _start_for(step: socket.socket) -> None:

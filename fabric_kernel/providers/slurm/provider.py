@@ -23,6 +23,7 @@ from fabric_kernel.providers.ssh import Remote, Route, account
 IDLE_SECONDS = LEASE_SECONDS
 """A job that has run no process for this long ends by itself, as when its host has gone."""
 _LONGEST_POLL_SECONDS = 10.0
+_SAVE_SECONDS = 180.0
 
 # $1 is the user's --python. Without any Python the batch script waits, so that a step can report that.
 _WITH_PYTHON = (
@@ -86,7 +87,8 @@ class SlurmProvider(Provider):
         await asyncio.shield(self._submissions[request.id])
         job = await self._until_running(request.id)
         reporter.progress(f"Slurm job {job.id} has started on {job.node}")
-        return Machine(request.id, {"job": job.id, "node": job.node}, deadline=job.deadline, home=home)
+        handle = {"job": job.id, "node": job.node}
+        return Machine(request.id, handle, deadline=job.deadline, ttl_ends=self._ttl_ends(job), home=home)
 
     async def attach(self, machine: Machine) -> None:
         await self._login.reconnect()
@@ -125,6 +127,12 @@ class SlurmProvider(Provider):
     async def close(self) -> None:
         if "_login" in vars(self):
             await self._login.close()
+
+    def _ttl_ends(self, job: Job) -> float | None:
+        """Time in the queue does not count, and the last of the job's time is for saving."""
+        now, ttl = time.time(), self.target.ttl
+        ahead = job.deadline and job.deadline - min(_SAVE_SECONDS, (job.deadline - now) / 4)
+        return min(filter(None, (ahead, ttl and now + ttl)), default=None)
 
     def _in_job(self, *arguments: str) -> list[str]:
         source = Path(__file__).with_name("in_job.py").read_text(encoding="utf-8")

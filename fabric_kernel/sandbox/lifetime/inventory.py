@@ -54,6 +54,7 @@ def describe_record(record: Record) -> dict[str, Any]:
         "name": record.target.name,
         "status": "stray" if record.is_stray else record.status,
         "kept": record.kept,
+        "is_job": bool(record.job),
         "owner": record.owner if record.owner_lives else None,
         "workspace": record.workspace,
         "age_seconds": round(time.time() - record.created, 1),
@@ -69,6 +70,7 @@ def describe_unrecorded(found: Unrecorded) -> dict[str, Any]:
         "target": target.label,
         "status": "stray",
         "kept": False,
+        "is_job": False,
     }
 
 
@@ -125,7 +127,7 @@ async def take_inventory(root: Path) -> Inventory:
     found.unlisted = {
         record.id
         for record in before
-        if record.kept and not record.owner_lives and not record.machine.persistent
+        if record.kept and not (record.job or record.owner_lives or record.machine.persistent)
         if _service_of(record.target) in listed and record.target.provider not in found.problems
         if record.id not in machines or machines[record.id].listing.status == "stopped"
         if record.status == "running" and not record.target.pod

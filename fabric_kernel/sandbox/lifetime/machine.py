@@ -101,7 +101,7 @@ class ManagedMachine:
     async def create(self, request: Request) -> None:
         with self._session.step(SandboxStep.CREATE_MACHINE):
             machine = await self.provider.create(dataclasses.replace(request, lease=self._lease))
-        self.record.update(machine=machine, status="running")
+        self.record.update(machine=machine, status="running", until=machine.ttl_ends or self.record.until)
         self._start_renewing(first_in=self._lease / 3)
 
     def take_over(self, *, kept: bool) -> None:
@@ -123,6 +123,15 @@ class ManagedMachine:
         await self.lease_until(until)
         self._replace_watchdog(kept=True, until=until, owner=None, ending=None)
         self._stop_renewing()
+
+    async def give_to_job(self, job: str, until: float | None) -> None:
+        """It then has neither an owner nor a watchdog: the job's record has those."""
+        self._stop_renewing()
+        await self.lease_until(until)
+        self.record.update(job=job, kept=True, until=until, owner=None, guard="")
+        self._unlock()
+        if self._watchdog:
+            self._watchdog.dismiss()
 
     async def lease_for_keeping(self) -> float | None:
         """For a new sandbox that is to outlive this process. Returns when it ends: None is when stopped."""

@@ -81,6 +81,8 @@ class Record:
     """The disk that `workspace` is on, to tell a deleted project from one that is not mounted."""
     ending: EndingNote | None = None
     """How far its ending has got, once that has begun."""
+    job: str = ""
+    """The key of the job whose results are still there. Only whoever collects that job ends the sandbox."""
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -92,7 +94,7 @@ class Record:
 
     @property
     def ttl_ends(self) -> float | None:
-        return self.target.ttl and self.created + self.target.ttl
+        return self.machine.ttl_ends or (self.target.ttl and self.created + self.target.ttl)
 
     @property
     def has_older_agent(self) -> bool:
@@ -128,7 +130,7 @@ class Record:
     def is_stray(self) -> bool:
         """Nobody uses it, and nobody asked for it to be running now."""
         overdue = self.until is not None and self.until < time.time()
-        return not self.owner_lives and (not self.kept or overdue)
+        return not (self.job or self.owner_lives) and (not self.kept or overdue)
 
     @property
     def is_bare(self) -> bool:
@@ -140,6 +142,12 @@ class Record:
             f"Sandbox {self.id} is in use by process {self.owner}. "
             f"Run `fabric detach --id {self.id}` first, or {how_to_force} to take it."
         )
+
+    def check_is_no_job(self) -> None:
+        if self.job:
+            raise ConflictError(
+                f"Sandbox {self.id} runs a job. `%fabric jobs` names it, for `wait`, `logs` and `cancel`."
+            )
 
     def write(self) -> None:
         self.home.mkdir(exist_ok=True)

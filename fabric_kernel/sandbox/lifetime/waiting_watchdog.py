@@ -18,9 +18,10 @@ _MAX_LOG = 1 << 20
 class WaitingWatchdog:
     """The record names the one that is in charge, so that earlier ones stand down."""
 
-    def __init__(self, sandbox_id: str) -> None:
+    def __init__(self, key: str, module: str = "fabric_kernel.sandbox.watchdog") -> None:
+        """`key` is a sandbox's id, or whatever else `module` watches."""
         self.name = os.urandom(4).hex()
-        command = [sys.executable, "-P", "-m", "fabric_kernel.sandbox.watchdog", sandbox_id, self.name]
+        command = [sys.executable, "-P", "-m", module, key, self.name]
         apart: dict[str, Any]
         if sys.platform == "win32":
             command.append("--wait")

@@ -1,0 +1,1 @@
+"""The job that a sandbox runs without a host."""

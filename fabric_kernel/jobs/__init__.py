@@ -1,0 +1,1 @@
+"""Cells that run beside the notebook, each in a sandbox that needs no host."""
