@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from fabric_kernel.commands.reports import seconds_since
@@ -18,6 +20,7 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.shell import as_text
 from fabric_kernel.sandbox.startup import check_target
+from fabric_kernel.sandbox.tasks import together
 
 if TYPE_CHECKING:
     from fabric_kernel.supervisor.bursts import WarmSandbox
@@ -52,7 +55,10 @@ async def _burst(call: Call) -> Result:
         else:
             sent = await _send_inputs(call, home, warm, inputs)
             data |= {"inputs": sent.carried, "not_carried": sent.not_carried, "bytes_sent": sent.bytes_sent}
-            if await _run_python(call, warm.sandbox) and outputs:
+            watched = [name for name in sent.carried if name not in outputs]
+            async with _as_if_at_home(call, home, warm.sandbox, watched):
+                has_succeeded = await _run_python(call, warm.sandbox)
+            if has_succeeded and outputs:
                 assert home
                 data["outputs"] = (await _fetch_outputs(call, home, warm.sandbox, outputs)).carried
     return Result(data | {"seconds": seconds_since(started)}, None)
@@ -108,6 +114,41 @@ async def _send_inputs(call: Call, home: Runtime | None, warm: WarmSandbox, name
     return moved
 
 
+@contextlib.asynccontextmanager
+async def _as_if_at_home(
+    call: Call, home: Runtime | None, sandbox: LiveSandbox, watched: list[str]
+) -> AsyncIterator[None]:
+    """The cell draws the notebook's random numbers, and the inputs that it changes in place are named."""
+    if home is None:
+        yield
+        return
+    states = await home.operate(shell_requests.random_states)
+    await together(
+        sandbox.operate(shell_requests.set_random_states, states=states),
+        sandbox.operate(shell_requests.watch_inputs, names=watched),
+    )
+    yield
+    changed, after = await together(
+        sandbox.operate(shell_requests.changed_inputs), sandbox.operate(shell_requests.random_states)
+    )
+    if drawn := {name: state for name, state in after.items() if states.get(name, state) != state}:
+        await (await _home_to_change(call, home)).operate(shell_requests.set_random_states, states=drawn)
+    if stale := [name for name in watched if name in changed]:
+        call.session.reporter.notice(
+            f"The cell changed its copy of {some_of(stale)}, and the notebook's is as it was. "
+            f"`-o {','.join(stale)}` brings such changes back."
+        )
+
+
+async def _home_to_change(call: Call, home: Runtime) -> Runtime:
+    """From here on the cell is a step that `undo` knows."""
+    supervisor = call.supervisor
+    if isinstance(home, LiveSandbox):
+        home = await supervisor.ready()  # It may have crashed while the cell ran.
+    supervisor.code_begins()
+    return home
+
+
 async def _run_python(call: Call, sandbox: LiveSandbox) -> bool:
     if call.execute is None:
         raise UsageError("%%fabric needs a notebook or an IPython shell. `fabric run` runs code from here.")
@@ -120,14 +161,9 @@ async def _run_python(call: Call, sandbox: LiveSandbox) -> bool:
 
 
 async def _fetch_outputs(call: Call, home: Runtime, sandbox: LiveSandbox, names: list[str]) -> Moved:
-    supervisor = call.supervisor
     await _require(sandbox, names, "Assign it in the cell, or leave its -o out.")
     await sandbox.sync()  # A variable may stand on a file or a module that the cell has just written.
-    if isinstance(home, LiveSandbox):
-        home = await supervisor.ready()  # It may have crashed while the cell ran.
-        supervisor.code_begins()
-    else:
-        supervisor.host_code_begins(supervisor.cell)
+    home = await _home_to_change(call, home)
     moved = await carry(call.session, names, sandbox, home, trust=call.has("trust"))
     _report(call, moved, f"brought back from {sandbox.label}", required=names)
     return moved

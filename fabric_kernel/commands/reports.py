@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import shlex
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -51,7 +50,11 @@ def skipped_files(skipped: Sequence[dict[str, str]]) -> Table:
 
 
 def way_back(before: Manifest | None) -> list[str]:
-    return [f"`%fabric restore {shlex.quote(before.label)}` brings back the earlier state."] if before else []
+    """By its id, since the next such command takes its name."""
+    if before is None:
+        return []
+    also = f", as does `%fabric restore {before.name}` until the next time" if before.name else ""
+    return [f"`%fabric restore {before.id}` brings back the earlier state{also}."]
 
 
 async def report_move(

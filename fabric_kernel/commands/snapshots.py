@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.reports import losses, report_move, seconds_since, skipped_files
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
-from fabric_kernel.errors import UsageError
+from fabric_kernel.errors import NotFoundError, UsageError
 from fabric_kernel.migration.delivery import FileChoice
+from fabric_kernel.migration.kept import fetched, target_of
 from fabric_kernel.reporter import format_bytes, format_duration, some_of
 from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.supervisor import moves
+from fabric_kernel.supervisor.previous import BEFORE_RESTART, find_previous, last_state
+from fabric_kernel.supervisor.undo import undo
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest, Summary
@@ -29,7 +32,16 @@ _MAX_ROWS = 50
 
 async def _find(call: Call, argument: str = "name") -> Manifest:
     session = call.session
-    return await asyncio.to_thread(session.store.find, session.root, call[argument], session.notebook)
+    try:
+        return await asyncio.to_thread(session.store.find, session.root, call[argument], session.notebook)
+    except NotFoundError:
+        if call[argument] != BEFORE_RESTART:
+            raise
+    return await last_state(session, call.supervisor.autosaver.kernel_id)
+
+
+async def _find_at_home(call: Call, argument: str = "name") -> Manifest:
+    return await fetched(call.session, await _find(call, argument))
 
 
 def _host_file(call: Call) -> Path:
@@ -70,33 +82,38 @@ async def _snapshot(call: Call) -> Result:
     return Result(data, Card(f"Saved snapshot {manifest.label}", tables, saved["notices"]))
 
 
-def _row_name(summary: Summary, notebook: str) -> str:
-    remarks = [summary.note.get("reason", "automatic" if summary.kind == "safety" else None)]
-    if summary.notebook not in ("", notebook):
-        remarks.append(f"of {os.path.basename(summary.notebook)}")
-    remark = ", ".join(filter(None, remarks))
-    return f"{summary.name} ({remark})" if remark else summary.name
+def _row(summary: Summary) -> tuple[str, ...]:
+    remark = summary.note.get("reason", None if summary.kind == "named" else "automatic")
+    return (
+        f"{summary.name} ({remark})" if remark else summary.name,
+        summary.id,
+        "" if os.path.isdir(summary.notebook) else os.path.basename(summary.notebook),
+        str(summary.note.get("cell", "")),
+        datetime.fromisoformat(summary.created).astimezone().strftime("%Y-%m-%d %H:%M:%S"),
+        format_bytes(summary.bytes),
+        summary.provider,
+    )
 
 
 async def _snapshots(call: Call) -> Result:
-    found = await asyncio.to_thread(call.session.store.list, call.session.root)
-    keys = ("name", "id", "created", "kind", "bytes", "provider", "notebook")
-    rows = [
-        (
-            _row_name(each, call.session.notebook),
-            each.id,
-            datetime.fromisoformat(each.created).astimezone().strftime("%Y-%m-%d %H:%M"),
-            format_bytes(each.bytes),
-            each.provider,
+    session, notes = call.session, []
+    found = await asyncio.to_thread(session.store.list, session.root)
+    previous = await asyncio.to_thread(find_previous, session, call.supervisor.autosaver.kernel_id)
+    if previous:
+        command = previous.command(await call.supervisor.present_target())
+        notes.append(f"`{command}` brings back the previous kernel's variables.")
+    if previous and previous.autosave:
+        found = sorted(
+            [*found, previous.autosave._replace(name=previous.name)], key=lambda each: each.created
         )
-        for each in found[-_MAX_ROWS:]
-    ]
-    notes = (
-        [f"`--json` also lists the {len(found) - _MAX_ROWS:,} older ones."] if len(found) > _MAX_ROWS else []
-    )
-    title = "Snapshots" if rows else "This workspace has no snapshots. `%fabric snapshot NAME` takes one."
-    card = Card(title, [Table(("name", "id", "taken", "size", "on"), rows)], notes)
-    return Result({"snapshots": [{key: getattr(each, key) for key in keys} for each in found]}, card)
+    if len(found) > _MAX_ROWS:
+        notes.append(f"`--json` also lists the {len(found) - _MAX_ROWS:,} older ones.")
+    title = "Snapshots" if found else "This workspace has no snapshots. `%fabric snapshot NAME` takes one."
+    headings = ("name", "id", "notebook", "after cell", "taken", "size", "on")
+    card = Card(title, [Table(headings, [_row(each) for each in found[-_MAX_ROWS:]])], notes)
+    keys = ("name", "id", "created", "kind", "bytes", "provider", "notebook")
+    listed = [{key: getattr(each, key) for key in keys} | {"cell": each.note.get("cell")} for each in found]
+    return Result({"snapshots": listed}, card)
 
 
 def _file_choice(call: Call) -> FileChoice:
@@ -115,7 +132,9 @@ async def _restore(call: Call) -> Result:
     started, manifest = time.monotonic(), await _find(call)
     if call.options and not call.has("on"):
         raise UsageError("A target's options need `--on TARGET`. Add it, or leave them out.")
-    on = await call.target(call["on"]) if call.has("on") else None
+    on = target_of(manifest)
+    if not (on and call.get("on") == on.label and not call.options):  # Else with the options that it had.
+        on = await call.target(call["on"]) if call.has("on") else None
     earlier = call.supervisor.sandbox
     moved, before = await moves.restore(
         call.supervisor, manifest, _file_choice(call), on=on, trust=call.has("trust")
@@ -126,7 +145,9 @@ async def _restore(call: Call) -> Result:
     if manifest.name == call["name"] and manifest.notebook not in ("", call.session.notebook):
         owner = os.path.basename(manifest.notebook)
         moved.notices.append(f"This notebook has no snapshot of that name, so this one is from {owner}.")
-    title, only_files = f"Restored snapshot {manifest.label}", manifest.variables is None
+    title, only_files = f"Restored snapshot {manifest.label}", not (manifest.variables or manifest.kept_as)
+    if manifest.kind == "autosave" and not manifest.kept_as:
+        title += f", the state after cell {manifest.note.get('cell')}"
     result = await report_move(call, title, moved, started, before, arrived=arrived, only_files=only_files)
     result.data["snapshot"] = manifest.id
     return result
@@ -136,7 +157,7 @@ async def _undo(call: Call) -> Result:
     started, to_cell = time.monotonic(), call.get("to")
     if to_cell is not None and not (to_cell.isdecimal() and len(to_cell) < 10):
         raise UsageError(f"--to: '{to_cell[:80]}' is not a cell's number. Give one like 7.")
-    step, moved, before = await moves.undo(
+    step, moved, before = await undo(
         call.supervisor, int(to_cell) if to_cell else None, trust=call.has("trust")
     )
     result = await report_move(call, f"Back to {step}", moved, started, before, arrived=False)
@@ -155,9 +176,9 @@ async def _forget(call: Call) -> Result:
 async def _diff(call: Call) -> Result:
     from fabric_kernel.snapshots import diff
 
-    first = await _find(call)
+    first = await _find_at_home(call)
     if call.has("other"):
-        second = await _find(call, "other")
+        second = await _find_at_home(call, "other")
     else:
         second = (await take_snapshot(call.session, await call.supervisor.ready(), kind="safety")).manifest
         await asyncio.to_thread(call.session.store.forget, call.session.root, second.id)
@@ -193,7 +214,7 @@ def _diff_rows(changes: dict[str, Any]) -> list[tuple[str, str, str]]:
 async def _export(call: Call) -> Result:
     from fabric_kernel.snapshots import export_snapshot
 
-    manifest, path, chosen = await _find(call), _host_file(call), call.get("format") or "fabric"
+    manifest, path, chosen = await _find_at_home(call), _host_file(call), call.get("format") or "fabric"
     call.session.reporter.progress(f"Writing {path.name}")
     rules = call.session.workspace(on_host=True).rules()
     notes = await asyncio.to_thread(

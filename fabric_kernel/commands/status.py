@@ -12,6 +12,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import load_provider, provider_names
 from fabric_kernel.reporter import format_duration
 from fabric_kernel.sandbox.targets import open_provider, why_unusable
+from fabric_kernel.supervisor.previous import find_previous
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 
@@ -69,22 +70,23 @@ async def _status(call: Call) -> Result:
         title = f"No sandbox is running{'' if notes else '; the next cell starts one on ' + data['target']}"
     else:
         title = f"Cells run on {data['target']}{', which is reconnecting' * (data['status'] != 'running')}"
-    data["previous_state"] = previous = await asyncio.to_thread(_previous_state, supervisor)
+    data["previous_state"] = previous = await _previous_state(supervisor)
     if previous:
         notes.append(f"`{previous['command']}` brings back the previous kernel's variables.")
     return Result(data, Card(title, [facts(**runtime_facts(data), workspace=data["workspace"])], notes))
 
 
-def _previous_state(supervisor: Supervisor) -> dict[str, str] | None:
-    session = supervisor.session
-    with contextlib.suppress(FabricError):
-        for summary in session.store.autosaves(session.notebook):
-            if summary.note.get("kernel_id") != supervisor.autosaver.kernel_id:
-                return {
-                    "id": summary.id,
-                    "created": summary.created,
-                    "command": f"%fabric restore {summary.id}",
-                }
+async def _previous_state(supervisor: Supervisor) -> dict[str, str | None] | None:
+    with contextlib.suppress(FabricError):  # A store that is damaged must not hide where cells run.
+        if found := await asyncio.to_thread(
+            find_previous, supervisor.session, supervisor.autosaver.kernel_id
+        ):
+            return {
+                "id": found.autosave.id if found.autosave else None,
+                "created": found.autosave.created if found.autosave else None,
+                "target": found.target.label if found.target else None,
+                "command": found.command(await supervisor.present_target()),
+            }
     return None
 
 

@@ -50,7 +50,7 @@ def evaluate(extension: Extension, expressions: dict[str, str]) -> Any:
 async def _ask(extension: Extension, kind: str, **content: Any) -> dict[str, Any]:
     supervisor = extension.supervisor
     if (sandbox := supervisor.sandbox) and sandbox.has_kernel and sandbox.is_connected:
-        supervisor.touched(may_change=False)
+        supervisor.activity.touch()
         with contextlib.suppress(FabricError, TimeoutError):
             request = sandbox.ask(Message.new("shell", f"{kind}_request", content))
             return (await asyncio.wait_for(request, _PATIENCE_SECONDS)).read()

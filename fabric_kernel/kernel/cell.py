@@ -6,7 +6,7 @@ import asyncio
 import functools
 from typing import Any
 
-from fabric_kernel.commands.cells import Code, Line, Piece, split_cell
+from fabric_kernel.commands.cells import Code, Piece, split_cell
 from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.console import Console
@@ -72,7 +72,7 @@ class Cell:
             except FabricError as error:
                 self._console.warn(f"Your input did not reach the sandbox. {error}")
 
-    async def run(self, count: int, *, queued: bool, save_first: bool) -> int:
+    async def run(self, count: int) -> int:
         """Everything but the reply. Takes the last execution count, and returns the new one."""
         console, number = self._console, count + 1
         self._task = asyncio.current_task()
@@ -83,8 +83,7 @@ class Cell:
         console.begin_cell(self.request, allow_stdin=self._allow_stdin, visible=not self.is_hidden)
         try:
             pieces = split_cell(self.code)
-            has_code = not all(isinstance(piece, Line) for piece in pieces)
-            async with self._supervisor.turn(number, queued=queued, save_first=save_first, has_code=has_code):
+            async with self._supervisor.turn(number):
                 await self._run_pieces(pieces, number)
         except FabricError as error:
             self._fail(type(error).__name__, str(error))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections import deque
 from collections.abc import Container
 
@@ -28,7 +27,6 @@ _COMM_MESSAGES = frozenset({"comm_open", "comm_msg", "comm_close"})
 _STRAGGLER_SECONDS = 0.01
 # Jupyter interrupts a kernel just before it shuts it down.
 _SHUTDOWN_FOLLOWS_WITHIN = 0.3
-_LOOK_AHEAD = 200
 
 
 class Dispatcher:
@@ -72,17 +70,15 @@ class Dispatcher:
             cell.interrupt()
 
     async def work(self) -> None:
-        self._worker, queued = asyncio.current_task(), False
+        self._worker = asyncio.current_task()
         while not self.stopping.is_set():
             while not self._queue:
-                queued = False
                 self._arrived.clear()
                 await self._arrived.wait()
             request = self._queue.popleft()
             try:
                 if request.message.kind == "execute_request":
-                    await self._execute(request, queued)
-                    queued = True
+                    await self._execute(request)
                 elif not self._answer_here(request):
                     self._forward(request, await self._supervisor.started())
             except Exception as error:  # The frontend waits for a reply, and later requests for their turn.
@@ -104,11 +100,11 @@ class Dispatcher:
         if not self.stopping.is_set():
             cell.interrupt()
 
-    async def _execute(self, request: Request, queued: bool) -> None:
+    async def _execute(self, request: Request) -> None:
         cell = self._cell = Cell(request, self._console, self._supervisor, debugging=self._debugger.is_on)
         before = self._supervisor.sandbox
         try:
-            self._count = await cell.run(self._count, queued=queued, save_first=self._undo_awaits(request))
+            self._count = await cell.run(self._count)
         finally:
             self._cell = None
         if (sandbox := self._supervisor.sandbox) and sandbox is not before:
@@ -122,14 +118,6 @@ class Dispatcher:
             self._abort_queued_cells()
         if cell.wants_exit:
             self.stopping.set()
-
-    def _undo_awaits(self, request: Request) -> bool:
-        coming = [each.message for each in (request, *itertools.islice(self._queue, _LOOK_AHEAD))]
-        if not any(b"undo" in message.content for message in coming):
-            return False
-        from fabric_kernel.kernel.lookahead import undo_comes_back
-
-        return undo_comes_back(coming, self._supervisor.history.present.cell)
 
     def _abort_queued_cells(self) -> None:
         for request in self._take_queued({"execute_request"}):
@@ -190,7 +178,7 @@ class Dispatcher:
         takes_reply = message.kind in _QUESTIONS
         if sandbox and sandbox.has_kernel and not (takes_reply and sandbox.trouble):
             if message.socket == "shell":
-                self._supervisor.touched(may_change=not takes_reply)
+                self._supervisor.activity.touch()
             try:
                 sandbox.send(message)
             except FabricError as error:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.errors import TrustError
-from fabric_kernel.sandbox.runtime import ON_HOST, Runtime
+from fabric_kernel.migration.kept import recalled
+from fabric_kernel.reporter import some_of
+from fabric_kernel.sandbox.runtime import ON_HOST, Runtime, Saved
 from fabric_kernel.sandbox.session import HostSession
 
 if TYPE_CHECKING:
@@ -26,6 +30,10 @@ class Moved:
     bytes_sent: int = 0
     files: dict[str, list[str]] = field(default_factory=dict)
     """For a restore: the paths that were `restored`, `added`, `removed` and `kept`."""
+
+    def failed_to_load(self, saved: Saved) -> list[str]:
+        """The variables that were saved, yet did not come back."""
+        return [entry["name"] for entry in self.not_carried if entry["name"] in saved["variables"]]
 
 
 @dataclass
@@ -51,13 +59,20 @@ async def deliver(
     *,
     replace: bool = True,
     touched: Touched | None = None,
+    keep: Sequence[str] = (),
 ) -> Moved:
-    """Load a snapshot's packages and variables at `runtime`. The caller has checked trust."""
-    if manifest.variables is None:
+    """Load a snapshot's packages and variables at `runtime`. The caller has checked trust.
+
+    The variables in `keep` stay as they are, unless the snapshot has their names.
+    """
+    if manifest.kept_as:
+        manifest = await recalled(session, manifest, runtime)
+    elif manifest.variables:
+        # A pin of its own, because this very runtime may still hold the state under the stored one.
+        manifest = dataclasses.replace(manifest, variables=manifest.variables | {"pin": os.urandom(8).hex()})
+    if not manifest.variables:
         return Moved()
-    # A pin of its own, because this very runtime may still hold the state under the stored one.
-    saved = {**manifest.variables, "pin": os.urandom(8).hex()}
-    manifest = dataclasses.replace(manifest, variables=saved)
+    saved = {**manifest.variables, "keep": list(keep)}
     if manifest.untrusted:
         runtime.distrust()
     try:
@@ -72,6 +87,23 @@ async def deliver(
     return moved
 
 
+async def keep_what_failed(session: HostSession, manifest: Manifest, moved: Moved, name: str) -> None:
+    """A variable that did not load is now only in `manifest`, so that is kept under `name`, and named."""
+    from fabric_kernel.snapshots.manifest import new_id
+
+    if not (manifest.variables and (failed := moved.failed_to_load(manifest.variables))):
+        return
+    if manifest.kind == "autosave":  # Later ones would soon displace it.
+        manifest = dataclasses.replace(manifest, id=new_id())
+    if not manifest.name:
+        manifest = dataclasses.replace(manifest, name=name, kind="safety")
+        await asyncio.to_thread(session.store.replace, manifest)
+    moved.notices.append(
+        f"{some_of(failed)} did not load here, and can be had from the snapshot {manifest.name}: "
+        f"`%fabric restore {manifest.id} --on {manifest.provider}`."
+    )
+
+
 def describe_load(loaded: dict[str, Any]) -> Moved:
     lost = sorted(loaded["not_carried"], key=lambda entry: entry["name"])
     return Moved(loaded["carried"], lost, loaded["notices"])
@@ -83,6 +115,7 @@ async def put_back(
     runtime: Runtime,
     files: FileChoice,
     touched: Touched | None = None,
+    keep: Sequence[str] = (),
 ) -> Moved:
     """A snapshot's files, then its variables."""
     changed: dict[str, list[str]] = {}
@@ -97,7 +130,7 @@ async def put_back(
         if touched:
             touched.paths = changed["restored"] + changed["added"] + changed["removed"]
         sent = (await runtime.sync()).bytes
-    moved = await deliver(session, manifest, runtime, touched=touched)
+    moved = await deliver(session, manifest, runtime, touched=touched, keep=keep)
     moved.bytes_sent += sent
     moved.files = changed
     return moved

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxError, SandboxTimeoutError
-from fabric_kernel.migration.delivery import Moved, check_trust, deliver
+from fabric_kernel.migration.delivery import Moved, check_trust, deliver, keep_what_failed
 from fabric_kernel.reporter import format_bytes
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.capture import Taken, take_snapshot
@@ -17,6 +17,8 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import cancel, together
+
+BEFORE_HANDOFF = "before-handoff"
 
 
 class Arrival(NamedTuple):
@@ -69,6 +71,7 @@ async def hand_off(
         await asyncio.gather(*importing)
         if strict:
             refuse_losses(vars(moved))
+        await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
         if sandbox.workspace is not source.workspace:
             moved.notices.append(f"The files in {source.workspace.root} stay behind: the workspaces differ.")
     except BaseException:

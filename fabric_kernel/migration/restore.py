@@ -22,7 +22,7 @@ BEFORE_RESTORE = "before-restore"
 
 
 async def check_restorable(session: HostSession, manifest: Manifest, label: str, *, trust: bool) -> None:
-    check_trust(manifest.untrusted and manifest.variables is not None, label, trust)
+    check_trust(manifest.untrusted and bool(manifest.variables or manifest.kept_as), label, trust)
     session.reporter.progress("Checking the snapshot")
     await asyncio.to_thread(session.store.hold, manifest.chunks())
     await asyncio.to_thread(session.store.check, manifest)
@@ -42,9 +42,9 @@ async def restore_into(
     before = (
         await take_snapshot(session, runtime, files=with_files, name=BEFORE_RESTORE, kind="safety")
     ).manifest
-    touched = Touched()
+    touched, unsaved = Touched(), [entry["name"] for entry in (before.variables or {})["not_carried"]]
     try:
-        return await put_back(session, manifest, runtime, files, touched), before
+        return await put_back(session, manifest, runtime, files, touched, keep=unsaved), before
     except (FabricError, OSError, asyncio.CancelledError) as error:
         if not isinstance(runtime, LiveSandbox) or runtime.phase.is_in_use:
             await _roll_back(session, before, runtime, touched, hung=isinstance(error, SandboxTimeoutError))
@@ -87,7 +87,8 @@ async def _roll_back(
             await runtime.start_kernel(fresh=True)
         elif not touched.variables:
             before = dataclasses.replace(before, variables=None)
-        await put_back(session, before, runtime, touched.paths or "none")
+        unsaved = [entry["name"] for entry in (before.variables or {}).get("not_carried", ())]
+        await put_back(session, before, runtime, touched.paths or "none", keep=unsaved)
     except FabricError as error:
         raise SnapshotError(
             f"The restore failed, and so did going back: {error} "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.sandbox.runtime import Runtime, Saved
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.tasks import together
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
@@ -20,22 +21,20 @@ class Taken:
     bytes_new: int
 
 
-async def bring_home(session: HostSession, runtime: Runtime, saved: Saved, **details: Any) -> Taken:
-    """Store variables that were saved at `runtime`. `details` are further fields of the manifest."""
+def manifest_of(session: HostSession, runtime: Runtime, **details: Any) -> Manifest:
     from fabric_kernel.snapshots import Manifest
 
-    packages = await runtime.packages_in_use(saved["modules"])
-    bytes_new = await runtime.fetch(saved)
-    manifest = Manifest(
-        workspace=str(session.root),
-        notebook=session.notebook,
-        provider=runtime.label,
-        python=runtime.python,
-        untrusted=runtime.untrusted,
-        variables=saved,
-        packages=packages,
-        **details,
-    )
+    origin: dict[str, Any] = {"workspace": str(session.root), "notebook": session.notebook}
+    origin |= {"provider": runtime.label, "python": runtime.python, "untrusted": runtime.untrusted}
+    return Manifest(**origin | details)
+
+
+async def bring_home(session: HostSession, runtime: Runtime, saved: Saved, **details: Any) -> Taken:
+    """Store variables that were saved at `runtime`. `details` are further fields of the manifest."""
+    bytes_new, packages = await together(runtime.fetch(saved), runtime.packages_in_use(saved["modules"]))
+    manifest = manifest_of(session, runtime, variables=saved, packages=packages, **details)
+    if next_cell := saved["execution_count"]:
+        manifest.note = {"cell": next_cell - 1} | manifest.note
     await asyncio.to_thread(session.store.add, manifest)
     return Taken(manifest, bytes_new)
 

@@ -11,6 +11,7 @@ from fabric_kernel.common.requests.declarations import Answer, Operation, P
 from fabric_kernel.config.target import Target
 from fabric_kernel.config.values import format_network, format_secret
 from fabric_kernel.errors import FabricError
+from fabric_kernel.sandbox.autosaves import SandboxAutosaves
 from fabric_kernel.sandbox.parts import SYNC_ERRORS, Parts
 from fabric_kernel.sandbox.phase import Phase
 from fabric_kernel.sandbox.runtime import ON_HOST, Runtime, Saved, Surroundings
@@ -38,6 +39,7 @@ class SandboxRuntime(Runtime):
         self.is_disposable = parts.machine.goes_whole and not provider.local
         """The machine is elsewhere, and its disk is deleted with it."""
         self.kernels_started = 0
+        self.autosaves = SandboxAutosaves(parts, self)
         self._parts = parts
         self._offered: dict[str, Any] | None = None
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
+import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -30,6 +33,16 @@ if TYPE_CHECKING:
     from fabric_kernel.snapshots import Store
 
 
+def _connection_mark() -> str:
+    """From the key in the connection file that this process was started with. Empty if there is none."""
+    for argument in sys.argv[1:]:
+        if argument.endswith(".json"):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It is some other file.
+                key = json.loads(Path(argument.rpartition("f=")[2]).read_bytes())["key"]
+                return key and hashlib.sha256(f"{argument} {key}".encode()).hexdigest()[:16]
+    return ""
+
+
 class HostSession:
     def __init__(
         self, folder: Path, reporter: Reporter, *, workspace: Path | None = None, clock: Clock | None = None
@@ -46,6 +59,8 @@ class HostSession:
         """Whose autosaves these are: the notebook's path, or its folder where the frontend can't tell."""
         self.is_interactive = False
         """Whether a person's notebook or shell has it, and not a program."""
+        self.connection = ""
+        """Tells the kernel's connection to its frontend, which a restart keeps, from all others."""
         self._chosen = workspace
         self._workspaces: dict[Path, Workspace] = {}
         self._stand_in: Path | None = None
@@ -62,6 +77,7 @@ class HostSession:
         session.is_interactive = True
         if name := os.environ.get("JPY_SESSION_NAME"):
             session.notebook = str(session.folder / os.path.basename(name))
+        session.connection = _connection_mark()
         return session
 
     @functools.cached_property

@@ -50,6 +50,7 @@ def export_snapshot(
         if format == "fabric" and not with_keys:
             _refuse_keys_in_variables(store, manifest)
         manifest, held = _without_credentials(store, manifest, rules or Rules(manifest.workspace))
+        manifest = dataclasses.replace(manifest, note={})  # It has the target's options.
         with open(draft, "xb") as file:
             _WRITERS[format](store, manifest, file)
             file.flush()

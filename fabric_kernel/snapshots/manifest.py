@@ -55,6 +55,9 @@ class Summary(NamedTuple):
     note: dict[str, Any]
     notebook: str
 
+    def is_older_than(self, moment: float) -> bool:
+        return datetime.fromisoformat(self.created).timestamp() < moment
+
 
 @dataclass
 class Manifest:
@@ -76,13 +79,21 @@ class Manifest:
     skipped_files: list[Any] = field(default_factory=list)
     packages: list[dict[str, Any]] = field(default_factory=list)
     note: dict[str, Any] = field(default_factory=dict)
-    """An autosave's has `kernel_id`. Under `irreplaceable`, the paths of files that no limit may evict."""
+    """`cell`, and for an autosave `kernel_id`, `connection` and `target`.
+
+    Under `irreplaceable`, the paths of files that no limit may evict.
+    """
     bytes_total: int = 0
     """Of variables and files. `Store.add` fills it in if it is 0."""
 
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @property
+    def kept_as(self) -> str | None:
+        """If its variables are only on its target's machine, their name there."""
+        return self.note.get("kept_as") if self.kind == "autosave" and self.variables is None else None
 
     def chunks(self) -> list[str]:
         """Every chunk that it refers to, once."""

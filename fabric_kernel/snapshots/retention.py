@@ -25,7 +25,9 @@ def limit_autosaves(index: Index, newest_first: list[Summary], kernel_id: str, d
     others = [
         each.id for each in sorted(earlier, key=lambda each: each.note.get("connection") not in connections)
     ]
-    spared = {*others[:1], *(each.id for each in earlier[:1])}
+    # The newest may only point to a machine, which can be lost.
+    at_home = [each.id for each in earlier if "kept_as" not in each.note]
+    spared = {*others[:1], *(each.id for each in earlier[:1]), *at_home[:1]}
     kept = own[:MAX_AUTOSAVES]
     # Most states are far below the limit, and then their chunks need not be counted.
     if sum(summary.bytes for summary in newest_first if summary.id in kept) > disk_limit:

@@ -94,6 +94,10 @@ class Store:
             with contextlib.suppress(SnapshotError):  # The snapshot is safe, whatever becomes of this.
                 collection.sweep(index)
 
+    def replace(self, manifest: Manifest) -> None:
+        """Publish a snapshot whose chunks are in the store, in place of any with its id."""
+        self._index.replace_snapshot(manifest)
+
     def protect_files(self, manifest: Manifest, paths: Iterable[str]) -> None:
         """This safety snapshot has become the only copy of these files, so no limit may evict them."""
         if held := sorted(

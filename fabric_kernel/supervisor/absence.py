@@ -15,6 +15,8 @@ class Gone:
 
     target: Target
     cause: FabricError
+    kept_id: str | None = None
+    """Restores the last autosave on its machine, which may be newer than those that came home."""
 
     def describe(self, history: History) -> str:
         way_on = f"`%fabric use {self.target.label}` starts a new one."
@@ -24,6 +26,8 @@ class Gone:
                 f"`%fabric restore {saved[-1].snapshot_id}` brings back {saved[-1]} in a new sandbox on "
                 f"{self.target.label}; add `--on TARGET` for another target."
             )
+        if self.kept_id:
+            way_on += f" The machine may have a later autosave: `%fabric restore {self.kept_id}`."
         return f"{self.cause} {way_on}"
 
 

@@ -1,191 +1,208 @@
-"""Saves the variables while the kernel is idle, and between cells where that is worth a wait."""
+"""Tells the current sandbox's agent which step each state is, and brings its autosaves home."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
+import itertools
 import os
 import time
-from collections import deque
+from typing import Any
 
+from fabric_kernel.common.requests import chunks as chunks_requests
+from fabric_kernel.common.requests.chunks import AutosaveSummary
+from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxGoneError
 from fabric_kernel.reporter import format_bytes
+from fabric_kernel.sandbox.autosaves import Owner, pointer_id
 from fabric_kernel.sandbox.live import LiveSandbox
+from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
-from fabric_kernel.sandbox.tasks import Tasks
-from fabric_kernel.supervisor.allowance import Allowance
+from fabric_kernel.sandbox.tasks import Tasks, together
 from fabric_kernel.supervisor.history import History, Step
-from fabric_kernel.supervisor.home_copies import HomeCopies, is_remote
 
-# A program that sends cell after cell does so sooner than this; a person never does.
-_IDLE_AFTER = 0.04
-_WORTH_SAVING_SECONDS = 1.0
-_WORK_PER_SAVE = 20
-# One cell waits no longer for a save, unless it follows at once on a cell that took a hundred times that.
-_PATIENCE, _SHARE_OF_A_CELL = 0.02, 0.01
-_REMOTE_COST = 0.05
-# A kernel's first save is slower, even once the imports are done.
-_LONGEST_WARM_UP, _FIRST_PATIENCE = 0.5, 0.06
+_PROBLEMS = {
+    "error": "Autosave failed, so `undo` and crash recovery can't go back to here. {detail}",
+    "too_large": "Autosave is skipped while the variables take more than `autosave_disk` ({limit}), so "
+    "`undo` and crash recovery can't go back to here. Raise it in .fabric, or use `%fabric snapshot`.",
+    "thread": "Autosave is skipped while the thread {detail} runs, since this kernel can't be saved without "
+    "disturbing it. `%fabric snapshot` saves anyway.",
+    "left_out": "Autosave leaves out {detail}, which can't be saved unnoticed in this kernel. "
+    "`%fabric snapshot` saves them.",
+    "not_kept": "Autosaves can't be kept on the sandbox's machine. {detail}",
+    "not_stored": "The autosave could not be stored on this computer. {detail}",
+}
 
 
 class Autosaver:
     def __init__(self, session: HostSession, history: History, tasks: Tasks) -> None:
         self.kernel_id = os.urandom(6).hex()
-        self.runtime: Runtime | None = None
-        """Where the present state is, while it can be saved."""
-        self.is_warm = False
-        """The kernel has imported what saving needs."""
-        self.allowance = Allowance()
-        self.home_copies = HomeCopies(session, history, tasks, self.kernel_id, self._say_once)
         self._session, self._history, self._tasks = session, history, tasks
-        self._dirty = False
-        self._unsaved_seconds = self._last_seconds = 0.0
-        self._costs = deque([0.0], maxlen=2)
-        """Durations of the last two saves, in seconds. One slow save may only have met a busy moment."""
-        self._timer: asyncio.Task[None] | None = None
-        self._saving: asyncio.Task[None] | None = None
+        self._sandbox: LiveSandbox | None = None
+        self._following: asyncio.Task[None] | None = None
+        # It starts from the time, since an earlier owner of an attached sandbox has counted too.
+        self._orders = itertools.count(time.time_ns() // 1000)
+        self._saved: dict[str, AutosaveSummary] = {}
+        self._stored = 0
+        """The serial number of the newest autosave that was dealt with."""
+        self._news = asyncio.Event()
         self._said: set[str] = set()
-        self._rest_until = self._saving_since = 0.0
-
-    def changed(self, seconds: float = 0.0) -> None:
-        """The variables may have changed, by work that took this long."""
-        self._dirty = True
-        self._unsaved_seconds += seconds
-        self._last_seconds = seconds
-
-    def unchanged(self) -> None:
-        """The present step's save is what the kernel holds."""
-        self._dirty, self._unsaved_seconds = False, 0.0
-
-    def kernel_changed(self) -> None:
-        self.is_warm = False
-
-    def when_idle(self) -> None:
-        if self._is_wanted and self._timer is None and self._saving is None:
-            self._timer = self._tasks.start(self._save_when_idle(), "Autosave")
-
-    def give_way(self) -> None:
-        """Drop a save that is due or under way, without waiting for anything."""
-        if self._timer:
-            self._timer.cancel()
-        if self._saving:
-            self._saving.cancel()
-        self._timer = self._saving = None
-
-    async def before_cell(self, *, queued: bool, save_first: bool, has_code: bool) -> None:
-        """Save what must be saved, or what the allowance covers. Then give way.
-
-        A cell without code needs no save: a command that replaces the state saves that itself.
-        """
-        is_much = self._unsaved_seconds > max(_WORTH_SAVING_SECONDS, _WORK_PER_SAVE * self._costs[-1])
-        patience = max(_PATIENCE, _SHARE_OF_A_CELL * self._last_seconds if self._timer else 0.0)
-        try:
-            if not (self._is_wanted and (has_code or save_first)):
-                return
-            if save_first or (queued and is_much):
-                await asyncio.wait([self._saving or self._begin()])
-            elif patience > min(self._costs) and self.allowance.remains():
-                await self._save_from_allowance(patience)
-        finally:
-            self.give_way()
-
-    def forget(self, step: Step) -> None:
-        """Nothing will go back to what was saved of `step`, so its runtime may let go of it."""
-        if self.runtime:
-            self.home_copies.replace(self.runtime, step, None)
-
-    async def finish(self, seconds: float) -> None:
-        """Use the last moments to bring the present state home."""
-        self.give_way()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                if self._is_wanted:
-                    await self._save()
-                await self.home_copies.finish()
+        self._has_named = self._is_named = False
 
     def move_to(self, runtime: Runtime | None) -> None:
-        self.give_way()
-        self.home_copies.cancel()
-        self._history.leave_runtime()
-        self.runtime, self._rest_until = runtime, 0.0
-        self._costs = deque([_REMOTE_COST if is_remote(runtime) else 0.0], maxlen=2)
+        if self._following:
+            self._following.cancel()
+        for step in self._history.steps:
+            step.is_autosaved = False
+        self._sandbox = runtime if isinstance(runtime, LiveSandbox) else None
+        self._following, self._saved, self._stored, self._is_named = None, {}, 0, False
 
-    @property
-    def _is_wanted(self) -> bool:
-        if (
-            not (self._dirty and self.runtime and self._session.settings.autosave)
-            or time.monotonic() < self._rest_until
-        ):
-            return False
-        return not isinstance(self.runtime, LiveSandbox) or self.runtime.has_kernel
+    def tagged(self, request: Message, step: Step) -> Message:
+        """This cell's request, marked so that the agent saves what it leaves as `step`."""
+        if not (description := self._introduce(step)):
+            return request
+        metadata = request._replace(content=request.metadata).read()
+        metadata["fabric"] = metadata.get("fabric", {}) | {"step": description}
+        return request._replace(metadata=encode(metadata))
 
-    async def _save_when_idle(self) -> None:
-        await self._session.clock.sleep(_IDLE_AFTER)
-        self._timer = None
-        self.home_copies.resume()
-        if self._is_wanted:
-            self._begin()
+    def cell_began(self) -> None:
+        """A tagged request was sent, so the agent knows the present step."""
+        self._is_named = True
 
-    def _begin(self) -> asyncio.Task[None]:
-        self.give_way()
-        self._saving, self._saving_since = self._tasks.start(self._save(), "Autosave"), time.monotonic()
-        return self._saving
+    def may_be_replaced(self) -> None:
+        """A command may load variables, after which the agent no longer knows the present step."""
+        self._is_named = False
 
-    async def _save_from_allowance(self, seconds: float) -> None:
-        if self.is_warm or self._saving:
-            with self.allowance.spending():
-                await self._save_within(seconds)
-            return
-        self.give_way()
-        await self._warm_up()
-        if self._is_wanted:
-            await self._save_within(max(seconds, _FIRST_PATIENCE))
+    def name_present(self) -> None:
+        """At the end of a turn. A kernel that has been empty from its start has nothing to save."""
+        present = self._history.present
+        if self._sandbox and not self._is_named and (self._has_named or not present.blank):
+            if description := self._introduce(present):
+                self._sandbox.autosaves.name_present(description)
+            self._is_named = True
 
-    async def _save_within(self, seconds: float) -> None:
-        """A save that is under way goes on, and the time that it has had counts."""
-        self.home_copies.pause()
-        saving = self._saving or self._begin()
-        await asyncio.wait([saving], timeout=self._saving_since + seconds - time.monotonic())
+    def details(self, runtime: Runtime) -> dict[str, Any]:
+        """The manifest's fields that make a snapshot of the present this notebook's newest autosave."""
+        cell = self._history.present.cell
+        if isinstance(runtime, LiveSandbox):
+            return {"kind": "autosave", "note": runtime.autosaves.note(self._owner(runtime), cell)}
+        note = {"kernel_id": self.kernel_id, "connection": self._session.connection, "cell": cell}
+        return {"kind": "autosave", "note": note}
 
-    async def _warm_up(self) -> None:
-        """An empty save does the imports, whose time says nothing of the next save's."""
-        if not self.is_warm and (runtime := self.runtime):
-            with contextlib.suppress(FabricError, OSError):
-                async with asyncio.timeout(_LONGEST_WARM_UP):
-                    await runtime.release(await runtime.save([]))
-            self.is_warm = True
+    async def finish(self, seconds: float) -> None:
+        """Bring the present state home, if that takes no longer."""
+        if (sandbox := self._sandbox) and self._following:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._store(sandbox, None), seconds)
 
-    async def _save(self) -> None:
-        runtime, step = self.runtime, self._history.present
-        assert runtime
+    def point_to_machine(self, sandbox: LiveSandbox) -> str | None:
+        """The sandbox has gone. Returns the id that restores what its machine has, if that may be newer."""
+        owner, present = self._owner(sandbox), self._history.present
+        if not (owner["kept_as"] and present.sandbox_id == sandbox.id) or present.is_at_home:
+            return None
+        self._tasks.start(sandbox.autosaves.point_to(owner, present.cell, None), "Noting the last autosave")
+        return pointer_id(self.kernel_id)
+
+    def _owner(self, sandbox: LiveSandbox) -> Owner:
+        notebook = self._session.notebook
+        name = f"{hashlib.sha256(os.fsencode(notebook)).hexdigest()[:16]}-{self.kernel_id}"
+        return {
+            "notebook": notebook,
+            "kernel_id": self.kernel_id,
+            "connection": self._session.connection,
+            "kept_as": name if sandbox.autosaves.can_stay else None,
+        }
+
+    def _introduce(self, step: Step) -> chunks_requests.Step | None:
+        sandbox, settings = self._sandbox, self._session.settings
+        if not (sandbox and settings.autosave):
+            return None
+        owner = self._owner(sandbox)
+        if not self._following:
+            self._following = self._tasks.start(self._follow(sandbox), "Autosave")
+            try:
+                sandbox.autosaves.claim(owner)
+            except OSError as error:
+                self._say_once("not_stored", f"{error.strerror}.")
+        step.sandbox_id, self._has_named = sandbox.id, True
+        return {
+            "id": step.id,
+            "cell": step.cell,
+            "order": next(self._orders),
+            "disk_limit": settings.autosave_disk,
+            "keep_as": owner["kept_as"],
+        }
+
+    async def _follow(self, sandbox: LiveSandbox) -> None:
         try:
-            await self._warm_up()
-            started = self._saving_since = time.monotonic()
-            with self._session.reporter.quietly():
-                saved = await runtime.save()
+            await together(self._listen(sandbox), self._store_news(sandbox))
+        except FabricError:
+            if sandbox.is_connected and sandbox.phase.is_in_use:  # Otherwise the next cell tells of it.
+                raise
+
+    async def _listen(self, sandbox: LiveSandbox) -> None:
+        async for news in sandbox.autosaves.news():
+            self._saved = news["saved"]
+            for step in self._history.steps:
+                step.is_autosaved = step.id in self._saved
+            for topic, detail in news["problems"].items():
+                self._say_once(topic, detail[:500])
+            self._news.set()
+
+    async def _store_news(self, sandbox: LiveSandbox) -> None:
+        """The newest comes home. Where that costs little, so does the one before, for `undo` after a move."""
+        while self._sandbox is sandbox and await self._news.wait():
+            self._news.clear()
+            saved = [step for step in self._history.steps if step.is_autosaved]
+            for step in saved[-2 if sandbox.is_local else -1 :]:
+                summary = self._saved.get(step.id)
+                # One that a later step has overtaken would pass for the newest.
+                if summary and summary["serial"] > self._stored:
+                    await self._store(sandbox, step.id)
+
+    async def _store(self, sandbox: LiveSandbox, step_id: str | None) -> None:
+        autosaves, owner, limit = (
+            sandbox.autosaves,
+            self._owner(sandbox),
+            self._session.settings.autosave_home,
+        )
+        try:
+            if not (autosave := await autosaves.of_step(step_id)):
+                return
+            saved, self._stored = autosave["saved"], autosave["serial"]
+            try:
+                with self._session.reporter.quietly():
+                    if sandbox.is_local or saved["bytes"] <= limit:
+                        snapshot = await autosaves.bring_home(owner, autosave)
+                        for step in self._history.steps:
+                            if step.id == autosave["step"]:
+                                step.snapshot_id = snapshot
+                    elif autosaves.can_stay:
+                        await autosaves.point_to(owner, autosave["cell"], saved)
+                    else:
+                        self._say_stays(saved["bytes"])
+                await autosaves.prune(owner)
+            finally:
+                await sandbox.release(saved)
         except (KernelDiedError, SandboxGoneError):
             return  # The next cell tells of it.
-        except (FabricError, OSError) as error:
-            self._say_once(f"Autosave failed, so `undo` and crash recovery can't go back to here. {error}")
-            return
-        finally:
-            if self._saving is asyncio.current_task():
-                self._saving = None
-        self._costs.append(time.monotonic() - started)
-        self.unchanged()
-        if saved["bytes"] > (limit := self._session.settings.autosave_disk):
-            # Only another save can show that they have shrunk, so one is tried now and then.
-            self._rest_until = time.monotonic() + _WORK_PER_SAVE * self._costs[-1]
-            self._say_once(
-                f"Autosave is skipped while the variables take {format_bytes(saved['bytes'])}, more than "
-                f"`autosave_disk` ({format_bytes(limit)}). Raise it in .fabric, or use `%fabric snapshot`."
-            )
-            await runtime.release(saved)
-            return
-        self.home_copies.replace(runtime, step, saved)
+        except Exception as error:  # Whatever it was, the next autosave may be stored.
+            if sandbox.phase.is_in_use:
+                self._say_once("not_stored", str(explain(error)))
 
-    def _say_once(self, text: str) -> None:
-        if (topic := text[:16]) not in self._said:
+    def _say_stays(self, size: int) -> None:
+        if "stays" not in self._said:
+            self._said.add("stays")
+            self._session.reporter.notice(
+                f"Autosaves now stay in the sandbox until it ends: at {format_bytes(size)} they are over "
+                f"`autosave_home` ({format_bytes(self._session.settings.autosave_home)}). If the provider "
+                "loses the machine, they are lost. `%fabric snapshot` brings the state home."
+            )
+
+    def _say_once(self, topic: str, detail: str) -> None:
+        if topic in _PROBLEMS and topic not in self._said:
             self._said.add(topic)
-            self._session.reporter.notice(text)
+            limit = format_bytes(self._session.settings.autosave_disk)
+            self._session.reporter.notice(_PROBLEMS[topic].format(detail=detail, limit=limit))

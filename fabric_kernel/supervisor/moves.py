@@ -8,9 +8,10 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, UnreachableError, UsageError
-from fabric_kernel.migration.delivery import FileChoice, Moved, check_trust, deliver
-from fabric_kernel.migration.handoff import catalog_for, hand_off, refuse_losses
+from fabric_kernel.errors import FabricError, UnreachableError
+from fabric_kernel.migration.delivery import FileChoice, Moved, check_trust, keep_what_failed
+from fabric_kernel.migration.handoff import BEFORE_HANDOFF, catalog_for, hand_off, refuse_losses
+from fabric_kernel.migration.kept import fetched, target_of
 from fabric_kernel.migration.restore import BEFORE_RESTORE, check_restorable, restore_in_new, restore_into
 from fabric_kernel.packages import host_catalog
 from fabric_kernel.packages.layers import ON_HOST_PYTHON
@@ -19,7 +20,6 @@ from fabric_kernel.sandbox.capture import take_snapshot
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import Record
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.supervisor import recovery
 from fabric_kernel.supervisor.absence import Gone, Parked
 from fabric_kernel.supervisor.history import Step
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -100,9 +100,7 @@ async def handoff(
         await use(supervisor, target)
         return Moved()
     source = await supervisor.ready()
-    home_copies = supervisor.autosaver.home_copies
-    home_copies.resume()  # What only the source holds is lost with it.
-    details = home_copies.details(supervisor.history.present.cell)
+    details = supervisor.autosaver.details(source)
     if target == HOST:
         assert supervisor.host
         check_trust(source.untrusted, "host", trust)
@@ -111,11 +109,11 @@ async def handoff(
         if strict:
             refuse_losses(taken.manifest.variables or {})
         moved, _ = await restore_into(session, taken.manifest, supervisor.host, trust=trust)
+        await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
     else:
         sandbox, taken, moved = await hand_off(session, source, target, strict=strict, trust=trust, **details)
     supervisor.history.moved_as(taken.manifest.id, trusted=trust)
     await supervisor.switch(sandbox, None, keep_old=keep_old)
-    supervisor.tasks.start(home_copies.prune(), "Removing old autosaves")
     return moved
 
 
@@ -145,12 +143,18 @@ async def restore(
 ) -> tuple[Moved, Manifest | None]:
     """Returns what was restored, and the snapshot of what it replaced."""
     session, step = supervisor.session, Step(supervisor.cell, snapshot_id=manifest.id, trusted=trust)
+    if manifest.kept_as:
+        on = on or target_of(manifest)
+        if on == target_of(manifest):
+            step.snapshot_id = None  # The machine's next autosave takes its place.
+        else:
+            manifest = await fetched(session, manifest)
     if on is None and isinstance(supervisor.absence, Gone | Parked):
         on = supervisor.absence.target
     if on is None or await is_current(supervisor, on):
         moved, replaced = await restore_into(session, manifest, await supervisor.ready(), files, trust=trust)
         supervisor.saved_as(replaced)
-        supervisor.replaced(step if manifest.variables else Step(supervisor.cell))
+        supervisor.replaced(step if manifest.variables or manifest.kept_as else Step(supervisor.cell))
         return moved, replaced
     await check_restorable(session, manifest, on.provider, trust=trust)
     before = await save_first(supervisor, BEFORE_RESTORE)
@@ -164,50 +168,6 @@ async def restore(
     return moved, before
 
 
-async def undo(supervisor: Supervisor, to_cell: int | None, *, trust: bool) -> tuple[Step, Moved, Manifest]:
-    """Returns the step that is now the present, what was loaded, and the snapshot of what was undone."""
-    runtime = await supervisor.ready()
-    supervisor.autosaver.allowance.refill()  # One `undo` makes another likely.
-    _step_to_go_to(supervisor, to_cell)
-    before = (
-        await take_snapshot(supervisor.session, runtime, files=False, name="before-undo", kind="safety")
-    ).manifest
-    step = _step_to_go_to(supervisor, to_cell)  # Again, since an old save may have been dropped meanwhile.
-    try:
-        moved = await recovery.load_step(supervisor.session, step, runtime, trust=trust)
-    except asyncio.CancelledError:
-        await deliver(supervisor.session, before, runtime)
-        raise
-    except FabricError:
-        supervisor.saved_as(before)  # If the kernel died, recovery goes back to this.
-        raise
-    for dropped in supervisor.history.rewind(step):
-        supervisor.autosaver.forget(dropped)
-    supervisor.replaced(None)
-    if step.blank and supervisor.sandbox:
-        supervisor.frontend.kernel_changed()
-        await supervisor.welcome(supervisor.sandbox)
-    return step, moved, before
-
-
-def _step_to_go_to(supervisor: Supervisor, to_cell: int | None) -> Step:
-    earlier = supervisor.history.steps[:-1]
-    if not earlier:
-        raise UsageError("There is nothing to undo: no cell has run. `%fabric snapshots` lists saved states.")
-    wanted = earlier[-1:] if to_cell is None else [step for step in earlier if step.cell == to_cell][-1:]
-    if wanted and wanted[0].is_saved:
-        return wanted[0]
-    why = (
-        "the next cell came before it could be" if supervisor.session.settings.autosave else "autosave is off"
-    )
-    if supervisor.current is supervisor.host:
-        why = "cells on the host are not autosaved, so take a `%fabric snapshot` before a risky one"
-    what = f"The state after cell {wanted[0].cell} was not saved: {why}." if wanted else ""
-    nearest = supervisor.history.newest_saved(before_present=True)
-    way_on = f"Undo can go back to {nearest}: `%fabric undo --to {nearest.cell}`." if nearest else ""
-    raise UsageError(f"{what or f'There is no earlier cell {to_cell}.'} {way_on}".strip())
-
-
 async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Manifest | None:
     """Returns the snapshot of the state that was left."""
     if record.owner_lives and not force:
@@ -215,7 +175,6 @@ async def attach(supervisor: Supervisor, record: Record, *, force: bool) -> Mani
     before = await save_first(supervisor, "before-attach")
     sandbox = await recorded.attach(supervisor.session, record)
     await supervisor.switch(sandbox, Step(supervisor.cell))
-    supervisor.autosaver.changed()
     with contextlib.suppress(asyncio.CancelledError):  # The move is made; the rest of the output follows.
         await sandbox.catch_up()
     return before
@@ -233,6 +192,8 @@ async def stop(
         before = None
         supervisor.session.reporter.notice(f"No snapshot was taken. {error}")
     sandbox = await supervisor.give_up()
+    if sandbox and before:
+        sandbox.autosaves.disown()
     if sandbox and sandbox.trouble and reason is not Reason.FORCED:
         await sandbox.leave()
         supervisor.session.reporter.notice("Fabric brings its files home and ends it once it can be reached.")

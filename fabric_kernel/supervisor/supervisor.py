@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
@@ -28,14 +27,13 @@ from fabric_kernel.supervisor.activity import Activity
 from fabric_kernel.supervisor.autosave import Autosaver
 from fabric_kernel.supervisor.frontend import Frontend, LinkNews
 from fabric_kernel.supervisor.history import History, Step
+from fabric_kernel.supervisor.previous import Previous, find_previous
 from fabric_kernel.supervisor.upkeep import Upkeep
 
 if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
     from fabric_kernel.supervisor.bursts import Bursts
     from fabric_kernel.supervisor.forwards import Forwards
-
-_LAST_SAVE_SECONDS = 0.8
 
 
 class Supervisor:
@@ -59,13 +57,13 @@ class Supervisor:
         self._absence: Absence | None = None
         self._start_problem: FabricError | None = None
         self._starting: asyncio.Task[None] | None = None
+        self._previous: asyncio.Task[Previous | None] | None = None
         self._endings = Tasks(session.reporter)
         self._cell = 0
         self._has_started = self._ran_code = self._is_detaching = False
         self._link_news = LinkNews(session.reporter)
         self._on_close: AwaitedEvent[[]] = AwaitedEvent()
         self.autosaver = Autosaver(session, self.history, self.tasks)
-        self.autosaver.move_to(host)
         self.on_switch.subscribe(self.autosaver.move_to)
         self.on_switch.subscribe(Upkeep(self.activity, self.history, self.tasks, self._retire).watch)
 
@@ -118,6 +116,15 @@ class Supervisor:
     def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
         self._starting = self.tasks.start(self._start_if_local(), "Starting the sandbox")
+        self._previous = self.tasks.start(self._look_for_previous(), "Looking for the previous kernel")
+
+    async def present_target(self) -> Target | None:
+        """Where the next cell would run. None on the host, or if that can't be told."""
+        if sandbox := await self.started():
+            return sandbox.target
+        with contextlib.suppress(FabricError):  # The next cell meets it again.
+            return None if self.host else await self.session.starting_target()
+        return None
 
     def forget_start_problem(self) -> None:
         self._start_problem = None
@@ -149,16 +156,13 @@ class Supervisor:
         return sandbox
 
     @contextlib.asynccontextmanager
-    async def turn(
-        self, cell: int, *, queued: bool = False, save_first: bool = False, has_code: bool = True
-    ) -> AsyncIterator[None]:
-        """`queued`: it was waiting when the one before ended. `save_first`: an `undo` will come back here."""
+    async def turn(self, cell: int) -> AsyncIterator[None]:
         self._ran_code = False
         self._link_news.begin_cell()
+        self.autosaver.may_be_replaced()
         try:
             with self.activity.cell():
                 self._link_news.tell(self._sandbox, in_cell=True)
-                await self.autosaver.before_cell(queued=queued, save_first=save_first, has_code=has_code)
                 self._cell = cell
                 yield
         except FabricError as error:
@@ -166,16 +170,15 @@ class Supervisor:
                 raise
             raise explained from None
         finally:
-            self.autosaver.when_idle()
+            self.autosaver.name_present()
 
-    def code_begins(self) -> None:
-        """The user's code is about to run in this turn, so `undo` can come back to here."""
-        if self._ran_code:
-            self.autosaver.forget(self.history.present)
-        else:
-            self.history.push(Step(self._cell))
+    def code_begins(self, step: Step | None = None) -> None:
+        """The variables are about to change in this turn, so `undo` can come back to here."""
+        if self._ran_code:  # A turn is one step, however many parts it has.
+            self.history.steps.pop()
+        self.history.push(step or Step(self._cell))
         self._ran_code = True
-        self.autosaver.changed()
+        self.autosaver.may_be_replaced()
 
     def host_code_begins(self, cell: int) -> None:
         """The extension's own shell is about to change, which autosave does not follow."""
@@ -187,11 +190,13 @@ class Supervisor:
         """Run an `execute_request`. A visible one in the current sandbox is a step that `undo` knows."""
         if hidden or sandbox is not self._sandbox:
             return await sandbox.run_cell(request, on_start=on_start)
-        began: list[float] = []
+        await self._tell_of_previous(sandbox)
+        step = Step(self._cell)
+        request = self.autosaver.tagged(request, step)
 
         def begin() -> None:
-            began.append(time.monotonic())
-            self.code_begins()
+            self.code_begins(step)
+            self.autosaver.cell_began()
             on_start()
 
         hints = Hints(sandbox)
@@ -202,19 +207,8 @@ class Supervisor:
             raise KernelDiedError(f"{error} {recovery.outlook(self.history)}") from None
         finally:
             stop_reading()
-            if began:
-                self.autosaver.changed(time.monotonic() - began[0])
         hints.after_cell(request, reply)
         return reply
-
-    def touched(self, *, may_change: bool) -> None:
-        """Something other than a cell, such as a widget, is about to use the kernel."""
-        self.activity.touch()
-        if may_change and not self.history.present.blank:
-            self.autosaver.changed()
-        if not self.activity.in_cell:
-            self.autosaver.give_way()
-            self.autosaver.when_idle()
 
     async def switch(
         self, sandbox: LiveSandbox | None, step: Step | None, *, keep_old: float | None = None
@@ -223,7 +217,8 @@ class Supervisor:
 
         Without `step`, the history stays as it is. With `keep_old`, the old one runs on for that long.
         """
-        old = self._drop()
+        if old := self._drop():
+            old.autosaves.disown()
         self._sandbox, self._absence, self._start_problem, self._has_started = sandbox, None, None, True
         self.replaced(step)
         self.on_switch.emit(self.current)
@@ -270,7 +265,7 @@ class Supervisor:
         if step:
             self.history.push(step)
         self._ran_code = False
-        self.autosaver.unchanged()
+        self.autosaver.may_be_replaced()
 
     def saved_as(self, manifest: Manifest) -> None:
         """The present state is in this snapshot too, so `undo` and recovery can go back to it."""
@@ -278,7 +273,6 @@ class Supervisor:
 
     async def welcome(self, sandbox: LiveSandbox) -> None:
         """Get a kernel process that is new to this notebook ready for cells."""
-        self.autosaver.kernel_changed()
         await self.on_new_kernel.emit(sandbox)
 
     def explain(self, error: FabricError) -> FabricError:
@@ -295,12 +289,10 @@ class Supervisor:
         await cancel(self._starting)
         busy = bool(self._sandbox and self._sandbox.is_busy)
         if not busy:
-            await self.autosaver.finish(_LAST_SAVE_SECONDS)
+            await self.autosaver.finish(seconds=0.8)
         if sandbox := self._drop():
-            present, snapshot = self.history.present, None
-            is_only_there = sandbox.is_disposable and not (present.blank or present.snapshot_id)
-            if is_only_there and self.session.settings.autosave:
-                snapshot = self.autosaver.home_copies.details(present.cell)
+            is_only_there = sandbox.is_disposable and not self.history.present.is_at_home
+            snapshot = self.autosaver.details(sandbox) if is_only_there else None
             runs_on = busy and sandbox.target.keep_running
             ending = sandbox.leave() if runs_on else sandbox.retire(Reason.SHUTDOWN, snapshot=snapshot)
             self._endings.start(ending, _stopping(sandbox))
@@ -313,6 +305,26 @@ class Supervisor:
         with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
             if startup.check_target(self.session, target := await self.session.starting_target()).local:
                 await self._start(target)
+
+    async def _look_for_previous(self) -> Previous | None:
+        try:
+            return await asyncio.to_thread(find_previous, self.session, self.autosaver.kernel_id)
+        except FabricError:  # The first command that needs the store says what is wrong with it.
+            return None
+
+    async def _tell_of_previous(self, sandbox: LiveSandbox) -> None:
+        """Before the first cell of a kernel whose notebook ran somewhere else last time."""
+        looking, self._previous = self._previous, None
+        if not looking or len(self.history.steps) > 1:
+            return
+        await asyncio.wait([looking])
+        previous = None if looking.exception() else looking.result()
+        if previous and previous.is_certain and previous.target not in (None, sandbox.target):
+            assert previous.target
+            self.session.reporter.notice(
+                f"Cells run on {sandbox.label} now. Before the restart they ran on {previous.target.label}: "
+                f"`{previous.command(sandbox.target)}` goes back there, with the variables."
+            )
 
     async def _start(self, target: Target) -> LiveSandbox:
         if self._has_started:
@@ -336,6 +348,8 @@ class Supervisor:
 
     def _retire(self, absence: Absence, reason: Reason) -> None:
         if sandbox := self._drop():
+            if isinstance(absence, Gone):
+                absence = Gone(absence.target, absence.cause, self.autosaver.point_to_machine(sandbox))
             self._absence = absence
             present = self.history.present
             is_unsaved = not (present.blank or present.snapshot_id)
@@ -344,7 +358,7 @@ class Supervisor:
 
     async def _after_crash(self, sandbox: LiveSandbox, cause: str) -> None:
         await recovery.after_crash(sandbox, self.history, cause, self._cell)
-        self.autosaver.unchanged()
+        self.replaced(None)
         await self.welcome(sandbox)
 
     def _on_phase(self, sandbox: LiveSandbox, phase: Phase, cause: FabricError | None) -> None:
@@ -353,7 +367,10 @@ class Supervisor:
             self.frontend.kernel_changed()
         elif cause and (phase is Phase.GONE or (phase is Phase.DETACHED and not self._is_detaching)):
             self._drop()
-            self._absence = Detached(sandbox.id) if phase is Phase.DETACHED else Gone(sandbox.target, cause)
+            if phase is Phase.DETACHED:
+                self._absence = Detached(sandbox.id)
+            else:
+                self._absence = Gone(sandbox.target, cause, self.autosaver.point_to_machine(sandbox))
             self._endings.start(sandbox.leave(), f"Leaving sandbox {sandbox.id}")
 
 

@@ -139,8 +139,13 @@ async def test_the_last_autosave_outlives_its_sandbox_and_one_over_the_limit_is_
         await second.carrier.load((await second.carrier.recall("a-1"))["saved"], timeout=60)
         assert digest == await second.run("print(weights[-8:].hex())")
         assert second.link.bytes_sent < 1 << 20
-        await second.link.call(chunks_requests.abandon, name="a-1")
-        assert await second.carrier.recall("a-1") is None
+
+
+async def test_the_last_save_has_no_limit(store, tmp_path):
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run("import os; weights = os.urandom(3 << 20)", step("large", disk_limit=1 << 20))
+        await sandbox.link.call(chunks_requests.save_last, even_if_saved=False)
+        assert "weights" in (await sandbox.carrier.autosave_of(None))["saved"]["carried"]
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ async def test_a_fault_in_storing_one_autosave_spares_the_next(supervisor, clock
     await moves.use(supervisor, SUBPROCESS)
     monkeypatch.setattr(supervisor.sandbox, "fetch", None)
     await steps.run(supervisor, "x = 1")
-    await clock.run_until(lambda: supervisor.frontend.said("autosave failed"), step=0.1)
+    await clock.run_until(lambda: supervisor.frontend.said("could not be stored"), step=0.1)
     monkeypatch.delattr(supervisor.sandbox, "fetch")
     await steps.run(supervisor, "x = 2")
     await clock.run_until(lambda: supervisor.history.present.snapshot_id, step=0.1)

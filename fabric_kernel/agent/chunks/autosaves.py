@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -30,6 +31,8 @@ _RETRY_COPIES_AFTER = 60.0
 _LONGEST_CHAIN = 2.0
 # The first save in a kernel does the imports.
 _FIRST_SAVE_SLOWER = 10
+# The last save may go on for this long without storing anything. Small objects are pickled in one run.
+_LAST_SILENCE, _LAST_SILENCE_PER_BYTE = 5.0, 200 / (1 << 30)
 
 
 class Autosaves:
@@ -68,6 +71,9 @@ class Autosaves:
     def chunk_lists(self) -> list[list[str]]:
         return [each.saved["chunks"] for each in self._checkpoints.all if each.saved]
 
+    def copy_pids(self) -> list[int | None]:
+        return [each.copy.pid for each in self._checkpoints.all if each.copy]
+
     def on_request(self, *, may_change: bool) -> None:
         """The host is sending the kernel something other than a cell, such as a widget's message."""
         self._give_way()
@@ -103,7 +109,7 @@ class Autosaves:
         self._cell_began, self._no_copies_until, self._walk_seconds, self._rest_until = None, 0.0, 0.0, 0.0
 
     def name_present(self, step: Step) -> None:
-        if step["order"] > self._order:
+        if step["order"] > self._order and step["id"] != (self._present and self._present["id"]):
             self._checkpoints.drop_after(step["id"])
             self._present, self._order = step, step["order"]
             self.on_request(may_change=True)
@@ -130,7 +136,7 @@ class Autosaves:
             raise
         if self._present is step:
             self._unsaved_seconds = 0.0
-            await checkpoints.record(Checkpoint(step), {"saved": saved})
+            await checkpoints.record(Checkpoint(step, version), {"saved": saved})
         return saved
 
     async def finish(self, step: str) -> Autosave | None:
@@ -150,6 +156,24 @@ class Autosaves:
             if not self._is_due:
                 break
         return newest
+
+    async def save_last(self, save: Callable[[float], Awaitable[dict[str, Any]]], *, again: bool) -> None:
+        """`save` gets the seconds for which it may make no progress. Afterwards nothing more is captured."""
+        silence = _LAST_SILENCE + memory_of(self.pid) * _LAST_SILENCE_PER_BYTE
+        self._give_way()
+        if self._capturing:
+            await asyncio.wait([self._capturing])
+        is_saved = any(each.saved and each.version == self._version for each in self._of_present())
+        try:
+            if self._present and self._cell_began is None and self.pid and (again or not is_saved):
+                self._present = {**self._present, "disk_limit": sys.maxsize}
+                self._version += 1
+                await self.adopt(save(silence))
+        finally:
+            self.forget_present()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._checkpoints.finish(None), silence)
+            self._checkpoints.drop_copies()
 
     @property
     def _is_due(self) -> bool:
@@ -223,7 +247,11 @@ class Autosaves:
             return False
         folder = os.path.join(self._layout.private, f"autosave-{os.urandom(6).hex()}")
         params = {"agent_pid": os.getpid(), "folder": folder, "limit": step["disk_limit"]}
-        work, self._unsaved_seconds, checkpoint = self._unsaved_seconds, 0.0, Checkpoint(step, size=size)
+        work, self._unsaved_seconds, checkpoint = (
+            self._unsaved_seconds,
+            0.0,
+            Checkpoint(step, self._version, size=size),
+        )
         self._chain = checkpoint, self._version, time.monotonic()
         if (pid := await self._operate(chunks_requests.freeze.name, params)) is None:
             self._no_copies_until = time.monotonic() + _RETRY_COPIES_AFTER
@@ -238,7 +266,7 @@ class Autosaves:
         async with self._working():
             if self._version != version:
                 return
-            began, checkpoint = time.monotonic(), Checkpoint(step)
+            began, checkpoint = time.monotonic(), Checkpoint(step, version)
             is_first, self._warm_pid = self._warm_pid != self.pid, self.pid
             patience = _PATIENCE * (_FIRST_SAVE_SLOWER if is_first else 1)
             self._walk_deadline = began + max(patience, self._unsaved_seconds / _WORK_PER_WAIT)
@@ -254,6 +282,7 @@ class Autosaves:
             lost = outcome.get("saved", {}).get("not_carried", ())
             if left_out := [each["name"] for each in lost if "which autosave" in each["reason"]]:
                 self._checkpoints.report("left_out", ", ".join(left_out[:5]))
+                checkpoint.version = None
             self._chain = (checkpoint, version, now) if "saved" in outcome else None
             await self._checkpoints.record(checkpoint, outcome)
 

@@ -47,6 +47,8 @@ def start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 @dataclass(eq=False)
 class Checkpoint:
     step: Step
+    version: int | None = None
+    """Counts the requests that had changed the state. None if it leaves out what a snapshot would have."""
     copy: FrozenCopy | None = None
     size: int = 0
     """The bytes of memory that the kernel used."""
@@ -170,6 +172,10 @@ class Checkpoints:
             checkpoint.saving.cancel()
         if checkpoint.copy:
             checkpoint.copy.discard()
+
+    def drop_copies(self) -> None:
+        for each in [each for each in self.all if each.copy]:
+            self.drop(each)
 
     def drop_after(self, step: str) -> None:
         """The steps after this one have been undone."""

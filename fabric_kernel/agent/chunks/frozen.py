@@ -27,6 +27,10 @@ class FrozenCopy:
         self._pid: int | None = pid
         self._folder = folder
 
+    @property
+    def pid(self) -> int | None:
+        return self._pid
+
     async def save(self) -> Outcome:
         """The copy ends, however this does."""
         assert self._pid

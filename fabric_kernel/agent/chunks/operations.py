@@ -28,7 +28,6 @@ from fabric_kernel.common.chunks.progress import VARIABLE, Meter
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.shell.context import Context
-from fabric_kernel.common.state.session import session_of
 
 
 class OverLimitError(Exception):
@@ -126,25 +125,7 @@ def load_variables(context: Context, saved: dict[str, Any], replace: bool) -> di
     def announce(name: str) -> None:
         context.progress(f"{VARIABLE}{name}")
 
-    session, namespace = session_of(context.shell), context.shell.user_ns
-    kept = {
-        lost["name"]: (namespace[lost["name"]], origin)
-        for lost in (saved["not_carried"] if saved.get("keeps_unsaved") else ())
-        if lost["name"] in namespace
-        and (origin := session.origins.get(lost["name"], (None, "")))[0] == lost["cell"]
-    }
-    try:
-        report = state.load(context.shell, saved, source, replace=replace, on_variable=announce)
-    finally:
-        for name, (value, origin) in kept.items():
-            namespace[name], session.origins[name] = value, origin
-    if kept or "bindings" in saved:
-        namespace.update(saved.get("bindings", {}))
-        session.bindings.start_over()
-    if kept:
-        report["not_carried"] = [lost for lost in report["not_carried"] if lost["name"] not in kept]
-        report["notices"].append(f"{', '.join(kept)}: kept as it is now, since it can't be saved.")
-    return report
+    return state.load(context.shell, saved, source, replace=replace, on_variable=announce)
 
 
 def _let_go_of_buffers(error: BaseException | None) -> None:

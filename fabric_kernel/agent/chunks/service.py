@@ -45,7 +45,6 @@ class Service:
         self._spare = 0
         self._collection: asyncio.Task[None] | None = None
         self._kept = KeptAutosaves(agent.layout.data or agent.layout.cache)
-        self._abandoned: set[str] = set()
         self.autosaver = Autosaves(self._operate_unheard, agent.layout, self._working, self._on_autosave)
 
     @chunks_requests.autosaves.handler
@@ -70,11 +69,10 @@ class Service:
                 self._pins[pin] = autosave["saved"]["chunks"]
         return autosave
 
-    @chunks_requests.abandon.handler
-    async def abandon(self, channel: Channel, name: str) -> None:
-        self._abandoned.add(name)
-        async with self._bookkeeping:
-            await off_loop(self._kept.remove, name)
+    @chunks_requests.save_last.handler
+    async def save_last(self, channel: Channel, even_if_saved: bool) -> None:
+        async with self._working():
+            await self.autosaver.save_last(self._save_unless_stuck, again=even_if_saved)
 
     @chunks_requests.save.handler
     async def save(self, channel: Channel, pin: str, names: list[str] | None) -> Any:
@@ -140,8 +138,21 @@ class Service:
         if newest:
             self._latest, self._spare = newest["saved"]["chunks"], 0
             async with self._bookkeeping:
-                if keep_as and keep_as not in self._abandoned:
+                if keep_as:
                     await off_loop(self._kept.keep, keep_as, newest, self._shelf)
+
+    async def _save_unless_stuck(self, silence: float) -> dict[str, Any]:
+        lines: list[bytes] = []
+        listener: Any = types.SimpleNamespace(send_nowait=lines.append)
+        saving = asyncio.ensure_future(self._operate(listener, chunks_requests.save_variables, names=None))
+        try:
+            while not (await asyncio.wait([saving], timeout=silence))[0]:
+                if not lines:
+                    raise AgentError("Saving a variable did not end.")
+                lines.clear()
+            return saving.result()
+        finally:
+            saving.cancel()
 
     async def _operate_unheard(self, operation: str, params: dict[str, Any]) -> Any:
         """An operation that no host asked for, whose progress goes nowhere."""

@@ -121,6 +121,7 @@ class Service:
         root = self._agent.parent if os.getppid() == self._agent.parent else os.getpid()
         kernels = (self._process, self._agent.spare.child if self._agent.spare else None)
         own = {os.getpid(), *(kernel.pid for kernel in kernels if kernel)}
+        own.update(self._agent.service("chunks").autosaver.copy_pids())
         children = sum(pid not in own and not _is_helper(pid) for pid in descendants(root))
         return {"running": bool(self._process), "busy": not self._idle.is_set(), "children": children}
 

@@ -70,8 +70,8 @@ def recall(*, pin: str, name: str) -> Autosave | None:
 
 
 @Request
-def abandon(*, name: str) -> None:
-    """Remove the autosave that this machine keeps under this name, and keep none from now on."""
+def save_last(*, even_if_saved: bool) -> None:
+    """The kernel is about to exit. Make its state the newest autosave, whole and whatever its size."""
 
 
 @Request
@@ -84,6 +84,7 @@ def load(*, saved: dict[str, Any], replace: bool) -> dict[str, Any]:
     """Load saved variables whose chunks are in the sandbox, and report what came back.
 
     With `keeps_unsaved` in `saved`, a variable that the save left out stays, unless it was bound again since.
+    So do those that `keep` names, if the save has none of that name.
     """
 
 

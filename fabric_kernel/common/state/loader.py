@@ -56,12 +56,13 @@ def load_state(
     loading.is_from_other_python = saved["python"] != "{}.{}".format(*sys.version_info)
     reader = Reader(loading)
     lost = {entry["name"]: entry for entry in saved["not_carried"]}
+    kept = _unsaved_to_keep(loading, saved)
     with undisturbed():
         records = [record for group in saved["index"] for record in fetcher.unpickle(group)]
         if replace:
             if session.sources and "%imports" in (keys := {record[0] for record in records}):
                 process.undo_later_changes(loading, keys)
-            _clear(loading)
+            _clear(loading, kept)
         importlib.invalidate_caches()
         for key, pages, links, is_whole, cell, text in records:
             is_variable = key in saved["variables"] or key in lost
@@ -80,9 +81,15 @@ def load_state(
                 session.origins[key] = (cell, text)
             else:
                 process.apply(loading, key, value)
+    shell.user_ns.update(saved.get("bindings", {}))
     session.bindings.start_over()
+    for name in kept:
+        loading.variable = name
+        loading.notice("kept as it is now, since it can't be saved.")
+        if saved.get("keeps_unsaved"):
+            lost.pop(name, None)
     if replace:
-        session.lost = list(lost)
+        session.lost = [name for name in lost if name not in kept]
     return {
         "carried": [name for name in saved["carried"] if name not in lost],
         "not_carried": list(lost.values()),
@@ -90,12 +97,22 @@ def load_state(
     }
 
 
-def _clear(loading: Loading) -> None:
-    shell = loading.shell
-    for name in variables_of(loading.session):
+def _unsaved_to_keep(loading: Loading, saved: dict[str, Any]) -> list[str]:
+    """The present variables that stay, because nothing could give them back."""
+    names = [name for name in saved.get("keep", ()) if name not in saved["variables"]]
+    for lost in saved["not_carried"] if saved.get("keeps_unsaved") else ():
+        if loading.session.origins.get(lost["name"], (None, ""))[0] == lost["cell"]:
+            names.append(lost["name"])
+    return [name for name in names if name in loading.shell.user_ns]
+
+
+def _clear(loading: Loading, kept: list[str]) -> None:
+    shell, origins = loading.shell, loading.session.origins
+    for name in variables_of(loading.session).keys() - kept:
         if name in loading.session.first_hidden and name in shell.user_ns_hidden:
             shell.user_ns[name] = shell.user_ns_hidden[name]
         else:
             shell.user_ns.pop(name, None)
-    loading.session.origins.clear()
+    for name in origins.keys() - kept:
+        del origins[name]
     loading.session.statements.clear()

@@ -21,7 +21,8 @@ from fabric_kernel.common.state.writer import Record, Writer
 
 FORMAT = 1
 MAX_CELL_TEXT = 2000
-_HISTORY = ("%In", "%Out")
+# A mere look at a variable adds to these.
+_HISTORY = ("%In", "%Out", "%statements", "%imports", "%hashes")
 
 
 def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any]:
