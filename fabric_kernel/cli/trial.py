@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -102,8 +103,9 @@ class Trial:
             ) as session:
                 try:
                     with self._noting_failure():
-                        sandbox = await self._start(session, await find_target, agreed)
-                        await self._use(sandbox)
+                        target = await find_target
+                        sandbox = await self._start(session, target, agreed)
+                        await self._use(sandbox, target.dir)
                 finally:
                     if self._machine:
                         self._begin("cleanup")
@@ -115,6 +117,8 @@ class Trial:
     async def _start(self, session: HostSession, target: Target, agreed: bool) -> LiveSandbox:
         self._reporter.learn(target)
         provider = startup.check_target(session, target)
+        # The trial's files must not mix with those of the user's folder there.
+        target = dataclasses.replace(target, dir=None, requirements=None)
         if not provider.runs_setup:  # Those of `.fabric` may need the project's files.
             setup = tuple(command for command in target.setup if ("setup", command) in self._typed)
             target = dataclasses.replace(target, setup=setup)
@@ -143,8 +147,16 @@ class Trial:
         if (await self._reporter.ask(f"{cost} Go on? [y/N] ")).lower() not in ("y", "yes"):
             raise TrustError("You said no, so nothing was started.")
 
-    async def _use(self, sandbox: LiveSandbox) -> None:
-        for name, check in _CHECKS.items():
+    async def _use(self, sandbox: LiveSandbox, folder: str | None) -> None:
+        checks: dict[str, Callable[[LiveSandbox], Awaitable[str]]] = {
+            "disk": functools.partial(_check_disk, chosen=folder),
+            "cell": _check_cell,
+            "upload": _check_upload,
+            "download": _check_download,
+            "round trip": _check_round_trip,
+            "rate": _check_rate,
+        }
+        for name, check in checks.items():
             self._begin(name)
             with self._noting_failure():
                 try:
@@ -201,12 +213,17 @@ async def _cell(sandbox: LiveSandbox, code: str, expression: str = "None") -> st
     return str(outcome["data"]["text/plain"])
 
 
-async def _check_disk(sandbox: LiveSandbox) -> str:
-    free = int(await _cell(sandbox, "import shutil", "shutil.disk_usage('.').free"))
-    fact = f"{format_bytes(free)} free in the sandbox's workspace"
+async def _check_disk(sandbox: LiveSandbox, chosen: str | None) -> str:
+    """Of a `--dir` that does not exist yet, the nearest folder above it is looked at."""
+    path = f"pathlib.Path.home() / pathlib.Path({chosen!r}).expanduser()" if chosen else "pathlib.Path.cwd()"
+    code = f"path = {path}\nfolder = next(each for each in (path, *path.parents) if each.exists())"
+    free = int(await _cell(sandbox, f"import os, pathlib, shutil\n{code}", "shutil.disk_usage(folder).free"))
+    name = chosen or "the sandbox's workspace"
+    if await _cell(sandbox, "pass", "os.access(folder, os.W_OK)") != "True":
+        raise SandboxError(f"You can't write to {name}. Name another folder with --dir.")
     if free < _LEAST_FREE_BYTES:
-        raise SandboxError(f"There is only {fact}. Free some space there, or choose another folder.")
-    return fact
+        raise SandboxError(f"Only {format_bytes(free)} is free in {name}. Free some, or use another --dir.")
+    return f"{format_bytes(free)} free in {name}"
 
 
 async def _check_cell(sandbox: LiveSandbox) -> str:
@@ -279,13 +296,3 @@ async def _clean_up(machine: ManagedMachine, sandbox: LiveSandbox | None) -> str
     ):
         raise SandboxError(f"Sandbox {record.id} may still be there. Run `fabric gc`.")
     return "the sandbox is gone"
-
-
-_CHECKS = {
-    "disk": _check_disk,
-    "cell": _check_cell,
-    "upload": _check_upload,
-    "download": _check_download,
-    "round trip": _check_round_trip,
-    "rate": _check_rate,
-}

@@ -125,6 +125,8 @@ OPTIONS = (
     Option("namespace", "NAMESPACE", "the Kubernetes namespace"),
     Option("pod", "POD", "an existing pod to attach to"),
     Option("pod_template", "FILE", "a pod manifest to start from", values.host_path, on_host=True),
+    Option("kernel", "FILE", "for `firecracker`: the Linux kernel to boot", values.host_path, on_host=True),
+    Option("rootfs", "FILE", "for `firecracker`: the root image to copy", values.host_path, on_host=True),
     Option("cloud", None, "for `sbx`: run in Docker's cloud", lambda text: parse_switch(text) or None),
 )
 

@@ -80,6 +80,8 @@ class Target:
     namespace: str | None = None
     pod: str | None = None
     pod_template: str | None = None
+    kernel: str | None = None
+    rootfs: str | None = None
     cloud: bool | None = None
 
     @property

@@ -80,7 +80,7 @@ def _target_reasons(target: Target, root: Path) -> Iterator[str]:
         yield f"runs {python} on this computer"
     if target.image and re.match(_IMAGE_FROM_FILE, target.image):
         yield f"reads the image {target.image} from this computer"
-    for path in (target.identity, target.ssh_config, target.pod_template):
+    for path in (target.identity, target.ssh_config, target.pod_template, target.kernel, target.rootfs):
         if path:
             yield f"reads {path}"
     for variable in target.env:

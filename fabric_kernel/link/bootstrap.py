@@ -19,6 +19,7 @@ from fabric_kernel.link import bundle
 from fabric_kernel.link.failures import translate
 from fabric_kernel.providers import Machine, Process, Provider
 from fabric_kernel.providers.file_calls import FileCalls
+from fabric_kernel.providers.find_python import FIND_PYTHON, NO_PYTHON
 
 _MAX_BANNER = 1 << 20
 _MAX_LINE = 1 << 20
@@ -92,7 +93,7 @@ class Connection:
         code = await self.process.wait()
         await asyncio.wait([self._draining], timeout=1)
         said = self._stderr.decode(errors="replace").strip()
-        if bundle.NO_PYTHON in said:
+        if NO_PYTHON in said:
             return NoPythonError(
                 f"{label} has no Python 3.10 or newer on its PATH. "
                 "Install one there, or name it with --python PATH."
@@ -174,7 +175,7 @@ async def _connect(
             request["code"] = code
     # One line, so that every login shell passes it on whole.
     receiver = f"exec({bundle.RECEIVER!r})"
-    argv = ["sh", "-c", bundle.FIND_PYTHON, "sh", receiver, destination.python]
+    argv = ["sh", "-c", FIND_PYTHON, "sh", receiver, destination.python]
     if relayed:
         from fabric_kernel.link.relay import spawn_relayed
 

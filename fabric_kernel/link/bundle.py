@@ -5,9 +5,6 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from fabric_kernel.providers.find_python import FIND_PYTHON as FIND_PYTHON
-from fabric_kernel.providers.find_python import NO_PYTHON as NO_PYTHON
-
 PACKAGE = Path(__file__).resolve().parent.parent
 
 _PRELUDE = """

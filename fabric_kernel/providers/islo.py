@@ -42,8 +42,8 @@ class IsloProvider(SdkProvider, FileCalls):
 
     def check_options(self) -> None:
         super().check_options()
-        if self.target.allowed_hosts:
-            raise UsageError("islo takes no list in --network. Give true or false.")
+        if self.target.allowed_hosts and self.must_limit_network:
+            raise UsageError("islo takes no list in --network. Add --proxy, which holds the list.")
 
     def _name(self, sandbox_id: str) -> str:
         """islo has no tags, so the name holds them."""

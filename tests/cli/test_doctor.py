@@ -18,12 +18,16 @@ def outcomes(report):
 
 
 @pytest.mark.engine
-def test_a_server_is_tried_and_left_as_it_was(fabric, folder, fabric_home, host):
+def test_a_server_is_tried_and_left_as_it_was(fabric, folder, fabric_home, host, far_path):
     (folder / "mine.txt").write_text("not for the trial")
-    report = fabric.json("doctor", *shlex.split(host.words), "--setup", "test ! -e mine.txt")
+    (far_path / "theirs.txt").write_text("nor is this")
+    options = ["--dir", str(far_path), "--setup", "test ! -e mine.txt -a ! -e theirs.txt"]
+    report = fabric.json("doctor", *shlex.split(host.words), *options)
     assert report["ok"] and outcomes(report) == dict.fromkeys(ALL, True)
     assert "B/s up" in report["checks"][-2]["detail"]
     assert [path.name for path in folder.iterdir()] == ["mine.txt"]
+    assert [path.name for path in far_path.iterdir()] == ["theirs.txt"] and str(far_path) in fabric.stdout
+    assert not list(host.home.rglob("up.bin"))
     assert not leftovers() and not list((fabric_home / "scratch").iterdir())
 
 

@@ -23,7 +23,7 @@ def test_a_target_with_every_option_survives_being_shown_as_a_command(root):
         "--secret KEY@a.example,b.example:8443 --proxy "
         "--keep-running=2.5 --network a.example,10.0.0.0/8 --env 'A=x y ' --env TOKEN --mount './d a:/d:ro' "
         "--link /scratch/x:data --setup 'echo \"é\"' --name box --identity key --ssh-config conf "
-        "--dir churn "
+        "--dir churn --kernel vmlinux --rootfs root.ext4 "
         "--requirements uv.lock --home /scratch/me --queue gpu --account lab --slurm '--qos=short -C ib' "
         "--exec 'srun -n 1' --context c --namespace n --pod p --pod-template pod.yaml --cloud",
         root,

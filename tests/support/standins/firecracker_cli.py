@@ -58,8 +58,9 @@ class Api(BaseHTTPRequestHandler):
         if fault:
             self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content)
-        if self.path == "/actions" and not fault:
+        if fault:
+            self.wfile.write(content)
+        elif self.path == "/actions":
             boot()
 
     def log_message(self, *_):
