@@ -47,7 +47,26 @@ def site_folders() -> list[str]:
     folders = site.getsitepackages()
     if sys.base_prefix in site.PREFIXES and not os.environ.get("PYTHONNOUSERSITE"):
         folders.insert(0 if sys.prefix == sys.base_prefix else 1, site.getusersitepackages())
-    return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
+    folders = [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
+    for folder in sys.path:
+        if folder.endswith("-packages") and folder not in folders and _is_chained(folder, folders):
+            folders.append(folder)
+    return folders
+
+
+def _is_chained(folder: str, sites: list[str]) -> bool:
+    """Whether a `.pth` file lays this environment over another, as `uv run --with` does."""
+    for file in _path_files(sites):
+        with contextlib.suppress(OSError), open(file, encoding="utf-8", errors="surrogateescape") as opened:
+            if folder in (text := opened.read()) or ascii(folder) in text or folder in path_lines(file):
+                return True
+    return False
+
+
+def _path_files(sites: list[str]) -> list[str]:
+    return [
+        os.path.join(folder, name) for folder in sites for name in list_folder(folder) if name[-4:] == ".pth"
+    ]
 
 
 def list_folder(folder: str) -> list[str]:
@@ -77,16 +96,14 @@ def path_lines(file: str) -> list[str]:
 
 def _editable_sources(sites: list[str]) -> dict[str, list[str]]:
     """`folders` hold modules, and `modules` are single packages that an import hook points to."""
-    files = [
-        os.path.join(folder, name) for folder in sites for name in list_folder(folder) if name[-4:] == ".pth"
-    ]
     modules: list[str] = []
     for finder in sys.meta_path:
         # The hooks of setuptools, and of the `editables` library that hatch and pdm use.
         mapping = getattr(sys.modules.get(finder.__module__), "MAPPING", getattr(finder, "_redirections", {}))
         if isinstance(mapping, dict):
             modules += (str(path).removesuffix(f"{os.sep}__init__.py") for path in mapping.values())
-    return {"folders": [folder for file in files for folder in path_lines(file)], "modules": modules}
+    folders = [folder for file in _path_files(sites) for folder in path_lines(file) if folder not in sites]
+    return {"folders": folders, "modules": modules}
 
 
 def _ipykernel_version(names: list[str]) -> tuple[int, ...]:
