@@ -6,7 +6,7 @@ from fabric_kernel.common.state.library.artifacts import in_workspace
 from tests.common.state.steps import SAVE, load
 
 LIBRARY = """
-import contextvars, ctypes, logging, mmap, os, random, threading
+import contextvars, ctypes, enum, logging, mmap, os, random, threading
 
 OPTIONS, FORMATS, FONTS, _cache = {"join": "inner"}, {}, ["built-in"], {}
 _mode, _noise, _login = contextvars.ContextVar("mode", default="eager"), random.Random(), None
@@ -39,6 +39,13 @@ def runs():
     return _local.value[0]
 def start_run(name): runs().append(name)
 def language(name): OPTIONS["language"] = name
+class Day(enum.IntEnum): MONDAY, SUNDAY = 0, 6
+_week, _loud, _strict, _bound, PARTS = Day.MONDAY, True, False, {}, {}
+def week_starts(day): global _week; _week = day
+def quiet(): global _loud; _loud = False
+def strict(on): global _strict; _strict = on
+def bind(**values): [_bound.setdefault(key, contextvars.ContextVar(key)).set(values[key]) for key in values]
+def component(function): PARTS[len(PARTS)] = [{"call": function}]; return function
 def set_labels(chart, title): chart.title = title
 def compute(key): _cache[key] = OPTIONS["last"] = (n for n in "a")
 
@@ -110,6 +117,19 @@ assert [first, sample._noise.random()] == [twin.random(), twin.random()]"""
     assert first["notices"] == second["notices"] == second["not_carried"] == []
 
 
+def test_a_call_with_no_telling_name_counts_by_what_it_leaves(notebook, start):
+    cells = [
+        "sample.week_starts(sample.Day.SUNDAY); sample.strict(False); _ = sample.strict(True)",
+        "def prepare():\n    sample.quiet()\n    sample.set_threads(2)\nprepare()",
+        "try: sample.bind(run='a')\nexcept KeyError: pass",
+        "@sample.component\ndef double(n): return 2 * n",
+    ]
+    check = """assert (sample._week, sample._strict, sample._loud) == (6, True, False)
+assert sample._bound["run"].get() == "a" and sample.PARTS[0][0]["call"] is double"""
+    (saved,) = notebook.run(start, *cells, SAVE)
+    assert notebook.run(load(saved), check)[0]["notices"] == []
+
+
 def test_what_cannot_arrive_is_named_and_a_login_stays_behind(notebook, start):
     cells = ["sample.set_palette('deep')", "sample.setup_workers()", "sample.configure_login()"]
     (saved,) = notebook.run(start, *cells, SAVE)
@@ -173,11 +193,13 @@ frame = pd.DataFrame({'a': [1, 2], 'b': [2, 3]}).set_index('a')
 frame['c'] = np.add(frame.b, 1)
 model = LinearRegression().set_params(positive=True).fit(frame, frame.b)
 figure, axes = plt.subplots(); axes.set_title('t'); plt.setp(axes, xlabel='x')
+matplotlib.colors.get_named_colors_mapping()['b'] = '#ff0000'
 shutil.copy(matplotlib.get_data_path() + '/fonts/ttf/cmr10.ttf', 'own.ttf')
 font_manager.fontManager.addfont('own.ttf')"""
     needs = ["scikit-learn"]
     (saved,) = notebook.run(setup, SAVE, needs=needs)
     check = "assert font_manager.fontManager.ttflist[-1].fname.endswith('own.ttf')"
+    check += "; assert matplotlib.colors.to_hex('b') == '#ff0000'"
     assert notebook.run(load(saved), check, needs=needs)[0]["notices"] == []
 
 

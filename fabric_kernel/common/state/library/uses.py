@@ -107,12 +107,36 @@ def _nodes(statements: list[Any]) -> list[ast.AST]:
     return found
 
 
+def _discarded(node: ast.AST) -> ast.expr | None:
+    """The value of a statement that throws it away."""
+    match node:
+        case ast.Expr(value) | ast.Assign([ast.Name("_")], value):
+            return value
+    return None
+
+
+def _for_effect(statements: list[ast.stmt]) -> Iterator[ast.Call]:
+    """The calls whose results are discarded, and the decorators. Loops do work, and are left out."""
+    for statement in statements:
+        if isinstance(call := _discarded(statement), ast.Call):
+            yield call
+        elif isinstance(statement, ast.If | ast.Try):
+            yield from _for_effect([*statement.body, *statement.orelse])
+        for each in getattr(statement, "decorator_list", ()):
+            yield each if isinstance(each, ast.Call) else ast.Call(each, [], [])
+
+
 @functools.lru_cache(1024)
-def _nodes_of_function(code: types.CodeType) -> list[ast.AST]:
+def _body_of(code: types.CodeType) -> list[ast.stmt]:
     try:
-        return _nodes(getattr(ast.parse(textwrap.dedent(inspect.getsource(code))).body[0], "body", []))
+        return getattr(ast.parse(textwrap.dedent(inspect.getsource(code))).body[0], "body", [])
     except (OSError, SyntaxError, TypeError):  # It has no source, or is a lambda in the middle of a line.
         return []
+
+
+@functools.lru_cache(1024)
+def _nodes_of_function(code: types.CodeType) -> list[ast.AST]:
+    return _nodes(_body_of(code))
 
 
 class Finder:
@@ -146,17 +170,27 @@ class Finder:
                     pending.append((_nodes_of_function(function.__code__), function.__globals__))
         return [use for use in uses if not CARRIED_ELSEWHERE.match(use.name)]
 
-    def plain_call(self, statement: ast.stmt) -> Use | None:
-        """A statement that only calls a library, by a name that says nothing of what for."""
-        if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
-            return None
-        root, steps = _split(call.func)
-        if steps is None or not (start := self._path_of(root, self._namespace, {})):
-            return None
-        path, packages = (*start, *steps), _packages(start)
-        if packages & SELF_CONTAINED or CARRIED_ELSEWHERE.match(dotted(path)):
-            return None
-        return Use(path, dotted(path), packages, call)
+    def plain_calls(self, statement: ast.stmt) -> list[Use]:
+        """Calls of a library for their effect, and its decorators, by names that say nothing of what for."""
+        calls = list(_for_effect([statement]))
+        found: list[tuple[ast.Call, dict[str, Any], dict[str, Path]]] = [
+            (call, self._namespace, {}) for call in calls
+        ]
+        for call in calls:
+            if function := self._users_function(call.func, self._namespace):
+                nodes = _nodes_of_function(function.__code__)
+                imports = {name: path for node in nodes for name, path in _imported(node)}
+                inner = _for_effect(_body_of(function.__code__))
+                found += [(each, function.__globals__, imports) for each in inner]
+        uses = []
+        for call, names, imports in found:
+            root, steps = _split(call.func)
+            if steps is None or not (start := self._path_of(root, names, imports)):
+                continue
+            path, packages = (*start, *steps), _packages(start)
+            if not (packages & SELF_CONTAINED or CARRIED_ELSEWHERE.match(dotted(path))):
+                uses.append(Use(path, dotted(path), packages, call))
+        return uses
 
     def _users_function(self, node: ast.AST, names: dict[str, Any]) -> types.FunctionType | None:
         owner = names.get(getattr(getattr(node, "value", None), "id", ""))
@@ -174,7 +208,7 @@ class Finder:
 
     def _among(self, nodes: list[ast.AST], names: dict[str, Any]) -> Iterator[Use]:
         imports = {name: path for node in nodes for name, path in _imported(node)}
-        discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        discarded = set(map(_discarded, nodes))
         decorators = [each for node in nodes for each in getattr(node, "decorator_list", ())]
         bare = [ast.Call(each, [], []) for each in decorators if not isinstance(each, ast.Call)]
         for node in [*nodes, *bare]:
@@ -182,7 +216,7 @@ class Finder:
                 root, steps = _split(node)
                 if start := self._path_of(root, names, imports):
                     path = (*start, *steps) if steps else ()
-                    yield Use(path, dotted(path or start), _packages(start))
+                    yield Use(path, dotted(path or start), _packages(start), configures=not path)
             elif isinstance(node, ast.Call):
                 is_discarded = node in discarded or node in decorators or node in bare
                 if use := self._call(node, is_discarded, names, imports):

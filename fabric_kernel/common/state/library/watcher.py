@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 import inspect
 import os
@@ -14,13 +15,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fabric_kernel.common.state.library import paths
+from fabric_kernel.common.state.library import evidence, paths
 from fabric_kernel.common.state.library.paths import ABSENT, Path
 from fabric_kernel.common.state.library.survey import Change, Survey, generator_state, is_generator
 from fabric_kernel.common.state.library.uses import Finder, Use
 
 # A statement that changes more than this is starting something up.
 MAX_CHANGES = 500
+# A call that has left no setting this many times is not watched again. Its first may have set the default.
+MAX_IN_VAIN = 2
 # With only numbers and switches for arguments, such a call can only be about the process.
 REPEATABLE = frozenset({"set", "enable", "disable", "use", "limits", "patch", "apply", "autolog"})
 REPEATABLE_WITH_TEXT = frozenset(
@@ -51,31 +54,35 @@ class Watcher:
         self.unexplained: dict[str, None] = {}
         """The calls that seem to configure a library, and left no trace that can be carried."""
         self.explained: set[str] = set()
-        self._keep_nothing: set[str] = set()
+        self._in_vain: collections.Counter[str] = collections.Counter()
         self._traced: set[Any] = set()
         self._undoings: dict[Any, Callable[[], object]] = {}
 
     def watch(self, statement: ast.stmt) -> Callable[[bool], None]:
         """Call before the statement runs. Call the result afterwards, with whether it succeeded."""
         uses = self.finder.in_statement(statement)
-        if not uses and (plain := self.finder.plain_call(statement)) and plain.name not in self._keep_nothing:
-            assert plain.call
-            nodes = [*plain.call.args, *(keyword.value for keyword in plain.call.keywords)]
-            if arguments := list(filter(_is_distinctive, map(self._constant, nodes))):
-                return functools.partial(
-                    self._finish_plain_call, plain, arguments, Survey(plain.packages, self._shell)
-                )
+        plain = [use for use in self.finder.plain_calls(statement) if self._in_vain[use.name] < MAX_IN_VAIN]
+        if plain and not uses:
+            packages = frozenset().union(*(use.packages for use in plain))
+            return functools.partial(self._finish_plain_calls, plain, Survey(packages, self._shell))
         for use in uses:
             if use.path and not use.call and use.path[0][1] in sys.modules and not _is_patch(use.path):
                 self.remember(paths.find(use.path[:-1]), use.path[-1], paths.find(use.path))
-        surveyed = [use for use in uses if (use.call or not use.path) and not _getter(use)]
+        plain = [use for use in plain if all(use.call is not each.call for each in uses)]
+        surveyed = [use for use in (*uses, *plain) if (use.call or not use.path) and not _getter(use)]
         survey = (
             Survey(frozenset().union(*(use.packages for use in surveyed)), self._shell) if surveyed else None
         )
-        return functools.partial(self._finish, statement, uses, survey, _shared_state(uses))
+        return functools.partial(self._finish, statement, uses, plain, survey, _shared_state(uses))
 
     def _finish(
-        self, statement: ast.stmt, uses: list[Use], survey: Survey | None, shared: Any, succeeded: bool
+        self,
+        statement: ast.stmt,
+        uses: list[Use],
+        plain: list[Use],
+        survey: Survey | None,
+        shared: Any,
+        succeeded: bool,
     ) -> None:
         self.finder.note_aliases(statement)
         changes = list(survey.changes()) if survey else []
@@ -87,6 +94,8 @@ class Watcher:
             self._traced.update(key for key, each in self.settings.items() if each.source in names)
         if survey and others:
             self._take_changes(survey, changes, others[0].name)
+        elif survey and plain:
+            self._take_plain_calls(plain, survey, changes, succeeded)
         for use in others if succeeded else ():
             is_seeded = any(
                 each.how == "generator" or is_generator(paths.find(each.path)) for each in changes
@@ -94,19 +103,18 @@ class Watcher:
             left_a_trace = is_seeded if "seed" in use.words else bool(changes)
             self._judge(use, left_a_trace or _shared_state(uses)[0] != shared[0])
 
-    def _finish_plain_call(self, use: Use, arguments: list[Any], survey: Survey, succeeded: bool) -> None:
-        """A call counts if the library has kept one of its arguments. If not, it is not watched again."""
-        changes = list(survey.changes())
-        kept = [part for change in changes for part in _new_parts(change)]
-        if any(
-            part is each or (type(part) is type(each) in (int, float, str) and part == each)
-            for part in kept
-            for each in arguments
-        ):
+    def _finish_plain_calls(self, uses: list[Use], survey: Survey, succeeded: bool) -> None:
+        self._take_plain_calls(uses, survey, list(survey.changes()), succeeded)
+
+    def _take_plain_calls(
+        self, uses: list[Use], survey: Survey, changes: list[Change], succeeded: bool
+    ) -> None:
+        calls = [use.call for use in uses if use.call]
+        if evidence.shows_a_setting(changes, calls, self._shell.user_ns):
             self._remember_changes(changes)
-            self._take_changes(survey, changes, use.name)
+            self._take_changes(survey, changes, uses[0].name)
         elif succeeded:
-            self._keep_nothing.add(use.name)
+            self._in_vain.update({use.name for use in uses})
 
     def _remember_changes(self, changes: list[Change]) -> None:
         for change in changes:
@@ -167,12 +175,7 @@ class Watcher:
         return True
 
     def _constant(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.Name):
-            return self._shell.user_ns.get(node.id, ABSENT)
-        try:
-            return ast.literal_eval(node)
-        except (ValueError, TypeError):
-            return ABSENT
+        return evidence.value_of(node, self._shell.user_ns)
 
     def add(self, setting: Setting) -> None:
         """It replaces an earlier setting of the same thing."""
@@ -203,20 +206,6 @@ class Watcher:
 def refill(container: Any, members: list[Any]) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(members)
-
-
-def _is_distinctive(argument: Any) -> bool:
-    """Whether finding it in a library would be more than chance."""
-    return argument is not ABSENT and not (
-        argument is None or (isinstance(argument, int) and argument in (0, 1))
-    )
-
-
-def _new_parts(change: Change) -> list[Any]:
-    if change.how == "members":
-        return list(change.owner)[len(change.old) :]
-    kind, key = change.path[-1]
-    return [paths.find(change.path), *([key] if kind == "item" else [])]
 
 
 def _of_this_thread(path: Path) -> Path:

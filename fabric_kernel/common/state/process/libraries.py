@@ -164,6 +164,21 @@ def _set_colormaps(matplotlib: Any, added: dict[str, Any]) -> None:
         matplotlib.colormaps.register(colormap, name=name, force=True)
 
 
+def _get_colours(colors: Any) -> dict[str, Any]:
+    """seaborn's themes, for one, give `"b"` another colour."""
+    usual = colors.BASE_COLORS | colors.CSS4_COLORS
+    named = colors.get_named_colors_mapping()
+    return {name: named[name] for name in named if ":" not in name and named[name] != usual.get(name)}
+
+
+def _set_colours(colors: Any, changed: dict[str, Any]) -> None:
+    usual, named = colors.BASE_COLORS | colors.CSS4_COLORS, colors.get_named_colors_mapping()
+    for name, colour in (
+        {name: usual[name] for name in usual.keys() & _get_colours(colors)} | changed
+    ).items():
+        named[name] = colour
+
+
 def _default_duckdb(saving: Saving) -> Any:
     return sys.modules["duckdb"].default_connection() if "duckdb." in saving.facts.hints else None
 
@@ -186,6 +201,7 @@ ASPECTS = [
         lambda mpl: _set_plot_style(mpl, {"interactive": mpl.is_interactive()}),
     ),
     _through("Matplotlib's colour maps", "matplotlib", _get_colormaps, _set_colormaps),
+    _through("Matplotlib's named colours", "matplotlib.colors", _get_colours, _set_colours),
     _through(
         "PyTorch's print options",
         "torch",
