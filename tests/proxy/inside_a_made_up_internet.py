@@ -136,6 +136,12 @@ del events, session, talk""")
     ]
 
 
+def test_a_crowd_of_requests_waits_its_turn(with_secret):
+    crowd = "__import__('concurrent.futures').futures.ThreadPoolExecutor(60)"
+    lengths = printed(with_secret, f"[*map(len, {crowd}.map(get, ['http://other.test/seen'] * 120))]")
+    assert lengths == str([len(VALUE)] * 120)
+
+
 def test_the_value_is_in_no_process_file_snapshot_or_log(with_secret, module_home):
     with_secret.run("echoed = get('https://api.test/echo')\n%fabric snapshot taken")
     everything = "cat .env /proc/[0-9]*/environ /proc/[0-9]*/cmdline; "
@@ -163,6 +169,14 @@ three = urllib.request.build_opener(); three.addheaders = [*auth.items()]""")
         assert printed(with_secret, both) == f"{SEEN} {SEEN}"
         # It knows the proxy's port, which the last sandbox on this loopback must give up first.
         until(lambda: SEEN in with_secret.attempt(f"print(three.open('{URL}').read())").stdout, 60)
+
+
+def test_exit_handlers_have_the_proxy(folder):
+    with started(folder, "local --network false --secret API_KEY@api.test", API_KEY=VALUE) as notebook:
+        notebook.run(
+            f"import atexit, pathlib; atexit.register(lambda: pathlib.Path('last').write_text(get('{URL}')))"
+        )
+    assert until(lambda: (folder / "last").exists() and (folder / "last").read_text()) == SEEN
 
 
 def test_a_list_allows_only_its_hosts_and_follows_the_code(folder, home_service, host):

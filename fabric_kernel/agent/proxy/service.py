@@ -35,7 +35,7 @@ class Service:
         self._patience = 0.0
         self._waiting: dict[Channel, asyncio.Future[Streams]] = {}
         self._newest: Channel | None = None
-        self._changed = asyncio.Condition()
+        self._changed, self._turn = asyncio.Event(), asyncio.Lock()
 
     @proxy_requests.listen.handler
     async def listen(
@@ -57,9 +57,8 @@ class Service:
     async def accept(self, channel: Channel) -> None:
         self._waiting[channel] = arrival = asyncio.get_running_loop().create_future()
         self._newest = channel
+        self._changed.set()
         try:
-            async with self._changed:
-                self._changed.notify_all()
             reader, writer = await arrival
         finally:
             self._waiting.pop(channel, None)
@@ -73,30 +72,31 @@ class Service:
                 self._server = await asyncio.start_server(self._hand_over, _LOOPBACK, port, limit=PIECE)
                 return
 
-    def _has_host(self) -> bool:
-        return self._newest is not None and self._newest.connected
-
     async def _hand_over(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if _owner(writer) not in (None, 0, os.getuid()):
             writer.close()
             return
         began = time.monotonic()
-        while not (
-            ready := [
-                each for each, arrival in self._waiting.items() if each.connected and not arrival.done()
-            ]
-        ):
-            # While a host is there, it sends a new channel for each that is taken.
-            if time.monotonic() - began > (self._patience if self._has_host() else _RECONNECT_SECONDS):
-                await reader.read(PIECE)  # Closing with a request unread would reset the connection.
-                _fail(writer, _LINK_IS_DOWN)
-                return
-            async with self._changed:
-                try:
-                    await asyncio.wait_for(self._changed.wait(), 0.25)
-                except asyncio.TimeoutError:
-                    continue
-        self._waiting.pop(ready[0]).set_result((reader, writer))
+        async with self._turn:
+            arrival = await self._free_channel(began)
+        if arrival:
+            arrival.set_result((reader, writer))
+        else:
+            await reader.read(PIECE)  # Closing with a request unread would reset the connection.
+            _fail(writer, _LINK_IS_DOWN)
+
+    async def _free_channel(self, began: float) -> asyncio.Future[Streams] | None:
+        """A host sends a new channel for each that is taken, so this waits for as long as one is heard."""
+        while True:
+            for channel, arrival in self._waiting.items():
+                if channel.connected and not arrival.done():
+                    return self._waiting.pop(channel)
+            has_host = self._newest and self._newest.connected and self._agent.silence() < self._patience
+            if not has_host and time.monotonic() - began > _RECONNECT_SECONDS:
+                return None
+            self._changed.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), 0.25)
 
 
 class _Connection:
