@@ -123,6 +123,8 @@ class Provider(ABC):
     """Machines expire unless `renew` is called."""
     pausable: ClassVar[bool] = False
     """`pause`, and an expired lease, keep the machine's memory."""
+    pauses_at_deadline: ClassVar[bool] = False
+    """`Machine.deadline` is only a pause, after which `attach` gets a new one."""
     runs_setup: ClassVar[bool] = False
     """`create` runs the `--setup` commands itself, so the layer above must not."""
     text_only: ClassVar[bool] = False

@@ -29,7 +29,7 @@ class E2BProvider(SdkProvider, FileCalls):
     sdk_module = "e2b_code_interpreter"
     keys = ("E2B_API_KEY",)
     options = frozenset({"image", "cpus", "memory", "network"})
-    leased = pausable = text_only = True
+    leased = pausable = pauses_at_deadline = text_only = True
 
     _sandbox: Any = None
 

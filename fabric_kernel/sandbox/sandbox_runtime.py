@@ -34,6 +34,7 @@ class SandboxRuntime(Runtime):
         self.python = ""
         self.created = record.created
         self.is_local, self.is_billed = provider.local, provider.billed
+        self.pauses_at_deadline = provider.pauses_at_deadline
         self.is_persistent = record.machine.persistent
         """The user named the machine or already had it, so Fabric leaves it running."""
         self.is_disposable = parts.machine.goes_whole and not provider.local
@@ -199,7 +200,8 @@ class SandboxRuntime(Runtime):
 
     async def free_memory(self) -> int | None:
         """In bytes, or None where the sandbox can't tell."""
-        return await self._parts.carrier.room()
+        room, grows_to = await self._parts.carrier.room(), self._parts.record.machine.memory_limit
+        return max(room or 0, grows_to) if grows_to else room
 
     @contextlib.asynccontextmanager
     async def taking_over(self, source: Runtime, saved: Saved) -> AsyncIterator[None]:

@@ -15,6 +15,7 @@ from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.absence import Absence, Gone, Parked
 from fabric_kernel.supervisor.activity import Activity
+from fabric_kernel.supervisor.early_copy import SNAPSHOT, EarlyCopy
 from fabric_kernel.supervisor.history import History
 from fabric_kernel.supervisor.idle import IdleTimer, idle_limit
 
@@ -53,13 +54,13 @@ class Upkeep:
             self._saving.cancel()
 
     async def _run(self, sandbox: LiveSandbox) -> None:
-        session, timer = sandbox.session, IdleTimer(sandbox)
+        session, timer, early = sandbox.session, IdleTimer(sandbox), EarlyCopy(sandbox, self._history)
         while True:
             life = (sandbox.deadline or float("inf")) - sandbox.created
             await session.clock.sleep(min(_MAX_TICK, life / 20, (session.settings.idle_stop or life) / 10))
             try:
                 with session.reporter.quietly():
-                    await self._mind_the_deadline(sandbox)
+                    await self._mind_the_deadline(sandbox, early)
                     await self._mind_the_bill(sandbox, timer)
             except Exception as error:  # Whatever it was, the bill must still be watched.
                 session.reporter.warn(
@@ -68,28 +69,47 @@ class Upkeep:
                 timer.restart()
                 self._saved_as_of = session.clock.now()
 
-    async def _mind_the_deadline(self, sandbox: LiveSandbox) -> None:
-        deadline, reporter = sandbox.deadline, sandbox.session.reporter
+    async def _mind_the_deadline(self, sandbox: LiveSandbox, early: EarlyCopy) -> None:
+        deadline, reporter, clock = sandbox.deadline, sandbox.session.reporter, sandbox.session.clock
         if deadline is None:
             return
-        left, life = deadline - sandbox.session.clock.now(), deadline - sandbox.created
+        left, life, is_ttl = (
+            deadline - clock.now(),
+            deadline - sandbox.created,
+            deadline == sandbox.time_limit,
+        )
         if left <= 0:
             # A provider's limit is for the link to find: a machine that slept through it may get a new one.
-            if deadline == sandbox.time_limit:
-                cause = f"Sandbox {sandbox.id} on {sandbox.label} is gone: it reached its time limit."
-                self._retire(Gone(sandbox.target, SandboxGoneError(cause)), Reason.TIME_LIMIT)
+            if is_ttl:
+                self._end_at_limit(sandbox)
             return
+        only_pauses = sandbox.pauses_at_deadline and not is_ttl
         if left < min(_WARN_AHEAD, life / 2) and abs(deadline - self._warned_of_end) > _SAVE_AHEAD:
             self._warned_of_end = deadline
             reporter.warn(
-                f"Sandbox {sandbox.id} ends in {format_duration(left)}, which can't be put off. Fabric "
-                f"takes a snapshot first if no cell is running. "
+                f"Sandbox {sandbox.id} is paused for a moment in {format_duration(left)}, by the plan. "
+                "Fabric resumes it, with its variables and any running cell."
+                if only_pauses
+                else f"Sandbox {sandbox.id} ends in {format_duration(left)}, which can't be put off. Fabric "
+                "saves it first, and interrupts a running cell for that. "
                 f"`%fabric handoff {sandbox.label} --new` moves on."
             )
-        due = left < min(_SAVE_AHEAD, life / 4) and self._saved_as_of < self._activity.last
-        if due and sandbox.is_connected and await self._save(sandbox, "before-limit"):
-            self._saved_as_of = sandbox.session.clock.now()
-            reporter.warn(f"Sandbox {sandbox.id} is about to end. Its state is in the snapshot before-limit.")
+        if only_pauses:
+            return
+        if not is_ttl:  # A ttl waits for the last save. A provider does not.
+            await early.keep_up(left - min(_WARN_AHEAD, life / 2))
+        ahead = min(_SAVE_AHEAD + early.seconds_needed, life / 4)
+        if deadline - clock.now() >= ahead or not sandbox.is_connected:
+            return
+        if not is_ttl and sandbox.is_busy and self._activity.last < deadline - ahead:
+            self._end_at_limit(sandbox)
+        elif self._saved_as_of < self._activity.last and await self._save(sandbox, SNAPSHOT):
+            self._saved_as_of = clock.now()
+            reporter.warn(f"Sandbox {sandbox.id} is about to end. Its state is in the snapshot {SNAPSHOT}.")
+
+    def _end_at_limit(self, sandbox: LiveSandbox) -> None:
+        cause = f"Sandbox {sandbox.id} on {sandbox.label} is gone: it reached its time limit."
+        self._retire(Gone(sandbox.target, SandboxGoneError(cause)), Reason.TIME_LIMIT)
 
     async def _mind_the_bill(self, sandbox: LiveSandbox, timer: IdleTimer) -> None:
         last_used, reporter = self._activity.last, sandbox.session.reporter

@@ -5,6 +5,9 @@ import pytest
 from fabric_kernel.config.images import default_image
 from fabric_kernel.errors import ProviderError, TransientError
 from fabric_kernel.providers import Machine
+from fabric_kernel.reporter import Reporter
+from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.testing.machines import new_request
 from tests.support.sdk_contract import FileCallsContract, say
 from tests.support.standins.daytona import DaytonaStandIn
@@ -69,3 +72,12 @@ class TestDaytona(FileCallsContract):
     async def test_a_start_on_a_paused_sandbox_resumes_it(self, service, provider, machine):
         service.expire()
         assert await say(provider, machine, "echo awake") == "awake"
+
+    @pytest.mark.slow
+    async def test_free_memory_is_what_it_can_grow_to(self, service, target, folder):
+        service.memory_max_mib = 1 << 30
+        sandbox = await startup.create(HostSession(folder, Reporter()), target, kernel=False)
+        try:
+            assert await sandbox.free_memory() == 1 << 50
+        finally:
+            await sandbox.discard()

@@ -1,6 +1,7 @@
 """Leases, hard limits and the idle stop, on a clock that the tests move."""
 
 import asyncio
+import contextlib
 import dataclasses
 import shutil
 
@@ -8,7 +9,7 @@ import pytest
 
 from fabric_kernel.config.log import log_path
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import KernelDiedError, SandboxGoneError
+from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxGoneError
 from fabric_kernel.link import Link
 from fabric_kernel.providers.subprocess import SubprocessProvider
 from fabric_kernel.reporter import Reporter
@@ -46,7 +47,7 @@ async def supervisor(folder, clock, monkeypatch):
     await asyncio.to_thread(assert_nothing_is_left)
 
 
-async def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(e2b, supervisor, clock):
+async def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(e2b, supervisor, clock, tmp_path):
     await moves.use(supervisor, Target("e2b"))
     await steps.run(supervisor, "live = iter(range(9))")
     renewals, known = e2b.calls["set_timeout"], supervisor.sandbox.deadline
@@ -58,8 +59,44 @@ async def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(e2b, sup
     await clock.run_until(lambda: read_record(supervisor.sandbox.id).machine.deadline > known, step=0)
 
     clock.advance(supervisor.sandbox.deadline - clock.now() - 50)
-    await clock.run_until(lambda: supervisor.frontend.said("before-limit"), step=0.01)
-    assert supervisor.frontend.said("can't be put off")
+    await clock.run_until(lambda: supervisor.frontend.said("paused for a moment"), step=0.01)
+    cell = asyncio.create_task(
+        steps.run(supervisor, f"print(flush=True)\n{gate(tmp_path / 'go')}print(next(live))")
+    )
+    await clock.run_until(lambda: supervisor.frontend.printed == "\n", step=1)
+    e2b.expire()
+    (tmp_path / "go").touch()
+    assert await cell == "\n1\n" and not supervisor.frontend.said("--new")
+
+
+async def test_a_large_state_starts_home_early_and_a_providers_limit_saves_the_running_cell(
+    supervisor, clock, folder
+):
+    (folder / ".fabric").write_text("idle_stop: off\n")
+    await moves.use(supervisor, SUBPROCESS)
+    sandbox, session = supervisor.sandbox, supervisor.session
+    sandbox._parts.record.machine.deadline = end = clock.now() + 24 * HOUR
+    sandbox._parts.record.store_machine()
+    await steps.run(supervisor, "import os, time; large = os.urandom(60_000_000)")
+    await clock.run_until(lambda: supervisor.history.present.is_autosaved, step=0)
+    cell = asyncio.create_task(steps.run(supervisor, "late = 7; print(flush=True); time.sleep(600)"))
+    await clock.run_until(lambda: supervisor.frontend.printed, step=0)
+
+    def saved(name):
+        with contextlib.suppress(NotFoundError):
+            return session.store.find(session.root, name).variables["carried"]
+
+    # Sixteen minutes ahead: a slow line needs four for this state, and the warning comes at ten.
+    clock.advance(end - 16 * 60 - clock.now())
+    await clock.run_until(lambda: saved("before-limit"), step=0.01)
+    assert "large" in saved("before-limit") and not cell.done()
+
+    clock.advance(end - 55 - clock.now())
+    await clock.run_until(cell.done, step=0.01)
+    with pytest.raises(SandboxGoneError, match="reached its time limit"):
+        await cell
+    await clock.run_until(lambda: sandbox.phase is Phase.STOPPED, step=0)
+    assert {"large", "late"} <= set(saved(f"end-of-{sandbox.id}"))
 
 
 async def test_an_idle_stop_waits_for_work_and_warns_of_what_would_be_lost(supervisor, clock, tmp_path):

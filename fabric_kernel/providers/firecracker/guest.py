@@ -1,4 +1,4 @@
-"""The VM's first process: it gives the host a shell on each vsock connection. It imports no other file."""
+"""All that runs in a new VM: it gives the host a shell on each vsock connection. It needs no other file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _UP = 1
 
 
 def serve(listener: socket.socket) -> NoReturn:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Orphans come to this process, and must not pile up.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nothing waits for the shells.
     while True:
         connection, _ = listener.accept()
         with connection:
