@@ -121,9 +121,13 @@ async def stop_other(call: Call, record: Record) -> Result:
 
 async def _stop(call: Call) -> Result:
     supervisor = call.supervisor
+    if any(each.id == call.get("id") and not each.sandbox for each in supervisor.prepared.values()):
+        stopped = await supervisor.stop_prepared(call["id"])  # It may not even be on record yet.
+        return Result({"stopped": stopped}, Card(f"Stopped {call['id']}"))
     sandbox, named = await supervisor.started(), find_record(call["id"]) if call.has("id") else None
     only = named.id if named else None
     warm = [] if only and call.has("delete") else await supervisor.bursts.stop(only, _reason(call))
+    warm += [] if only and call.has("delete") else await supervisor.stop_prepared(only)
     if sandbox and only in (None, sandbox.id):
         before = await moves.stop(supervisor, _reason(call), delete_machine=call.has("delete"))
         kept = sandbox.phase is Phase.DETACHED and sandbox.is_kept

@@ -25,11 +25,21 @@ _NOTHING_MOVED = {"carried": [], "not_carried": [], "bytes_sent": 0, "seconds": 
 
 async def _target(call: Call, *, fresh: bool = False) -> Target:
     if call.has("target"):
-        return await (call.fresh_target if fresh else call.target)(call["target"])
+        target = await (call.fresh_target if fresh else call.target)(call["target"])
+        return target if fresh or call.options else _as_prepared(call, target)
     if not call.has("new") or call.options:
         raise UsageError("TARGET is missing. Name one that `%fabric providers` lists, or give only --new.")
     sandbox = await call.supervisor.started()
     return dataclasses.replace(sandbox.target, name=None) if sandbox else await call.session.starting_target()
+
+
+def _as_prepared(call: Call, target: Target) -> Target:
+    """The options given to `prepare` need not be repeated, unless the limit on the network has changed."""
+    now = getattr(call.supervisor.sandbox, "target", None)
+    for prepared in call.supervisor.prepared.values():
+        if not prepared.is_over and (prepared.name, prepared.source_target) == (call["target"], now):
+            return prepared.target
+    return target
 
 
 async def _already_there(call: Call, target: Target) -> Result | None:

@@ -34,21 +34,23 @@ async def hand_off(
     *,
     strict: bool = False,
     trust: bool = False,
+    prepared: LiveSandbox | None = None,
     **details: Any,
 ) -> Arrival:
-    """A new sandbox with all that `source` holds. `details` go into the snapshot that carries it."""
-    check_trust(source.untrusted, target.provider, trust)
-    startup.check_target(session, target)
+    """A new sandbox with all that `source` holds. `details` go into the snapshot that carries it.
+
+    `prepared` is that sandbox, if it has been started already. It too is removed after a failure.
+    """
     sync = source.sync if strict else source.sync_before_leaving
-    await sync()
-    made: list[LiveSandbox] = []
+    made, sent_ahead = ([prepared], prepared.bytes_sent) if prepared else ([], 0)
     importing: list[asyncio.Task[None]] = []
     is_saved = asyncio.Event()
-    # Elsewhere these may have to be installed first.
-    libraries = await source.operate(shell_requests.libraries) if source.label == target.label else []
 
-    async def start() -> None:
-        made.append(await startup.create(session, target))
+    async def start(libraries: list[str]) -> None:
+        if prepared:
+            await prepared.while_reachable(prepared.sync())
+        else:
+            made.append(await startup.create(session, target))
         if libraries:
             importing.append(asyncio.create_task(_import_ahead(made[0], libraries, is_saved)))
 
@@ -62,7 +64,12 @@ async def hand_off(
         return taken
 
     try:
-        taken, catalog, _ = await together(capture(), catalog_for(source, target), start())
+        check_trust(source.untrusted, target.provider, trust)
+        startup.check_target(session, target)
+        await sync()
+        # Elsewhere these may have to be installed first.
+        libraries = await source.operate(shell_requests.libraries) if source.label == target.label else []
+        taken, catalog, _ = await together(capture(), catalog_for(source, target), start(libraries))
         sandbox = made[0]
         await _check_room(sandbox, taken)
         if catalog:
@@ -79,7 +86,7 @@ async def hand_off(
         for sandbox in made:
             await sandbox.discard()
         raise
-    moved.bytes_sent = moved.bytes_sent if sandbox.is_local else sandbox.bytes_sent
+    moved.bytes_sent = moved.bytes_sent if sandbox.is_local else sandbox.bytes_sent - sent_ahead
     return Arrival(sandbox, taken, moved)
 
 

@@ -54,7 +54,7 @@ def check_target(session: HostSession, target: Target) -> Provider:
 
 @contextlib.asynccontextmanager
 async def new_machine(
-    session: HostSession, target: Target, *, needs_python: bool = True
+    session: HostSession, target: Target, *, needs_python: bool = True, sandbox_id: str | None = None
 ) -> AsyncIterator[ManagedMachine]:
     """A machine that is on record, and is destroyed again if the block fails."""
     provider = check_target(session, target)
@@ -65,7 +65,7 @@ async def new_machine(
         from fabric_kernel.packages.requirements import read_requirements
 
         await asyncio.to_thread(read_requirements, Path(target.requirements), workspace.root)
-    record = _new_record(session, provider, workspace)
+    record = _new_record(session, provider, workspace, sandbox_id or new_id())
     machine = ManagedMachine(session, record, provider)
     machine.register()
     try:
@@ -91,12 +91,14 @@ async def new_machine(
         raise
 
 
-async def create(session: HostSession, target: Target, *, kernel: bool = True) -> LiveSandbox:
+async def create(
+    session: HostSession, target: Target, *, kernel: bool = True, sandbox_id: str | None = None
+) -> LiveSandbox:
     """A new sandbox with the workspace. It ends with this process.
 
     Without `kernel`, its kernel is started only by its first cell.
     """
-    async with new_machine(session, target) as machine:
+    async with new_machine(session, target, sandbox_id=sandbox_id) as machine:
         return await furnish(session, machine, kernel=kernel)
 
 
@@ -141,8 +143,8 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
     return sandbox
 
 
-def _new_record(session: HostSession, provider: Provider, workspace: Workspace) -> Record:
-    sandbox_id, target = new_id(), provider.target
+def _new_record(session: HostSession, provider: Provider, workspace: Workspace, sandbox_id: str) -> Record:
+    target = provider.target
     record = Record(
         sandbox_id,
         target,

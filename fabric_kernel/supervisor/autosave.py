@@ -48,8 +48,21 @@ class Autosaver:
         self._stored = 0
         """The serial number of the newest autosave that was dealt with."""
         self._news = asyncio.Event()
+        self._next_news = asyncio.Event()
         self._said: set[str] = set()
         self._has_named = self._is_named = False
+
+    @property
+    def newest(self) -> tuple[str, int] | None:
+        """The step and the serial number of the sandbox's newest autosave."""
+        steps = [step.id for step in self._history.steps if step.is_autosaved]
+        return (steps[-1], self._saved[steps[-1]]["serial"]) if steps else None
+
+    async def next_after(self, known: tuple[str, int] | None) -> tuple[str, int]:
+        """Wait until `newest` is another."""
+        while (newest := self.newest) is None or newest == known:
+            await self._next_news.wait()
+        return newest
 
     def move_to(self, runtime: Runtime | None) -> None:
         if self._following:
@@ -150,6 +163,8 @@ class Autosaver:
             for topic, detail in news["problems"].items():
                 self._say_once(topic, detail[:500])
             self._news.set()
+            self._next_news.set()
+            self._next_news = asyncio.Event()
 
     async def _store_news(self, sandbox: LiveSandbox) -> None:
         """The newest comes home. Where that costs little, so does the one before, for `undo` after a move."""

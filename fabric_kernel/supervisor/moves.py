@@ -67,8 +67,10 @@ async def use(supervisor: Supervisor, target: Target) -> Manifest | None:
 
 
 async def _empty_sandbox(supervisor: Supervisor, target: Target) -> LiveSandbox:
-    catalog = await _on_offer(supervisor, target)
-    sandbox = await startup.create(supervisor.session, target)
+    catalog, prepared = await _on_offer(supervisor, target), supervisor.prepared.get(target)
+    sandbox = (await prepared.take() if prepared else None) or await startup.create(
+        supervisor.session, target
+    )
     try:
         if catalog:
             await sandbox.offer(catalog)
@@ -111,7 +113,14 @@ async def handoff(
         moved, _ = await restore_into(session, taken.manifest, supervisor.host, trust=trust)
         await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
     else:
-        sandbox, taken, moved = await hand_off(session, source, target, strict=strict, trust=trust, **details)
+        check_trust(source.untrusted, target.provider, trust)
+        prepared = supervisor.prepared.get(target)
+        ready = await prepared.take() if prepared else None
+        sandbox, taken, moved = await hand_off(
+            session, source, target, strict=strict, trust=trust, prepared=ready, **details
+        )
+        if prepared and ready:
+            supervisor.tasks.start(prepared.release_copy(), "Releasing what was sent ahead")
     supervisor.history.moved_as(taken.manifest.id, trusted=trust)
     await supervisor.switch(sandbox, None, keep_old=keep_old)
     return moved

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fabric_kernel.snapshots import Manifest
     from fabric_kernel.supervisor.bursts import Bursts
     from fabric_kernel.supervisor.forwards import Forwards
+    from fabric_kernel.supervisor.prepared import Prepared
 
 
 class Supervisor:
@@ -52,6 +53,7 @@ class Supervisor:
         """Awaited once the sandbox that cells have left has ended too."""
         self.on_new_kernel: AwaitedEvent[[LiveSandbox]] = AwaitedEvent()
         """Awaited before a cell runs in a kernel process that is new to this notebook."""
+        self.prepared: dict[Target, Prepared] = {}
         self._sandbox: LiveSandbox | None = None
         self._subscriptions = contextlib.ExitStack()
         self._absence: Absence | None = None
@@ -112,6 +114,29 @@ class Supervisor:
         self.after_switch.subscribe(forwards.follow)
         self._on_close.subscribe(forwards.close)
         return forwards
+
+    def prepare(self, target: Target, *, trust: bool) -> Prepared:
+        """The one for this target, which is new unless one is under way."""
+        from fabric_kernel.supervisor.prepared import Prepared
+
+        if target not in self.prepared or self.prepared[target].is_over:
+            self.prepared[target] = Prepared(
+                self.session,
+                target,
+                lambda: self.current,
+                self.autosaver,
+                self.activity,
+                self._endings,
+                trust=trust,
+            )
+        return self.prepared[target]
+
+    async def stop_prepared(self, sandbox_id: str | None = None) -> list[str]:
+        """End that sandbox if it is a prepared one, or all of those. Returns the ids of those that ended."""
+        chosen = [each for each in self.prepared.values() if sandbox_id in (None, each.id)]
+        if endings := {each.id: ending for each in chosen if (ending := each.end())}:
+            await asyncio.wait(endings.values())
+        return list(endings)
 
     def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
@@ -287,6 +312,8 @@ class Supervisor:
     async def close(self) -> None:
         """End the sandboxes. If this is cut short, or the process dies, their watchdogs do the rest."""
         await cancel(self._starting)
+        for prepared in self.prepared.values():
+            prepared.end()
         busy = bool(self._sandbox and self._sandbox.is_busy)
         if not busy:
             await self.autosaver.finish(seconds=0.8)

@@ -157,3 +157,12 @@ def test_a_billed_sandbox_stops_when_idle_and_no_other_starts_for_it(folder, mon
         until(lambda: not all_records())
         assert "without a %%fabric cell" in notebook.run("%fabric list").stderr
     assert (folder / "made").exists()
+
+
+def test_the_cell_draws_the_notebooks_numbers_and_names_what_it_changed_in_place(notebook):
+    seed, draw = "random.seed(0); np.random.seed(0)", "print(random.random(), np.random.rand())"
+    plain = notebook.run(f"import random\n{seed}\n{draw}\n{draw}").stdout
+    notebook.run(f"{seed}; items, kept, only_read = [], [], [1]")
+    cell = notebook.run(f"%%fabric subprocess -o kept\n{draw}; items += only_read; kept.append(1)")
+    assert cell.stdout + notebook.run(draw).stdout == plain
+    assert "`-o items`" in cell.stderr and "only_read" not in cell.stderr
