@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 from fabric_kernel.cli import doctor, sandboxes, setup
-from fabric_kernel.commands import housekeeping, lifetimes, snapshots, status
+from fabric_kernel.commands import housekeeping, jobs, lifetimes, snapshots, status
 from fabric_kernel.commands.cards import Card, Table
 from fabric_kernel.commands.parser import all_flags, parse
 from fabric_kernel.commands.spec import Call, Command
@@ -15,10 +15,10 @@ from fabric_kernel.errors import UsageError, did_you_mean
 
 _ORDER = (
     *("setup", "doctor", "providers", "init", "allow", "config", "create", "exec", "run", "shell"),
-    *("list", "detach", "stop", "snapshots", "export", "import", "forget", "gc"),
+    *("list", "detach", "stop", "jobs", "logs", "cancel", "snapshots", "export", "import", "forget", "gc"),
 )
 # A terminal has no current sandbox, so its own `detach` and `stop` come last and win.
-_GROUPS = (status, snapshots, lifetimes, housekeeping, setup, doctor, sandboxes)
+_GROUPS = (status, snapshots, lifetimes, jobs, housekeeping, setup, doctor, sandboxes)
 _ALL = {command.name: command for group in _GROUPS for command in group.COMMANDS}
 COMMANDS = {name: _ALL[name] for name in _ORDER}
 

@@ -6,11 +6,13 @@ import contextlib
 import re
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from typing import Any
 
+from fabric_kernel.commands import jobs
 from fabric_kernel.commands.reports import seconds_since
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.common.requests import shell as shell_requests
+from fabric_kernel.config.target import Target
 from fabric_kernel.errors import KernelDiedError, NotFoundError, SandboxError, UsageError
 from fabric_kernel.migration.delivery import Moved
 from fabric_kernel.migration.variables import ask_for_names, carry
@@ -21,9 +23,7 @@ from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.shell import as_text
 from fabric_kernel.sandbox.startup import check_target
 from fabric_kernel.sandbox.tasks import together
-
-if TYPE_CHECKING:
-    from fabric_kernel.supervisor.bursts import WarmSandbox
+from fabric_kernel.supervisor.bursts import WarmSandbox
 
 _TOOLCHAIN_MISSING = 127
 
@@ -37,9 +37,7 @@ async def _burst(call: Call) -> Result:
         raise UsageError(
             f"-i and -o carry Python variables, and this cell is {language}. Use a file instead."
         )
-    if call["target"].lower() == "host":
-        raise UsageError("%%fabric runs a cell in a sandbox. For this computer, name `subprocess`.")
-    target = await call.target(call["target"])
+    target = await _target(call)
     check_target(call.session, target)
     home = await _home(call, needed=bool(inputs or outputs)) if script is None else None
     if inputs:
@@ -47,6 +45,10 @@ async def _burst(call: Call) -> Result:
         await _require(home, inputs, "Define it, or leave its -i out.")
     if supervisor.sandbox:
         await supervisor.sandbox.while_reachable(supervisor.sandbox.sync())
+    if call.has("background"):
+        code = jobs.code_for_script(script, language) if script else call.body
+        data = await _start_job(call, target, home, code, inputs, outputs)
+        return Result(data | {"start_seconds": seconds_since(started)}, None)
     async with supervisor.bursts.using(target, python=script is None, new=call.has("new")) as warm:
         data = warm.sandbox.status() | {"warm": warm.cells > 0, "inputs": [], "outputs": [], "bytes_sent": 0}
         warm.cells += 1
@@ -62,6 +64,31 @@ async def _burst(call: Call) -> Result:
                 assert home
                 data["outputs"] = (await _fetch_outputs(call, home, warm.sandbox, outputs)).carried
     return Result(data | {"seconds": seconds_since(started)}, None)
+
+
+async def _target(call: Call) -> Target:
+    if not call.has("target"):
+        if call.has("background"):
+            return await jobs.current_target(call)
+        raise UsageError("TARGET is missing: it is `%%fabric TARGET`. Only --background does without.")
+    if call["target"].lower() == "host":
+        raise UsageError("%%fabric runs a cell in a sandbox. For this computer, name `subprocess`.")
+    return await call.target(call["target"])
+
+
+async def _start_job(
+    call: Call, target: Target, home: Runtime | None, code: str, inputs: list[str], outputs: list[str]
+) -> dict[str, Any]:
+    data: dict[str, Any] = {"outputs": outputs}
+
+    async def send_inputs(sandbox: LiveSandbox) -> None:
+        sent = await _send_inputs(call, home, WarmSandbox(sandbox, cells=1), inputs)
+        data.update(inputs=sent.carried, not_carried=sent.not_carried, bytes_sent=sent.bytes_sent)
+        if home:
+            states = await (await _home_to_change(call, home)).operate(shell_requests.give_random_states)
+            await sandbox.operate(shell_requests.set_random_states, states=states)
+
+    return (await jobs.start_job(call, target, code, outputs, send_inputs)).describe() | data
 
 
 def _names(call: Call, flag: str) -> list[str]:
@@ -204,12 +231,13 @@ BURST = Command(
     "%%fabric",
     "run this one cell on another target",
     _burst,
-    (Argument("target", "target"),),
+    (Argument("target", "target", optional=True),),
     (
         Flag("input", "send this variable; without -i, all that the cell reads", "NAME", aliases=("-i",)),
         Flag("output", "bring this variable back", "NAME", aliases=("-o",)),
         Flag("language", "the cell's language", "bash|javascript|typescript|go|rust", aliases=("-l",)),
         Flag("trust", "let more than plain data come from an isolated sandbox to this computer"),
+        Flag("background", "run it as a job, which outlives the notebook", "[NAME]"),
         Flag("new", "replace the warm sandbox with a new one"),
     ),
     takes_options=True,

@@ -10,6 +10,7 @@ from typing import Any
 
 from fabric_kernel.commands import kept_data, machine_folders
 from fabric_kernel.commands.cards import Card, counted, facts
+from fabric_kernel.commands.jobs import tidy_jobs
 from fabric_kernel.commands.lifetimes import unasked
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.config.folders import FILE_NAME, find_root
@@ -69,6 +70,8 @@ def _as_text(value: Any) -> str | None:
 
 async def _gc(call: Call) -> Result:
     session, dry = call.session, call.has("dry-run")
+    if not dry:
+        await tidy_jobs(call)
     session.reporter.progress("Looking for strays")
     found = await take_inventory(session.root)
     jobs: dict[str, Callable[[], Awaitable[bool]]] = {

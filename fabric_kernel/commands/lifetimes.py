@@ -8,11 +8,13 @@ from typing import Any
 
 from fabric_kernel.commands import machine_folders
 from fabric_kernel.commands.cards import Card, Table, facts
+from fabric_kernel.commands.jobs import cancel_job
 from fabric_kernel.commands.reports import way_back
 from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
 from fabric_kernel.commands.status import describe, runtime_facts
 from fabric_kernel.config.quantities import parse_duration
 from fabric_kernel.config.target import Target
+from fabric_kernel.jobs.record import read_job
 from fabric_kernel.reporter import format_duration
 from fabric_kernel.sandbox.lifetime.ending import Reason, stays_running
 from fabric_kernel.sandbox.lifetime.inventory import Inventory, describe_record, take_inventory
@@ -35,6 +37,8 @@ def _list_card(sandboxes: list[dict[str, Any]], folders: list[dict[str, Any]], n
     def ends(each: dict[str, Any]) -> str:
         if each["status"] in ("stray", "gone"):
             return "with `fabric gc`"
+        if each["is_job"]:
+            return "with its job"
         if each["kept"]:
             left = each["ends_in_seconds"]
             return "when stopped" if left is None else f"in {format_duration(max(left, 0))}"
@@ -115,6 +119,11 @@ def _reason(call: Call) -> Reason:
 
 async def stop_other(call: Call, record: Record) -> Result:
     """End a sandbox that is not this process's current one."""
+    if job := record.job and read_job(record.job):
+        await cancel_job(call, job)
+        return _stopped(call, record.id, record.target, [], persistent=record.machine.persistent, kept=False)
+    if record.job:
+        record.update(job="")  # The job's folder has been deleted.
     ended = await end_recorded(call.session, record, _reason(call), delete_machine=call.has("delete"))
     return _stopped(call, record.id, record.target, [], persistent=record.machine.persistent, kept=not ended)
 

@@ -100,7 +100,8 @@ class Screen(Frontend):
         self._post("display_data", {"data": bundle, "transient": transient})
         return lambda newer: self._post("update_display_data", {"data": newer, "transient": transient})
 
-    async def drain(self) -> None:
+    async def replay(self, kind: str, content: dict[str, Any]) -> None:
+        self._post(kind, content, len(str(content)))
         await asyncio.sleep(0)
         while self._posted - self._drawn > _MAX_BACKLOG // 2:
             await asyncio.sleep(0.02)

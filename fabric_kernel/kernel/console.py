@@ -138,7 +138,8 @@ class Console(Frontend):
         self.publish("display_data", {"data": bundle, **rest}, cell)
         return lambda newer: self.publish("update_display_data", {"data": newer, **rest}, cell)
 
-    async def drain(self) -> None:
+    async def replay(self, kind: str, content: dict[str, Any]) -> None:
+        self._publish_in_cell(kind, content)
         await asyncio.sleep(0)
         while self._sockets.backlog > _MAX_BACKLOG // 2:
             await asyncio.sleep(0.02)

@@ -23,8 +23,15 @@ class Frontend(Reporter):
         self.show(bundle)
         return None
 
-    async def drain(self) -> None:
-        """Wait while output piles up, so that a replay leaves nothing out."""
+    async def replay(self, kind: str, content: dict[str, Any]) -> None:
+        """Show a recorded Jupyter message, by default as text. It waits rather than leave any out."""
+        match kind, content:
+            case "stream", {"name": stream, "text": text}:
+                self.write(stream, text)
+            case "error", {"traceback": lines}:
+                self.write("stderr", "\n".join([*lines, ""]))
+            case "display_data", {"data": {"text/plain": str() as text}}:
+                self.write("stdout", f"{text}\n")
         await asyncio.sleep(0)
 
     def end_progress(self) -> None:

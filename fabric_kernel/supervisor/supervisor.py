@@ -31,6 +31,7 @@ from fabric_kernel.supervisor.previous import Previous, find_previous
 from fabric_kernel.supervisor.upkeep import Upkeep
 
 if TYPE_CHECKING:
+    from fabric_kernel.jobs.jobs import Jobs
     from fabric_kernel.snapshots import Manifest
     from fabric_kernel.supervisor.bursts import Bursts
     from fabric_kernel.supervisor.forwards import Forwards
@@ -137,6 +138,14 @@ class Supervisor:
         if endings := {each.id: ending for each in chosen if (ending := each.end())}:
             await asyncio.wait(endings.values())
         return list(endings)
+
+    @functools.cached_property
+    def jobs(self) -> Jobs:
+        from fabric_kernel.jobs.jobs import Jobs
+
+        jobs = Jobs(self.session)
+        self._on_close.subscribe(jobs.close)
+        return jobs
 
     def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""

@@ -14,8 +14,10 @@ from fabric_kernel.providers import Machine
 from fabric_kernel.providers.slurm import provider as slurm_provider
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request
-from fabric_kernel.testing.notebook import until
+from fabric_kernel.testing.notebook import Notebook, until
 from tests.support.far_account import far_python
+from tests.support.jobs import start, switch_off
+from tests.support.lifecycle import gate
 from tests.support.proxy import Proxy
 from tests.support.slurm import Slurm
 from tests.support.ssh_user import User, echoed, failure, linked, opened, say
@@ -91,6 +93,7 @@ async def test_options_become_the_jobs_request_and_its_limit_the_deadline(slurm,
         job = machine.handle["job"]
         assert slurm.run("squeue", "-h", "-j", job, "-o%C %m %l %P %a %k") == "2 300M 10:00 short lab a b"
         assert 500 < machine.deadline - time.time() <= 601
+        assert 125 < machine.deadline - machine.ttl_ends <= 151  # A quarter is left for saving.
         # A process of the batch script has no step, and so outlives every connection under cgroups too.
         shown = "echo $SLURM_JOB_ID $CUDA_VISIBLE_DEVICES ${SLURM_STEP_ID-batch} ${MY_TOKEN-unset}"
         assert await say(provider, machine, "sh", "-c", shown) == f"{job} 0 batch unset\n"
@@ -178,3 +181,21 @@ async def test_srun_as_a_plain_launcher_carries_the_link(slurm, here):
     async with linked(Target("command", exec="srun --quiet")) as link:
         with link.channel(commands_requests.run, argv=["cat"]) as channel:
             assert await echoed(channel, b"no line ends here") == b"no line ends here"
+
+
+@pytest.mark.engine
+def test_a_background_job_gives_its_allocation_back_and_is_collected_without_another(slurm, host, folder):
+    target, go = host.words.replace("ssh://", "slurm://"), host.home / "go"
+    before = set(slurm.jobs("all"))
+    with Notebook(folder, "subprocess") as notebook:
+        notebook.run("rate = 2")
+        code = f"{gate(go)}print('end'); open('weights', 'w').close(); model = [rate]"
+        start(notebook, f"{target} --background fit -o model", code)
+        switch_off(notebook, "fit")
+    go.touch()
+    until(lambda: not slurm.jobs(), 60)
+    with Notebook(folder, "subprocess") as notebook:
+        assert notebook.run("%fabric wait fit").stdout == "end\n"
+        assert notebook.value("model") == "[2]" and (folder / "weights").exists()
+    assert len(set(slurm.jobs("all")) - before) == 1
+    assert not list(host.home.glob(".cache/fabric-kernel/sandboxes/*"))

@@ -98,9 +98,7 @@ class Service:
             self._outcome.set_result(f"The kernel {how}.")
 
     def _take_up(self) -> None:
-        end = self._end = self._journal.read_end() or _LOST
-        if end["results"]:
-            self._agent.service("chunks").pin(_PIN, end["results"]["saved"]["chunks"])
+        self._end = self._journal.read_end() or _LOST
         self._task = asyncio.ensure_future(self._leave())
 
     async def _run(self, order: Order) -> None:

@@ -9,7 +9,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path, interrupted_path
 from fabric_kernel.agent.kernel.output import Output
@@ -32,8 +32,17 @@ _OWN_ID = "fabric-agent-"
 _OWN_ID_BYTES = _OWN_ID.encode()
 
 
+class Recorder(Protocol):
+    """A job, which takes the kernel's output in place of a host."""
+
+    def sent(self, cell: str) -> None: ...
+    def received(self, parts: list[bytes]) -> bool: ...
+    def died(self, how: str) -> None: ...
+
+
 class Service:
     def __init__(self, agent: Agent) -> None:
+        self.recorder: Recorder | None = None
         self._agent = agent
         self._process: KernelProcess | None = None
         self._starting = asyncio.Lock()
@@ -101,8 +110,15 @@ class Service:
 
     @kernel_requests.interrupt.handler
     async def interrupt(self, channel: Channel, cells: list[str] | None = None) -> None:
+        self.interrupt_cells(cells or [])
+
+    def kill(self) -> None:
         if self._process:
-            self._mark_interrupted(cells or [])
+            self._process.kill()
+
+    def interrupt_cells(self, cells: list[str]) -> None:
+        if self._process:
+            self._mark_interrupted(cells)
             if not cells or (self._cells and self._cells[0] in cells):
                 self._process.interrupt()
             self._output.skip_backlog()
@@ -194,6 +210,8 @@ class Service:
             self._cells.append(json.loads(parts[1]).get("msg_id"))
             self._count = json.loads(parts[3]).get("fabric", {}).get("count", self._count)
             self._idle.clear()
+            if self.recorder:
+                self.recorder.sent(self._cells[-1])
 
     def _from_kernel(self, parts: list[bytes]) -> None:
         socket, header, parent = parts[:3]
@@ -207,6 +225,8 @@ class Service:
                 return
         elif socket == b"shell" and b'"execute_reply"' in header:
             self._on_cell_end(json.loads(parent).get("msg_id"))
+        if self.recorder and self.recorder.received(parts):
+            return
         if parent != b"{}" or not (b'"status"' in header or b'"iopub_welcome"' in header):
             self._output.add(parts)
 
@@ -229,6 +249,8 @@ class Service:
         if process is self._process:
             self._process = None
             self._output.event(died=process.ended.result())
+            if self.recorder:
+                self.recorder.died(process.ended.result())
 
 
 def _is_helper(pid: int) -> bool:
