@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent.files.removal_log import RemovalLog
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.processes import adopt_orphans, kill_tree
 from fabric_kernel.common.requests import commands as commands_requests
@@ -36,6 +37,9 @@ class Service:
         folder = os.path.join(self._agent.folder, cwd or "")
         if not os.path.isdir(folder):
             raise AgentError(f"There is no folder '{cwd}' in the sandbox.", "not-found")
+        removals = RemovalLog(self._agent.layout) if self._agent.layout.may_be_purged else None
+        if removals:
+            removals.note_named_in(" ".join(argv), folder)
         stdin, outputs, theirs = _open_terminal(terminal) if terminal else _open_pipes()
         try:
             child = subprocess.Popen(
@@ -55,7 +59,11 @@ class Service:
         finally:
             for descriptor in set(theirs):
                 os.close(descriptor)
-        return await _converse(channel, child, stdin, outputs)
+        try:
+            return await _converse(channel, child, stdin, outputs)
+        finally:
+            if removals:
+                removals.note_program_ended()
 
     @commands_requests.record_figures.handler
     async def record_figures(self, channel: Channel, env: dict[str, str]) -> dict[str, str]:

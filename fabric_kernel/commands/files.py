@@ -6,17 +6,19 @@ import dataclasses
 import os
 import posixpath
 import time
-from typing import Any
+from typing import Any, cast
 
 from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.expansion import check_host_path
 from fabric_kernel.commands.reports import seconds_since, skipped_files
-from fabric_kernel.commands.spec import Argument, Call, Command, Result
-from fabric_kernel.errors import SandboxError
+from fabric_kernel.commands.spec import Argument, Call, Command, Flag, Result
+from fabric_kernel.config.quantities import quoted
+from fabric_kernel.errors import SandboxError, UsageError
 from fabric_kernel.reporter import format_bytes, some_of
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.shell import as_text, in_shell
 from fabric_kernel.workspace import TransferReport
+from fabric_kernel.workspace.copy import Missing
 
 _MAX_JSON_OUTPUT = 16 << 20
 
@@ -52,7 +54,9 @@ async def _download(call: Call) -> Result:
 
 async def _sync(call: Call) -> Result:
     started, sandbox = time.monotonic(), await call.sandbox()
-    report = await sandbox.sync()
+    if (missing := call.get("missing")) not in (None, "fetch", "delete"):
+        raise UsageError(f"--missing takes `fetch` or `delete`, and not {quoted(missing or '')}.")
+    report = await (sandbox.resume_sync(cast("Missing", missing)) if missing else sandbox.sync())
     changes = {kind: some_of(getattr(report, kind)) for kind in ("sent", "received", "deleted", "conflicts")}
     title = (
         "The sandbox shares the workspace with this computer"
@@ -95,6 +99,11 @@ COMMANDS = (
         _download,
         (Argument("src", "sandbox-path"), Argument("dest", "host-path", optional=True)),
     ),
-    Command("sync", "sync the workspace's two copies now", _sync),
+    Command(
+        "sync",
+        "sync the workspace's two copies now",
+        _sync,
+        flags=(Flag("missing", "for the files whose absence here has paused sync", "fetch|delete"),),
+    ),
     Command("exec", "run a shell command in the sandbox", _exec, (Argument("command", "shell"),)),
 )

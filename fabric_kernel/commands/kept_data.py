@@ -40,6 +40,7 @@ def measure(session: HostSession) -> list[Kept]:
         ("named snapshots", usage["named"], "until you forget them"),
         ("safety snapshots", usage["safety"], safety),
         ("autosaves", usage["autosave"], autosaves),
+        ("rescued files", _size_of(rescued := home_folder("rescued")), f"until you empty {rescued}"),
         ("package layers", _size_of(home_folder("packages", "layers")), layers),
         ("logs", _size_of(home_folder("logs")), format_bytes(2 * log.MAX_BYTES)),
     ]

@@ -131,6 +131,11 @@ class Layout(NamedTuple):
         return os.path.dirname(self.workspace) == self.private
 
     @property
+    def may_be_purged(self) -> bool:
+        """Whether others than the sandbox's own processes and the host may delete files in the workspace."""
+        return not (self.local or self.temporary_disk)
+
+    @property
     def agent_socket(self) -> str:
         return os.path.join(self.sockets, "agent")
 

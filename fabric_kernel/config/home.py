@@ -12,7 +12,7 @@ OWNER_FILE = "owner"
 # Every folder that Fabric keeps there. A new one must be added, or it may be shown to a sandbox.
 _FOLDERS = (
     *("allowed", "empty", "files", "jobs", "logs", "machines", "packages", "pythons"),
-    *("sandboxes", "scratch", "services", "snapshots", "ssh", "workspaces"),
+    *("rescued", "sandboxes", "scratch", "services", "snapshots", "ssh", "workspaces"),
 )
 
 

@@ -22,8 +22,8 @@ from fabric_kernel.sandbox.parts import Parts
 from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 
 if TYPE_CHECKING:
-    from fabric_kernel.workspace import TransferReport
-    from fabric_kernel.workspace.copy import PathLike
+    from fabric_kernel.workspace import SyncReport, TransferReport
+    from fabric_kernel.workspace.copy import Missing, PathLike
     from fabric_kernel.workspace.listing import FileInfo
 
 T = TypeVar("T")
@@ -184,6 +184,10 @@ class LiveSandbox(SandboxRuntime):
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
     ) -> TransferReport:
         return await self._parts.files.download(source, destination, cwd=cwd)
+
+    async def resume_sync(self, missing: Missing) -> SyncReport:
+        """Sync, and say what becomes of the files whose absence on the host has paused it."""
+        return await self._parts.files.sync(missing)
 
     async def read_file(self, path: PathLike) -> bytes:
         return await self._parts.files.read_file(path)

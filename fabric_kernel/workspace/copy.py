@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import UsageError
@@ -79,6 +80,10 @@ class Copy(ABC):
 
     async def bring_home_now(self) -> None:  # noqa: B027
         """Fetch the files that a running cell has finished, without waiting for them to come to rest."""
+
+    async def not_at_home(self) -> dict[str, Stamp]:
+        """The sandbox's files that no sync has copied, and folders that none enters. It needs no project."""
+        return {}
 
     @abstractmethod
     async def close(self) -> None:

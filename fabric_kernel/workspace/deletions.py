@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fabric_kernel.common.files.stamps import walk
 from fabric_kernel.errors import TransferError
+from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.feed import Feed
 from fabric_kernel.workspace.ledger import Ledger
 from fabric_kernel.workspace.notices import printable
@@ -21,12 +22,19 @@ class Absence(NamedTuple):
 
     reason: str
     paths: list[str]
+    """Empty if the workspace itself is missing."""
+    is_mount: bool = False
 
     def as_error(self, remote_folder: str) -> TransferError:
+        other_way = (
+            "run `%fabric sync --missing fetch` to bring its files home, or `--missing delete` to delete "
+            "them there too"
+            if self.paths
+            else "take what you need with `%fabric download`, and restart the kernel in its new place"
+        )
         return TransferError(
             f"Sync is paused, because {self.reason}. Nothing was deleted in {printable(remote_folder)} on "
-            "the machine. Put the folder back, or run `%fabric sync --missing fetch` to bring its files "
-            "home, or `--missing delete` to delete them there too."
+            f"the machine. Put the folder back, or {other_way}."
         )
 
 
@@ -47,11 +55,14 @@ def absence_at_home(workspace: Workspace, ledger: Ledger) -> Absence | None:
     if (inode := os.stat(root).st_ino) != ledger.facts.get("home"):
         if "home" in ledger.facts and (paths := missing()):
             return Absence(f"{root} has been replaced or unmounted", paths)
-        ledger.update({}, home=inode)
+        # In a fresh clone a result may be an older one, which must not replace the machine's.
+        outputs = (path for path, synced in ledger.synced.items() if synced.is_output)
+        differing = [path for path in outputs if look(workspace.root, path) not in (None, ledger.host(path))]
+        ledger.update(dict.fromkeys(differing), home=inode)
     for mount in ledger.facts.get("mounts", ()):
         if not os.path.ismount(f"{root}/{mount}"):
             if paths := missing(f"{mount}/"):
-                return Absence(f"{root}/{printable(mount)} is no longer mounted", paths)
+                return Absence(f"{root}/{printable(mount)} is no longer mounted", paths, is_mount=True)
             ledger.update({}, mounts=[other for other in ledger.facts["mounts"] if other != mount])
     if len(ledger.synced) > _FEW and all(stamp.is_folder for _, stamp in walk(root, lambda *_: True)):
         paths = missing()

@@ -34,9 +34,10 @@ class Feed:
         """The identity of the machine's folder, from when the agent gives it until the ledger has it."""
         self.has_losses = False
         """Paths may have vanished there that no cell deleted."""
+        self.has_run_cells = False
         self.failure: FabricError | None = None
         self._unlisted: Cause = "other"
-        self._on_news = on_news
+        self._link, self._on_news = link, on_news
         self._channel = link.channel(files_requests.watch, name=self.name, rules=rules.arguments)
         self._asked = self._answered = 0
         self._heard = asyncio.Event()
@@ -52,6 +53,7 @@ class Feed:
 
     def set_in_cell(self, in_cell: bool) -> None:
         """The agent blames changes on a cell only while one runs, and reports them all as it ends."""
+        self.has_run_cells |= in_cell
         self._order({"cell": in_cell})
 
     def ask_for_look(self, *, scan: bool) -> None:
@@ -66,6 +68,13 @@ class Feed:
                 raise self.failure
             self._heard.clear()
             await self._heard.wait()
+
+    async def ask_about_unlisted(self, last_known: Callable[[str], Stamp | None]) -> None:
+        """Learn which of the paths that vanished while no host watched were deleted on purpose."""
+        unlisted = (path for path, stamp in self.pending.items() if not (stamp or path in self.causes))
+        if stamps := {path: stamp for path in unlisted if (stamp := last_known(path))}:
+            meant = await self._link.call(files_requests.removed_on_purpose, paths=stamps)
+            self.causes |= {path: "cell" for path in meant if path in stamps and path not in self.causes}
 
     def close(self) -> None:
         self.failure = self.failure or TransferError(SYNC_HAS_ENDED)

@@ -141,7 +141,7 @@ class Inbound:
                 feed.causes[path] = "other"
             elif stamp == ledger.sandbox(path):
                 if path in ledger.replaced_by_others:  # Another notebook brought it home first.
-                    self._note_author(path, ledger.replaced_by_others.pop(path), ledger.host(path))
+                    self._claim_too(path, ledger.replaced_by_others.pop(path))
                 feed.settle(path)
             elif reason := self._why_it_stays(path, stamp):
                 self._leave(path, stamp, reason, problems)
@@ -277,13 +277,22 @@ class Inbound:
                 self._note_author(conflict, None, self._asides[path].host, cause_of=path)
             # The host's version still differs from the ledger's, and so is the next to be sent.
             return Synced(ledger.host(path) or Stamp(0), theirs) if theirs else None
-        is_output = self._is_output(path, after)
+        is_output, claims = self._is_output(path, after), 0
         if before != after and theirs != ledger.sandbox(path):
             self._note_author(path, before, after)
-            is_output = self._feed.cause(path) != "other"
+            is_output, claims = self._feed.cause(path) != "other", int(self._feed.cause(path) == "cell")
             if (stamp := after or before) and not stamp.is_folder:
                 (report.received if after else report.deleted).append(path)
-        return Synced(after, theirs, is_output) if after and theirs else None
+        return Synced(after, theirs, is_output, claims) if after and theirs else None
+
+    def _claim_too(self, path: str, before: Stamp | None) -> None:
+        """If the other notebook was in a cell as well, the author is in doubt, and no restore removes it."""
+        synced = self._ledger.synced.get(path)
+        if synced and synced.claims and self._feed.has_run_cells and self._feed.cause(path) == "cell":
+            self._ledger.update({path: synced._replace(claims=2)})
+            self._workspace.carry(self._rules, path, synced.host.is_folder)
+        elif synced:
+            self._note_author(path, before, synced.host)
 
     def _note_author(self, path: str, before: Stamp | None, after: Stamp | None, cause_of: str = "") -> None:
         """Other notebooks share the folder. Between cells, only a file that cells began stays this one's."""

@@ -28,6 +28,8 @@ class Synced(NamedTuple):
     sandbox: Stamp
     is_output: bool = False
     """The user's code wrote this version. Any other may be a person's."""
+    claims: int = 0
+    """How many notebooks were running a cell when it was written."""
 
 
 class Ledger:
@@ -45,6 +47,8 @@ class Ledger:
         """The paths whose entries have changed, for the caller to take out."""
         self.replaced_by_others: dict[str, Stamp | None] = {}
         """For each output that another process brought home, the host's stamp before that."""
+        self.contested: set[str] = set()
+        """Outputs that several notebooks' cells may have written, for the caller to take out."""
         self._path = folder / f"files-{_FORMAT}.jsonl"
         self._start, self._offset = b"", 0
         self._records = 0
@@ -123,6 +127,7 @@ class Ledger:
                 self.replaced_by_others |= {
                     p: self.host(p) for p, now in news.items() if now and now.is_output
                 }
+            self.contested.update(path for path, now in news.items() if now and now.claims > 1)
             self._apply(news)
         self._has_read = True
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import shlex
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fabric_kernel.common.files.rules import Rules, is_notebook
+from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.log import log
@@ -25,7 +25,6 @@ from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.feed import SYNC_HAS_ENDED, Feed, Pending
 from fabric_kernel.workspace.inbound import Inbound
 from fabric_kernel.workspace.ledger import Ledger, Synced
-from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.outbound import Outbound
 from fabric_kernel.workspace.reports import Copied, SyncReport
 from fabric_kernel.workspace.workspace import Workspace
@@ -70,7 +69,7 @@ class RemoteCopy(Copy):
                     await self._make_links()
                 try:
                     if not resumed:  # The user works in this very folder, so it is not about to come back.
-                        await self._accept_absence("fetch")
+                        resumed = not await self._accept_absence("fetch", of_mounts=False)
                     await self._push(await self._current(), report)
                 except (ConfigError, TransferError, SandboxError) as error:
                     # A sandbox that is resumed may hold work, which must be able to come home.
@@ -107,6 +106,19 @@ class RemoteCopy(Copy):
                 async with self._foreground():
                     watchers.feed.ask_for_look(scan=False)
                     await self._pull(watchers, SyncReport(), everything=False)
+
+    async def not_at_home(self) -> dict[str, Stamp]:
+        rules = self.workspace.rules(self._links, with_ignore_file=False)
+        with explained():
+            async with self._foreground():
+                feed = Feed(self.link, rules, lambda: None)
+                try:
+                    feed.ask_for_look(scan=True)
+                    await feed.looked()
+                finally:
+                    feed.close()
+        changed = {path: s for path, s in feed.pending.items() if s and s != self._ledger.sandbox(path)}
+        return {path: s for path, s in changed.items() if not (s.is_folder and rules.returns(path, True))}
 
     async def close(self) -> None:
         self._closed = True
@@ -185,9 +197,14 @@ class RemoteCopy(Copy):
         waiting = "Waiting for another notebook's sync of this project"
         try:
             async with self._turn, self._ledger.locked(lambda: self.reporter.progress(waiting)):
+                self._disown_contested()
                 yield
         finally:
             self._on_news()
+
+    def _disown_contested(self) -> None:
+        while self._ledger.contested:
+            self.workspace.authorship.record(self._ledger.contested.pop(), None, Stamp(0))  # No file's stamp.
 
     async def _current(self, *, default_rules: bool = False) -> _Watchers:
         """With `default_rules`, any watchers will do: a broken `.fabricignore` keeps no result from home."""
@@ -230,18 +247,18 @@ class RemoteCopy(Copy):
             forgotten = dict.fromkeys(ledger.synced if "machine" in ledger.facts else ())
             ledger.update(forgotten, machine=found, **facts)
             if self._has_sent:
-                folder = shlex.quote(
-                    f"{self.link.workspace}/{self.workspace.relative_folder}".removesuffix("/.")
-                )
                 self.reporter.notice(
-                    "The project's folder on the machine was removed or replaced, so its files are sent "
-                    f"again. Cells still run in the old one: run `%cd {printable(folder)}`."
+                    "The project's folder on the machine was removed or replaced. Its files are sent again."
                 )
+        elif found:
+            await feed.ask_about_unlisted(ledger.sandbox)
 
-    async def _accept_absence(self, missing: Missing) -> None:
-        """Go on with the host's folder as it is, and fetch or delete the files that it lacks."""
+    async def _accept_absence(self, missing: Missing, *, of_mounts: bool = True) -> bool:
+        """Fetch or delete the files that the host's folder lacks. Returns whether sync can go on."""
         ledger = self._ledger
         while (absence := await in_thread(absence_at_home, self.workspace, ledger)) and absence.paths:
+            if absence.is_mount and not of_mounts:
+                return False
             if missing == "delete":
                 self.workspace.forced |= dict.fromkeys(absence.paths)
                 continue
@@ -249,6 +266,7 @@ class RemoteCopy(Copy):
             self.reporter.notice(f"{absence.reason}. The files that the machine still has come home.")
             if self._watchers:
                 self._watchers.feed.close()  # The next watch lists them.
+        return True
 
     async def _edits(self, watchers: _Watchers) -> Pending:
         async with self._examining:

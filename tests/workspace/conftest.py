@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fabric_kernel.agent.files.removal_log import RemovalLog
+from fabric_kernel.common.layout import Layout
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.config.settings import Settings
 from fabric_kernel.reporter import Reporter
@@ -102,9 +104,18 @@ class Bench:
         """Each round trip stands for the cell's request or reply, which keep their order with the rest."""
         await self.copy.before_cell()
         await self.link.call(files_requests.in_use, paths=[])
-        yield self.box
+        with pytest.MonkeyPatch.context() as patch:
+            for name, stand_in in {} if self.shared else self.removal_log().stand_ins().items():
+                patch.setattr(os, name, stand_in)
+            yield self.box
         self.copy.after_cell()
         await self.link.call(files_requests.in_use, paths=[])
+
+    def removal_log(self):
+        """As the sandbox's kernel keeps it. `posix.unlink` goes past it, as a clean-up job does."""
+        private = os.path.dirname(self.link.workspace)
+        usual = Layout(self.link.workspace, private, *[""] * 4, local=False)
+        return RemovalLog(getattr(self.link, "layout", usual))
 
     def recoverable(self, path):
         """Every version of `path` in a safety snapshot."""

@@ -7,6 +7,7 @@ two folders. A person's version that a cell has overwritten must be there or in 
 import asyncio
 import contextlib
 import os
+import posix
 import random
 import shutil
 
@@ -146,9 +147,12 @@ class World:
         self.recoverable &= self.texts(self.home) | self.saved()
         # A deletion soon after a program's write may be that program's, so the agent is a new one.
         await self.kill()
-        for name, text in self.machine.read().items():
-            if text and self.chance.random() < 0.7:
-                (self.machine / name).unlink()
+        async with self.in_cell() if self.chance.random() < 0.5 else contextlib.nullcontext():
+            for name, text in self.machine.read().items():
+                if text and self.chance.random() < 0.7:
+                    posix.unlink(self.machine / name)
+            if self.chance.random() < 0.5:
+                await self.kill()
         await self.sync()
         assert self.home.read().items() >= before.items(), self.log
 

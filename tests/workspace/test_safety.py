@@ -43,7 +43,7 @@ async def test_only_deliberate_deletions_on_the_machine_come_home(bench):
 
     shutil.move(bench.box.path, bench.outside / "purged")
     await bench.copy.sync()
-    assert bench.host.read() == bench.box.read() == MANY | {"a": "1"} and bench.user.said("%cd")
+    assert bench.host.read() == bench.box.read() == MANY | {"a": "1"} and bench.user.said("or replaced")
 
     bench.box.write({"step-1": "x"})  # A program in the background keeps only its last checkpoint.
     await bench.copy.sync()
@@ -58,7 +58,7 @@ async def test_a_folder_that_goes_at_home_pauses_sync_until_the_user_says_what_w
     await bench.start(MANY | {"a": "1"})
 
     async def assert_paused(reason):
-        with pytest.raises(TransferError, match=f"{reason}.*--missing"):
+        with pytest.raises(TransferError, match=f"{reason}.*Put the folder back"):
             await bench.copy.sync()
         await bench.copy.before_cell()
         bench.copy.after_cell()
@@ -86,6 +86,27 @@ async def test_a_folder_that_goes_at_home_pauses_sync_until_the_user_says_what_w
     await assert_paused("emptied")
     await bench.copy.sync("delete")
     assert not bench.box.read()
+
+
+async def test_a_fresh_clone_gets_the_machines_results_and_replaces_none(bench):
+    await bench.start({"train.py": "1", "scores": "committed"})
+    async with bench.cell() as box:
+        box.write({"scores": "last night's", "model": "m"})
+    await bench.copy.sync()
+    await bench.copy.close()
+    bench.host.path.rename(bench.outside / "old")
+    bench.host.path.mkdir()
+    bench.host.write({"train.py": "2", "scores": "committed"})
+    bench.new_kernel()
+    await bench.open().start()
+    await bench.copy.sync()
+    expected = {
+        "train.py": "2",
+        "scores": "committed",
+        "scores.sandbox-conflict": "last night's",
+        "model": "m",
+    }
+    assert bench.host.read() == bench.box.read() == expected
 
 
 async def test_an_open_file_is_added_to_but_never_replaced(bench):
@@ -260,5 +281,22 @@ async def test_two_notebooks_share_one_ledger(bench):
             await asyncio.gather(other.sync(), bench.copy.sync())
             assert bench.host.read() == bench.box.read() == {"a": f"home {turn}", "b": f"cell {turn}"}
         assert bench.workspace.written == {"b"} and not bench.user.notices
+    finally:
+        await other.close()
+
+
+async def test_a_file_written_while_two_notebooks_run_cells_is_neithers(bench):
+    await bench.start()
+    workspace = Workspace(bench.host.path, bench.host.path, bench.workspace.settings, bench.user)
+    state = bench.machine / "state"
+    other = open_copy(workspace, bench.link, shared=False, state_folder=state, reporter=bench.user)
+    try:
+        await other.start()
+        await other.before_cell()
+        async with bench.cell() as box:
+            box.write({"result": "1"})
+        for copy in (bench.copy, other, bench.copy):
+            await copy.sync()
+        assert (await bench.workspace.restore(Store(), [])).kept == ["result"] and not workspace.written
     finally:
         await other.close()

@@ -44,7 +44,7 @@ class Service:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._root = agent.layout.workspace
-        self._watches = Watches()
+        self._watches = Watches(agent.layout)
 
     @files_requests.watch.handler
     async def watch(self, channel: Channel, name: str, rules: dict[str, Any]) -> None:
@@ -91,6 +91,12 @@ class Service:
     async def in_use(self, channel: Channel, paths: list[str]) -> list[str]:
         with Tree(self._root) as tree:
             return await in_thread(lambda: list(filter(tree.is_being_written, paths)))
+
+    @files_requests.removed_on_purpose.handler
+    async def removed_on_purpose(self, channel: Channel, paths: dict[str, Any]) -> list[str]:
+        removals = self._watches.removals
+        await in_thread(removals.refresh)
+        return [path for path, stamp in paths.items() if removals.explain(path, Stamp(*stamp))]
 
     @files_requests.free.handler
     async def free(

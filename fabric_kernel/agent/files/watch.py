@@ -9,6 +9,7 @@ import os
 import time
 from typing import NamedTuple
 
+from fabric_kernel.agent.files.intent import Intent, Removals
 from fabric_kernel.agent.files.project_folder import identify
 from fabric_kernel.agent.git import is_mirror
 from fabric_kernel.common.files.open_files import SentOpen, review
@@ -25,8 +26,6 @@ _GATHER = 0.05
 _REST, _LONGEST_REST = 0.25, 60.0
 # A small file that never rests, such as a log, is still reported this often.
 _LOG_INTERVAL, _LOG_SIZE = 10.0, 1 << 20
-# A clean-up job only deletes. What deletes within this many seconds of writing is a program at work.
-_AT_WORK = 60.0
 _PAGE = 2000
 _FOLDERS_WITH_WORK = (".git", ".hg", ".svn", ".cache")
 
@@ -41,7 +40,8 @@ class _Restless(NamedTuple):
 class Watches:
     """What the watches of all hosts on one sandbox share."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self.removals = Removals(layout.private)
         self.by_name: dict[str, Watch] = {}
         self.open_files: dict[str, SentOpen] = {}
         self.in_cell: set[str] = set()
@@ -75,7 +75,8 @@ class Watch:
         self._rests: dict[str, float] = {}
         self._cell_since_look = bool(watches.in_cell) or watches.work_unreported
         self._gone_before_cell: set[str] = set()
-        self._written_between_cells = -_AT_WORK
+        self._intent = Intent(watches.removals) if layout.may_be_purged else None
+        self._unchanged_at = time.time_ns()
 
     async def run(self) -> None:
         self._watches.by_name[self._name], self._watches.work_unreported = self, False
@@ -97,6 +98,8 @@ class Watch:
         """Don't report these: the host has written or deleted them itself."""
         for path, stamp in stamps.items():
             self._restless.pop(path, None)
+            if self._intent:
+                self._intent.forget(path)
             if stamp:
                 self._tracker.known[path] = stamp
             elif (known := self._tracker.known.get(path)) and not known.is_folder:
@@ -107,6 +110,8 @@ class Watch:
             self._gone_before_cell = self._tracker.missing()
             self.wake()
         self._cell_since_look = True
+        if self._intent:
+            self._intent.cell_began()
 
     def cell_ended(self) -> None:
         if self.lock.locked() or self._restless or not self._tracker.quiet():
@@ -150,6 +155,7 @@ class Watch:
                 await self._wake.wait()
             finally:
                 loop.remove_reader(descriptor)
+            self._unchanged_at = time.time_ns()
         await self._sleep(min(max(_GATHER, 4 * cost), 2.0) if not self._restless else max(_REST, 4 * cost))
 
     async def _sleep(self, seconds: float) -> None:
@@ -164,12 +170,13 @@ class Watch:
         async with self.lock:
             in_cell, self._cell_since_look = self._cell_since_look, bool(self._watches.in_cell)
             earlier_folder = self._folder
+            since, self._unchanged_at = self._unchanged_at, time.time_ns()
             changes = await in_thread(self._changes, order.get("scan", False))
         in_cell = in_cell or self._cell_since_look
         is_listing = self._folder != earlier_folder
-        self._note(changes, "cell" if in_cell else "other" if is_listing else "program")
+        self._note(changes, "cell" if in_cell else "other" if is_listing else "program", since, is_listing)
         if is_listing and self._folder:
-            by_cell = in_cell and not earlier_folder
+            by_cell = in_cell and not (earlier_folder or self._intent)
             await self._tell({"folder": self._folder, "unlisted": "cell" if by_cell else "other"})
         report = self._take_rested(everything or is_listing)
         for at in range(0, len(report), _PAGE):
@@ -190,7 +197,10 @@ class Watch:
             self._tracker.touch()
         if self._watches.open_files:
             self._review_open_files(read_all=scan)
-        return self._tracker.changes()
+        changes = self._tracker.changes()
+        if self._intent:
+            self._watches.removals.refresh()
+        return changes
 
     def _review_open_files(self, *, read_all: bool) -> None:
         with Tree(self._root) as tree:
@@ -201,15 +211,16 @@ class Watch:
         for path in (*closed, *changed_silently):
             self._tracker.report_again(path)
 
-    def _note(self, changes: Changes, cause: Cause) -> None:
+    def _note(self, changes: Changes, cause: Cause, since: int, is_listing: bool) -> None:
         now, gone_before = time.monotonic(), self._gone_before_cell
         self._gone_before_cell = set()
+        deleted = (path for path, (_, stamp) in changes.items() if gone_before and not stamp)
+        early = {path for path in deleted if not gone_before.isdisjoint((path, *parents(path)))}
+        if self._intent and not is_listing:
+            self._intent.note(changes, since=since, in_cell=cause == "cell", before_cell=early)
         for path, (_, stamp) in changes.items():
-            if stamp and stamp.is_file and cause == "program":
-                self._written_between_cells = now
-            early = not stamp and gone_before and not gone_before.isdisjoint((path, *parents(path)))
             first = self._restless[path].first_change if path in self._restless else now
-            self._restless[path] = _Restless(stamp, "program" if early else cause, first, now)
+            self._restless[path] = _Restless(stamp, "program" if path in early else cause, first, now)
 
     def _take_rested(self, everything: bool) -> list[tuple[str, Stamp | None, Cause]]:
         now = time.monotonic()
@@ -219,12 +230,13 @@ class Watch:
         else:
             # A slow writer pauses often. Each false alarm doubles the rest that its file must take.
             self._rests.update({path: min(2 * self._rests.get(path, _REST), _LONGEST_REST) for path in ready})
-        at_work = now - self._written_between_cells < _AT_WORK
+        deleted = [path for path in ready if not self._restless[path].stamp]
+        verdicts = self._intent.judge(deleted) if self._intent else {}
         report: list[tuple[str, Stamp | None, Cause]] = []
         for path in ready:
             stamp, cause, _, _ = self._restless.pop(path)
             if stamp is None:
-                report.append((path, None, "other" if cause == "program" and not at_work else cause))
+                report.append((path, None, verdicts.get(path, cause)))
             # A folder may have turned out to be a virtual environment while its first files were resting.
             elif self._include(path, stamp.is_folder):
                 report.append((path, stamp, cause))
@@ -232,5 +244,7 @@ class Watch:
 
     def _has_rested(self, path: str, now: float) -> bool:
         stamp, _, first_change, last_change = self._restless[path]
+        if stamp is None and self._intent and not self._intent.can_judge(path):
+            return False
         is_log = stamp is not None and stamp.size < _LOG_SIZE and now - first_change > _LOG_INTERVAL
         return is_log or now - last_change >= self._rests.get(path, _REST)

@@ -31,6 +31,11 @@ class Witness:
         self._children_before = 0
         self._outside = OutsideWrites(layout.workspace) if layout.temporary_disk else None
 
+    def of_cell(self, code: str) -> Witness:
+        if self._outside:
+            self._outside.expect(code)
+        return self
+
     def __enter__(self) -> None:
         if not self._is_able:
             return

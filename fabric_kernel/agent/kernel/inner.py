@@ -20,6 +20,8 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError
 from traitlets.config import Config
 
+from fabric_kernel.agent.files.current_folder import CurrentFolder
+from fabric_kernel.agent.files.removal_log import RemovalLog
 from fabric_kernel.agent.files.witness import Witness
 from fabric_kernel.agent.kernel import debugger, simple_cells
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
@@ -33,6 +35,8 @@ from fabric_kernel.common.layout import Layout
 class RelayedKernel(IPythonKernel):
     operations: Operations
     witness: Witness
+    removals: RemovalLog | None = None
+    current_folder: CurrentFolder | None = None
     _last_request: dict[str, Any] = {}
     _simply_bound: list[str] | None = None
 
@@ -53,6 +57,7 @@ class RelayedKernel(IPythonKernel):
     async def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
         try:
             with debugger.untraced():
+                self._mend_current_folder()
                 outcome = self.operations.run(**request["content"])
                 _ignore_interrupts()
         except KeyboardInterrupt:
@@ -106,7 +111,11 @@ class RelayedKernel(IPythonKernel):
             describe_figures(self.shell)
         if "count" in wishes:
             self._continue_at(wishes["count"])
-        with self.witness, contextlib.ExitStack() as stack:
+        with self.witness.of_cell(parent["content"]["code"]), contextlib.ExitStack() as stack:
+            self._mend_current_folder()
+            stack.callback(self._mend_current_folder)
+            if self.removals:
+                stack.enter_context(self.removals.around_cell(parent["content"]["code"]))
             if wishes.get("partial"):
                 stack.enter_context(self._hiding_last_value())
             if "cell" in wishes:
@@ -114,6 +123,10 @@ class RelayedKernel(IPythonKernel):
                     debugger.named_after(self.shell, parent["content"]["code"], wishes["cell"])
                 )
             await super().execute_request(stream, ident, parent)
+
+    def _mend_current_folder(self) -> None:
+        if self.current_folder:
+            self.current_folder.mend()
 
     def _continue_at(self, count: int) -> None:
         """Cells ran elsewhere, or were Fabric's own: keep `In[n]` the input of cell n."""
@@ -200,6 +213,9 @@ def main() -> None:
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
     app.kernel.operations = Operations(shell, layout, setup["progress"])
     app.kernel.witness = Witness(layout)
+    if layout.may_be_purged:
+        app.kernel.removals, app.kernel.current_folder = RemovalLog(layout), CurrentFolder(layout.workspace)
+        app.kernel.removals.observe_this_process()
     state.track(shell, layout.workspace, setup["secret_names"])
     pace(sys.stdout)
     pace(sys.stderr)

@@ -58,6 +58,11 @@ def in_use(*, paths: list[str]) -> list[str]:
 
 
 @Request
+def removed_on_purpose(*, paths: dict[str, Any]) -> list[str]:
+    """Those of these paths whose versions, as the stamps give them, the sandbox's own code has removed."""
+
+
+@Request
 def free(*, folder: str, disk: str, at_home: dict[str, Any], dry_run: bool) -> list[str]:
     """Remove a project's folder if the host has all its files, as these stamps say. Else name the others."""
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.common.requests import kernel as kernel_requests
+from fabric_kernel.config.home import home_folder
 from fabric_kernel.config.log import explain, log
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
@@ -31,6 +32,7 @@ from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.sandbox.tasks import Tasks, cancel
+from fabric_kernel.workspace.failures import explained
 
 _AGENT_SECONDS = 10.0
 _INTERRUPT_SECONDS = 30.0
@@ -176,27 +178,43 @@ class _Ending:
         parts, record = self._parts, self._record
         if not record.synced or parts.provider.local:
             return None
-        if record.project_is_deleted():
-            return (
-                f"No file could come home, because {record.workspace} is gone."
-                if record.machine_folder
-                else None
-            )
         if (
             is_scratch(record.workspace)
             and sum(each.workspace == record.workspace for each in all_records()) < 2
         ):
             return None  # A private workspace is deleted with its last sandbox.
-        if not parts.workspace.root.is_dir():
-            return f"No file could come home, because {record.workspace} is not mounted."
         try:
-            report = await parts.while_reachable(parts.files.sync(leaving=True))
+            if parts.workspace.root.is_dir():
+                report = await parts.while_reachable(parts.files.sync(leaving=True))
+                names, why = [each["name"] for each in report.only_there], ""
+            else:  # A project that was renamed looks like one that was deleted.
+                names = sorted(await parts.while_reachable(parts.files.not_at_home()))
+                state = "was moved or deleted" if record.project_is_deleted() else "is not mounted"
+                why = f", because {record.workspace} {state}"
         except SYNC_ERRORS as error:
             if not parts.is_connected:
                 raise
             return f"Some files may not have come home. {error}"
-        names = [each["name"] for each in report.only_there]
-        return f"These files could not come home: {some_of(names)}." if names else None
+        return f"These files could not come home{why}: {some_of(names)}." if names else None
+
+    async def _rescue(self) -> str:
+        """The machine's time is up. Returns a sentence on what became of the files that only it has."""
+        from fabric_kernel.workspace import rescue
+
+        parts, room = self._parts, self._session.settings.max_workspace_size
+        try:
+            destination = home_folder(rescue.FOLDER) / self._record.id
+            async with self._holding_off_the_limit():
+                stamps = await parts.while_reachable(parts.files.not_at_home())
+                with explained():
+                    lost = await parts.while_reachable(rescue.rescue(parts.link, stamps, destination, room))
+        except (*SYNC_ERRORS, OSError) as error:
+            if not parts.is_connected:
+                raise
+            return f"They are lost. {explain(error)}"
+        return f"They are in {destination}." + (
+            f" These did not fit, and are lost: {some_of(lost)}." if lost else ""
+        )
 
     @property
     def _is_overdue(self) -> bool:
@@ -229,8 +247,10 @@ class _Ending:
     async def _stop_agent(self, left_behind: str | None) -> None:
         parts, record = self._parts, self._record
         if left_behind:
-            where = f"They stay on {record.target.label}, in {parts.link.workspace}."
-            self._session.reporter.warn(f"{left_behind} {where if self._disk_lasts else 'They are lost.'}")
+            fate = f"They stay on {record.target.label}, in {parts.link.workspace}."
+            if not self._disk_lasts:
+                fate = "They are lost." if self._reason is Reason.FORCED else await self._rescue()
+            self._session.reporter.warn(f"{left_behind} {fate}")
         # Stopping the agent removes a private workspace, and no other.
         keep_files = bool(left_behind and self._disk_lasts and is_scratch(record.workspace))
         if not keep_files:

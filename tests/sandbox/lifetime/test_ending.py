@@ -102,6 +102,21 @@ async def test_a_file_that_can_not_come_home_keeps_its_machine_until_the_user_in
     assert await end_recorded(sandbox.session, read_record(sandbox.id), Reason.FORCED)
 
 
+async def test_a_renamed_project_keeps_the_machine_and_its_time_limit_rescues_the_files(
+    folder, target, tmp_path, fabric_home
+):
+    (folder / "given.csv").write_text("rows")
+    sandbox, _ = await with_a_result(folder, target)
+    assert await sandbox.run_command(["git", "init", "-q", "tool"], print) == 0
+    folder.rename(tmp_path / "final")
+    await sandbox.end(Reason.SHUTDOWN)
+    assert sandbox.phase is Phase.DETACHED and sandbox.session.reporter.said("moved or deleted: model.bin")
+    assert await end_recorded(sandbox.session, read_record(sandbox.id), Reason.TIME_LIMIT)
+    rescued = fabric_home / "rescued" / sandbox.id
+    assert sorted(path.name for path in rescued.iterdir()) == ["model.bin", "tool"] and not folder.exists()
+    assert (rescued / "model.bin").stat().st_size == 50_000 and (rescued / "tool/.git/HEAD").exists()
+
+
 async def test_a_fault_of_sync_does_not_keep_the_user_from_leaving(folder, target):
     supervisor = steps.new_supervisor(folder)
     await moves.use(supervisor, target)

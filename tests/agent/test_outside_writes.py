@@ -1,0 +1,34 @@
+"""Where a disk goes with its sandbox, a cell is told of what it wrote outside the project."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from fabric_kernel.agent.files.outside_writes import OutsideWrites
+
+
+def test_each_write_that_will_vanish_is_named_once(tmp_path, monkeypatch, capsys):
+    home, project = tmp_path / "home", tmp_path / "work" / "project"
+    for folder in (home / ".config", home / "old", project):
+        folder.mkdir(parents=True)
+    (home / "old/input.csv").touch()
+    os.utime(home / "old/input.csv", (1e9, 1e9))
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(project)
+    writes = OutsideWrites(str(project))
+
+    def told(code, *paths):
+        writes.expect(code)
+        for path in paths:
+            Path(path).expanduser().write_text("x")
+        writes.tell()
+        return capsys.readouterr().err
+
+    assert not told("a / b; read('~/old/input.csv', '/dev/null', 'https://a.example/b')", "in.csv", "~/.lock")
+    assert "work/beside.csv" in told("save(name)", "../beside.csv")
+    assert "~/old/fit.bin" in told("save('~/old/fit.bin')", "~/old/fit.bin")
+    assert not told("save('~/old/fit.bin')", "~/old/fit.bin")
+    assert "~/.config/run.json" in told("!echo 1 > ~/.config/run.json", "~/.config/run.json")
+    with tempfile.NamedTemporaryFile(dir="/tmp") as file:
+        assert not told("library(folder='/tmp')", file.name)
+        assert file.name in told(f"save(Path('/tmp') / {os.path.basename(file.name)!r})", file.name)
