@@ -122,13 +122,11 @@ async def put_back(
     sent = 0
     if manifest.files is not None and files != "none":
         await runtime.sync()
-        partial = bool(manifest.note.get("partial"))
+        partial, paths = bool(manifest.note.get("partial")), touched.paths if touched else None
         restored = await runtime.workspace.restore(
-            session.store, manifest.files, manifest.written, files, partial=partial
+            session.store, manifest.files, manifest.written, files, partial=partial, changed=paths
         )
         changed = {kind: list(getattr(restored, kind)) for kind in ("restored", "added", "removed", "kept")}
-        if touched:
-            touched.paths = changed["restored"] + changed["added"] + changed["removed"]
         sent = (await runtime.sync()).bytes
     moved = await deliver(session, manifest, runtime, touched=touched, keep=keep)
     moved.bytes_sent += sent

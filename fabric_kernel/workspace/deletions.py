@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import NamedTuple
 
 from fabric_kernel.common.files.stamps import walk
+from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.errors import TransferError
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.feed import Feed
@@ -69,6 +71,17 @@ def absence_at_home(workspace: Workspace, ledger: Ledger) -> Absence | None:
         if sum(not ledger.synced[path].host.is_folder for path in paths) > _FEW:
             return Absence(f"{root} has been emptied", paths)
     return None
+
+
+def open_home(workspace: Workspace, ledger: Ledger) -> Tree:
+    """The host's folder, if it is still the one that `absence_at_home` saw. A drive can go at any time."""
+    with contextlib.ExitStack() as unless_same:
+        tree = unless_same.enter_context(Tree(str(workspace.root)))
+        descriptor = tree.locate("any")[1]
+        if os.stat(tree.root if descriptor is None else descriptor).st_ino != ledger.facts.get("home"):
+            raise TransferError(f"Sync is paused, because {workspace.root} has been replaced or unmounted.")
+        unless_same.pop_all()
+    return tree
 
 
 def note_mounts(root: str, ledger: Ledger, folders: list[str]) -> None:

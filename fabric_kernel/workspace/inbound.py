@@ -13,7 +13,6 @@ from fabric_kernel.common.files.rules import ENVIRONMENT, IGNORED, Rules
 from fabric_kernel.common.files.sender import OUTWARD, UNSTEADY
 from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp, malformed, walk
 from fabric_kernel.common.files.threads import in_thread
-from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.common.requests.files import FOUND_THERE, Cause
 from fabric_kernel.errors import NotFoundError
@@ -21,7 +20,7 @@ from fabric_kernel.link import Link
 from fabric_kernel.reporter import format_bytes
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.conflicts import tell_of_conflict
-from fabric_kernel.workspace.deletions import lost_on_machine
+from fabric_kernel.workspace.deletions import lost_on_machine, open_home
 from fabric_kernel.workspace.feed import Feed, Pending
 from fabric_kernel.workspace.found_files import TOO_MUCH, was_found
 from fabric_kernel.workspace.homecoming import Aside, Homecoming, why_it_stays
@@ -232,7 +231,7 @@ class Inbound:
                 workspace.reporter.progress("Bringing files home", receiver.bytes, total)
 
         paths = {path: ledger.sandbox(path) for path in due}
-        with Tree(str(workspace.root)) as tree:
+        with open_home(workspace, ledger) as tree:
             receiver = Homecoming(tree, self._rules, ledger, set(due), saved, self._asides, max_size)
             arrivals = receiver.arrivals
             try:

@@ -241,7 +241,7 @@ class RemoteCopy(Copy):
         """Wait for the agent's news, and empty the ledger if it is about another folder than the agent's."""
         ledger = self._ledger
         await feed.looked()
-        found, feed.new_folder = feed.new_folder, None
+        found = feed.new_folder
         if found and found != ledger.facts.get("machine"):
             facts = found_files.facts_about(feed.pending, self.workspace.settings) if self._is_chosen else {}
             forgotten = dict.fromkeys(ledger.synced if "machine" in ledger.facts else ())
@@ -252,6 +252,8 @@ class RemoteCopy(Copy):
                 )
         elif found:
             await feed.ask_about_unlisted(ledger.sandbox)
+        if feed.new_folder == found:
+            feed.new_folder = None
 
     async def _accept_absence(self, missing: Missing, *, of_mounts: bool = True) -> bool:
         """Fetch or delete the files that the host's folder lacks. Returns whether sync can go on."""

@@ -69,6 +69,7 @@ class Bench:
         self.user = Listener()
         self.workspace = self.new_kernel()
         self._folder, self._stack = folder, stack
+        self._kernel = stack.enter_context(pytest.MonkeyPatch.context())
 
     def new_kernel(self, folder="", **arguments):
         self.workspace = Workspace(self.host.path, self.host / folder, Settings(), self.user, **arguments)
@@ -91,7 +92,25 @@ class Bench:
             self.workspace, self.link, shared=self.shared, links=links, reporter=self.user, **folders
         )
         self._stack.push_async_callback(self.copy.close)
+        if not self.shared:
+            self._note_removals_in_cells(self.copy)
         return self.copy
+
+    def _note_removals_in_cells(self, copy):
+        """While a cell runs, this process stands for the sandbox's kernel."""
+        before_cell, after_cell = copy.before_cell, copy.after_cell
+
+        async def begin(code=""):
+            await before_cell(code)
+            self._kernel.undo()
+            for name, stand_in in self.removal_log().stand_ins().items():
+                self._kernel.setattr(os, name, stand_in)
+
+        def end():
+            self._kernel.undo()
+            after_cell()
+
+        copy.before_cell, copy.after_cell = begin, end
 
     async def start(self, files=None, *, shared=False, links=(), **arguments):
         self.host.write(files or {})
@@ -104,10 +123,7 @@ class Bench:
         """Each round trip stands for the cell's request or reply, which keep their order with the rest."""
         await self.copy.before_cell()
         await self.link.call(files_requests.in_use, paths=[])
-        with pytest.MonkeyPatch.context() as patch:
-            for name, stand_in in {} if self.shared else self.removal_log().stand_ins().items():
-                patch.setattr(os, name, stand_in)
-            yield self.box
+        yield self.box
         self.copy.after_cell()
         await self.link.call(files_requests.in_use, paths=[])
 

@@ -10,8 +10,10 @@ import traceback
 import pytest
 
 from fabric_kernel.config.target import Target
+from fabric_kernel.errors import TransferError
 from fabric_kernel.supervisor import moves
 from fabric_kernel.testing.kernels import OFF_THE_INDEX
+from fabric_kernel.workspace.inbound import Inbound
 from tests.support import steps
 from tests.support.lifecycle import in_home
 
@@ -109,3 +111,26 @@ async def test_in_a_kernel(folder, tmp_path, monkeypatch):
         assert await steps.run(supervisor, "print(open('purged').read())") == "purged\n"
     finally:
         await supervisor.close()
+
+
+async def test_a_drive_that_goes_during_a_pull_is_not_written_to_and_misses_nothing(bench, monkeypatch):
+    await bench.start(DATA)
+    keep_safe, drive = Inbound._keep_safe, bench.outside / "drive"
+
+    async def unmount_first(*arguments):
+        if not drive.exists():
+            bench.host.path.rename(drive)
+            bench.host.path.mkdir()
+        return await keep_safe(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Inbound, "_keep_safe", unmount_first)
+        async with bench.cell() as box:
+            (box / "data/0.csv").unlink()
+            box.write({"result": "r"})
+        with pytest.raises(TransferError, match="paused"):
+            await bench.copy.sync()
+    bench.host.path.rmdir()
+    drive.rename(bench.host.path)
+    await bench.copy.sync()
+    assert set(bench.host.read()) == set(bench.box.read()) == {"data/1.csv", "data/2.csv", "result"}
