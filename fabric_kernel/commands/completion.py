@@ -88,6 +88,8 @@ def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
                 *providers,
                 *(f"{scheme}{host}" for host in configured_hosts()),
             ]
+        case "cluster":
+            return ["stop", *(name for name in _values(supervisor, "target", typed) if name != "host")]
         case "snapshot":
             return [summary.name for summary in reversed(session.store.list(session.root))]
         case "job":

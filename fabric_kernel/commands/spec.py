@@ -16,7 +16,7 @@ from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 Kind = Literal[
-    "word", "target", "snapshot", "host-path", "sandbox-path", "sandbox", "job", "command", "shell"
+    "word", "target", "cluster", "snapshot", "host-path", "sandbox-path", "sandbox", "job", "command", "shell"
 ]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 

@@ -13,7 +13,7 @@ from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.common.requests.packages import Change, Grant, Wish
 from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.config.log import log
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, KernelDiedError
 from fabric_kernel.link.answers import checked
 from fabric_kernel.packages.entries import Entry, parse_entries
 from fabric_kernel.packages.environment import Environment
@@ -47,7 +47,8 @@ class Offer:
                 channel.close()
                 raise
             self._task = asyncio.create_task(self._serve(channel))
-        await self._link.operate(packages_requests.take_offer)
+        with contextlib.suppress(KernelDiedError):  # No kernel runs. Other processes find the offer alone.
+            await self._link.operate(packages_requests.take_offer)
 
     async def close(self) -> None:
         tasks = [*self._granting.values(), *filter(None, [self._task])]

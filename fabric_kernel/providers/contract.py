@@ -117,6 +117,8 @@ class Provider(ABC):
     """`destroy` ends all that ran there. False where the provider only attaches, as to an SSH host."""
     disk_lasts: ClassVar[bool] = False
     """Files outlast every sandbox, as on an SSH host. Those of a `persistent` machine always do."""
+    shares_network: ClassVar[bool] = False
+    """Machines of one target can usually reach each other's ports, so a cluster's workers try that first."""
     billed: ClassVar[bool] = False
     """Costs money while it runs: it starts at the first cell, and stops when idle."""
     leased: ClassVar[bool] = False

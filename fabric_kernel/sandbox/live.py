@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.common.requests.declarations import Answer, P, Request
 from fabric_kernel.errors import FabricError
-from fabric_kernel.events import AwaitedEvent, Unsubscribe
+from fabric_kernel.events import AwaitedEvent, Event, Unsubscribe
 from fabric_kernel.link.answers import Exchange
 from fabric_kernel.sandbox import shell
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.lifetime.machine_folders import state_folder_for
 from fabric_kernel.sandbox.lifetime.unowned import Unowned
 from fabric_kernel.sandbox.messages import Listener, Message
 from fabric_kernel.sandbox.parts import Parts
@@ -41,7 +43,15 @@ class LiveSandbox(SandboxRuntime):
         """Awaited in the new kernel after a crash, before any cell. It gets the cause, as a sentence."""
         self.unowned = Unowned(parts, self)
         """Its lifetime as a job's sandbox."""
+        self.on_distrust: Event[[]] = Event()
+        """Emitted before untrusted state is first loaded here."""
         self._restarting = asyncio.Lock()
+
+    def distrust(self) -> None:
+        was_untrusted = self.untrusted
+        super().distrust()
+        if self.untrusted != was_untrusted:
+            self.on_distrust.emit()
 
     # The kernel.
 
@@ -173,7 +183,24 @@ class LiveSandbox(SandboxRuntime):
         """Await `work`, but raise `UnreachableError` when the link has been down for ten seconds."""
         return await self._parts.while_reachable(work)
 
+    async def install(self, packages: list[dict[str, Any]]) -> list[str]:
+        """Install what `packages_in_use` listed elsewhere. Returns notices of all that is not as it was."""
+        return await self._parts.packages.follow(packages, self.session.store)
+
     # Files.
+
+    @property
+    def folder_identity(self) -> Path | None:
+        """The same for the sandboxes that share a project folder. None for the host's own folder."""
+        return None if self.is_local else state_folder_for(self._parts.record, self._parts.link)
+
+    async def send_edits(self) -> None:
+        """As before a cell, at any time."""
+        await self._parts.files.send_edits()
+
+    async def bring_files_home(self) -> None:
+        """Those that are finished, without the scan that `sync` makes."""
+        await self._parts.files.bring_home_now()
 
     async def upload(
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fabric_kernel.jobs.jobs import Jobs
     from fabric_kernel.snapshots import Manifest
     from fabric_kernel.supervisor.bursts import Bursts
+    from fabric_kernel.supervisor.clusters import Clusters
     from fabric_kernel.supervisor.forwards import Forwards
     from fabric_kernel.supervisor.prepared import Prepared
 
@@ -146,6 +147,16 @@ class Supervisor:
         jobs = Jobs(self.session)
         self._on_close.subscribe(jobs.close)
         return jobs
+
+    @functools.cached_property
+    def clusters(self) -> Clusters:
+        from fabric_kernel.supervisor.clusters import Clusters
+
+        clusters = Clusters(self.session, self.forwards, self._endings)
+        self.on_switch.subscribe(clusters.cells_moved)
+        self.after_switch.subscribe(clusters.ended)
+        self._on_close.subscribe(clusters.stop)
+        return clusters
 
     def start_early(self) -> None:
         """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""

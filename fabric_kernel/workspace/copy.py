@@ -78,6 +78,10 @@ class Copy(ABC):
         For a user who is `leaving` the sandbox, a failure to send is only a notice.
         """
 
+    async def send_edits(self) -> None:
+        """Send every edit saved so far, whether or not a cell runs."""
+        await self._catch_up()
+
     async def bring_home_now(self) -> None:  # noqa: B027
         """Fetch the files that a running cell has finished, without waiting for them to come to rest."""
 

@@ -52,6 +52,7 @@ class KubernetesProvider(CliProvider):
     summary = "a pod in your cluster, through kubectl"
     options = _POD_OPTIONS | {"context", "namespace", "pod"}
     leased = True
+    shares_network = True
     program = "kubectl"
     install_hint = "Install it, and log in to your cluster."
     symptoms = (

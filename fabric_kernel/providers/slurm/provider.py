@@ -46,6 +46,7 @@ class SlurmProvider(Provider):
         {"identity", "ssh_config", "home", "queue", "account", "slurm", "cpus", "memory", "gpu"}
     )
     isolated = False
+    shares_network = True
     disk_lasts = True
 
     def __init__(self, target: Target, host: Host) -> None:

@@ -11,6 +11,7 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     arrays,
     arrow,
     classes,
+    clusters,
     concurrency,
     containers,
     csv_files,

@@ -1,0 +1,1 @@
+"""A sandbox as a member of a Dask cluster."""

@@ -1,0 +1,51 @@
+"""Starts and stops the scheduler in the notebook's kernel. This file works without Dask."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.requests import cluster as cluster_requests
+from fabric_kernel.common.requests.cluster import Member, Started
+from fabric_kernel.common.shell.context import Context
+
+if TYPE_CHECKING:
+    from fabric_kernel.common.cluster.scheduler import NotebookScheduler
+
+_scheduler: NotebookScheduler | None = None
+
+
+def client_named(name: str) -> Any:
+    """The running cluster's client, if it has this id."""
+    client = _scheduler and _scheduler.client
+    return client if client and client.id == name and client.status == "running" else None
+
+
+@cluster_requests.start.handler
+def start(context: Context, member: Member, workspace: str) -> Started | None:
+    global _scheduler
+    importlib.invalidate_caches()
+    if importlib.util.find_spec("distributed") is None:
+        return None
+    from fabric_kernel.common.cluster.scheduler import NotebookScheduler
+
+    stop(context)
+    _scheduler = NotebookScheduler(member, workspace, context.layout and context.layout.private)
+    return _scheduler.start()
+
+
+@cluster_requests.bind.handler
+def bind(context: Context, name: str, dashboard: str) -> None:
+    if _scheduler is None:
+        raise AgentError("The cluster has ended. Start another.")
+    context.shell.user_ns[name] = _scheduler.connect(dashboard)
+
+
+@cluster_requests.stop.handler
+def stop(context: Context) -> None:
+    global _scheduler
+    scheduler, _scheduler = _scheduler, None
+    if scheduler:
+        scheduler.close()
