@@ -22,7 +22,7 @@ def spec_for(provider: str | None, python: str) -> dict[str, Any]:
         "display_name": f"Fabric ({PROVIDERS[provider]})" if provider else "Fabric",
         "language": "python",
         "interrupt_mode": "message",
-        "metadata": {"debugger": True},
+        "metadata": {"debugger": True, "supported_encryption": "curve"},
         **({"env": {"FABRIC_PROVIDER": provider}} if provider else {}),
     }
 

@@ -85,6 +85,8 @@ class Sockets:
         zmq, socket = self._zmq, self._context.socket(kind)
         socket.sndhwm = socket.rcvhwm = 0
         socket.setsockopt(zmq.XPUB_VERBOSE if kind == zmq.XPUB else zmq.ROUTER_HANDOVER, 1)
+        if secret := self._connection.get("curve_secretkey"):
+            socket.curve_secretkey, socket.curve_server = secret.encode(), True
         transport, address = self._connection.get("transport", "tcp"), self._connection["ip"]
         socket.bind(
             f"{transport}://{address}{':' if transport == 'tcp' else '-'}{self._connection[name + '_port']}"

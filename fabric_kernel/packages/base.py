@@ -20,7 +20,7 @@ from fabric_kernel.packages.installation import Installation
 from fabric_kernel.packages.platforms import Platform
 from fabric_kernel.packages.sources import Deliver, HostCopies, HostIndex, SandboxIndex, Source
 
-_ESSENTIAL = {"ipykernel": "ipykernel>={}.{}".format(*OLDEST_IPYKERNEL), "pyzmq": "pyzmq"}
+_ESSENTIAL = {"ipykernel": "ipykernel>={}.{},<8".format(*OLDEST_IPYKERNEL), "pyzmq": "pyzmq"}
 
 
 async def build_there(installation: Installation, platform: Platform, needs: list[str], online: bool) -> None:

@@ -1,5 +1,6 @@
 """A local sandbox is started with the kernel, before any cell asks for it."""
 
+from fabric_kernel.cli.kernelspecs import spec_for
 from fabric_kernel.testing.kernels import assert_nothing_is_left
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook
@@ -21,3 +22,11 @@ def test_debugpy_waits_to_be_needed_and_breakpoint_does_what_it_does_in_ipykerne
         with Notebook(folder, "subprocess", stock=stock) as notebook:
             assert notebook.value("breakpoint(); 1") == "1"
             assert stock or notebook.value("'debugpy' in __import__('sys').modules") == "False"
+
+
+def test_a_server_that_requires_encryption_gets_it(folder):
+    notebook = Notebook(folder, "command")
+    notebook.manager.kernel_spec.metadata = spec_for(None, "python")["metadata"]
+    notebook.manager.transport_encryption = "required"
+    with notebook:
+        assert notebook.client.curve_publickey and notebook.fabric("providers")["providers"]

@@ -37,9 +37,8 @@ class ContainerInstancesProvider(AzureProvider):
 
     async def _create(self, request: Request) -> Machine:
         machine, image = self.made(request, request.id), self.target.image or default_image()
-        gigabytes = (
-            math.ceil((self.target.memory or _DEFAULT_MEMORY) / 2**30 * 10) / 10
-        )  # Azure counts in tenths.
+        # Azure counts in tenths.
+        gigabytes = math.ceil((self.target.memory or _DEFAULT_MEMORY) / 2**30 * 10) / 10
         container = {
             "image": image,
             "command": ["sh", "-c", HOLD_LEASE, "sh", str(math.ceil(request.lease))],
@@ -80,10 +79,7 @@ class ContainerInstancesProvider(AzureProvider):
 
     async def _spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
         await self._attach(machine)
-        shell = {
-            "command": "/bin/sh",
-            "terminalSize": {"rows": 24, "cols": 80},
-        }  # A command takes no arguments.
+        shell = {"command": "/bin/sh", "terminalSize": {"rows": 24, "cols": 80}}  # It can have no arguments.
         grant = await self.client.containers.execute_command(*self._place(machine), _CONTAINER, shell)
         terminal = await WebSocketTerminal.open(grant.web_socket_uri, binary=False, first=grant.password)
         return await spawn_in_terminal(terminal, argv, self.target)
