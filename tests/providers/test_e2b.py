@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import pytest
@@ -103,3 +104,21 @@ class TestE2B(FileCallsContract):
         finished = await run_to_end(await provider.spawn(machine, ["printf", r"\377"]))
         assert finished.stdout.decode() == "\N{REPLACEMENT CHARACTER}"
         assert provider.text_only
+
+    async def test_http2_is_not_offered_since_its_one_connection_outlives_a_network(
+        self, service, provider, monkeypatch
+    ):
+        hello = asyncio.get_running_loop().create_future()
+
+        async def listen(reader, writer):
+            greeting = await reader.readexactly(int.from_bytes((await reader.readexactly(5))[3:]))
+            writer.close()
+            if not hello.done():
+                hello.set_result(greeting)
+
+        async with await asyncio.start_server(listen, "127.0.0.1", 0) as server:
+            monkeypatch.setenv("E2B_API_URL", f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            listing = asyncio.create_task(provider.list())
+            assert b"\x02h2\x08http/1.1" not in await hello
+            listing.cancel()
+            await asyncio.wait([listing])
