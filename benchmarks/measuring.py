@@ -21,6 +21,7 @@ class Row(NamedTuple):
     theirs: float
     at_most: float | None = None
     unit: str = "s"
+    note: str = ""
 
     @property
     def missed(self):
@@ -29,15 +30,16 @@ class Row(NamedTuple):
     def __str__(self):
         limit = "" if self.at_most is None else f"{self.at_most:g}x{' MISSED' * self.missed}"
         cells = [self.work, self._amount(self.ours), self.against, self._amount(self.theirs)]
-        return f"| {' | '.join(cells)} | {self.ours / self.theirs:.2f}x | {limit} |"
+        ratio = f"{self.ours / self.theirs:.{3 if self.unit == 'B' else 2}f}x"
+        return f"| {' | '.join([*cells, ratio, limit, self.note])} |"
 
     def _amount(self, value):
         if self.unit == "B":
-            return f"{value / 1e6:.0f} MB"
+            return f"{value / 1e6:.{0 if value > 1e7 else 2}f} MB"
         return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
 
 
-HEADING = "| work | Fabric | against | that | ratio | at most |\n| --- | --- | --- | --- | --- | --- |"
+HEADING = "| work | Fabric | against | that | ratio | at most | notes |\n|" + " --- |" * 7
 
 
 def timed(action):

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 
-CHUNK = 1 << 20
+CHUNK, SLOW_CHUNK = 1 << 20, 1 << 16
 
 
 def _start(work, *arguments):
@@ -23,13 +23,16 @@ class Proxy:
 
     `delay` is the seconds added in each direction: 0.025 makes a 50 ms link. It may change at any time.
     So may `rate`, the most bytes a second in each direction.
+
+    `bytes` counts both directions. `round_trips` counts the times that a client spoke after it had heard
+    from the server, with nothing of its own still under way.
     """
 
     def __init__(self, upstream, delay=0.0):
         self.upstream = upstream
         self.delay = delay
         self.rate = None
-        self.accepted = 0
+        self.accepted = self.bytes = self.round_trips = 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._links = set()
@@ -101,6 +104,7 @@ class _Link:
         self.flowing = threading.Event()
         self._proxy = proxy
         self._ends = (client, server)
+        self._client_has_heard, self._last_spoke = True, 0.0
 
     def cut(self):
         for end in self._ends:
@@ -122,12 +126,25 @@ class _Link:
     def _receive(self, source, on_the_way):
         buffer, free_at = memoryview(bytearray(CHUNK)), 0.0
         with contextlib.suppress(OSError):
-            while count := source.recv_into(buffer):
+            while count := source.recv_into(buffer, SLOW_CHUNK if self._proxy.rate else CHUNK):
+                self._count(source, count)
                 if rate := self._proxy.rate:
                     free_at = max(free_at, time.monotonic() - 0.01) + count / rate
                     time.sleep(max(0, free_at - time.monotonic()))
                 on_the_way.put((time.monotonic() + self._proxy.delay, bytes(buffer[:count])))
+                if source is self._ends[0]:
+                    self._last_spoke = time.monotonic()
         on_the_way.put(None)
+
+    def _count(self, source, count):
+        proxy = self._proxy
+        with proxy._lock:
+            proxy.bytes += count
+            if source is self._ends[0]:
+                proxy.round_trips += (
+                    self._client_has_heard and time.monotonic() - self._last_spoke > proxy.delay
+                )
+            self._client_has_heard = source is not self._ends[0]
 
     def _deliver(self, sink, on_the_way):
         while item := on_the_way.get():

@@ -1,0 +1,50 @@
+"""A project of 500,000 files beside one of 50,000, on a server with a fast link."""
+
+import os
+
+from benchmarks.measuring import Row, cell_time, peak_memory, scratch, timed
+from tests.support.notebook import Notebook
+from tests.support.sshd import Sshd
+
+SMALL = int(os.environ.get("BENCHMARK_FILES", 50_000))
+FIGURES = (
+    ("first handoff", 11, "s"),
+    ("a cell with nothing changed", 1.25, "s"),
+    ("a cell after one edit", None, "s"),
+    ("a new kernel's first cell there", 11, "s"),
+    ("the host's CPU time", 11, "s"),
+    ("the host's memory", 10, "B"),
+)
+
+
+def _make(folder, count):
+    """One file in four has content, since each of those takes a block of the disk on both sides."""
+    for number in range(count):
+        if number % 200 == 0:
+            os.mkdir(parent := f"{folder}/{number // 200:04}")
+        with open(f"{parent}/{number}.txt", "wb", 0) as file:
+            file.write(b"" if number % 4 else os.urandom(300).hex().encode())
+
+
+def _measure(count):
+    with scratch() as folder, Sshd() as host:
+        _make(folder, count)
+        with Notebook(folder) as notebook, peak_memory(notebook.process) as peak:
+            notebook.run("x = 1")
+            handoff = timed(lambda: notebook.fabric(f"handoff {host.words}"))
+            assert int(notebook.value("sum(len(f) for *_, f in __import__('os').walk('.'))")) == count
+            cell = cell_time(notebook, cells=200)
+            (folder / "new.py").write_text("y = 2")
+            edit = timed(lambda: notebook.run("import new"))
+            seconds = sum(notebook.process.cpu_times()[:2])
+            notebook.fabric("stop --force")
+        with Notebook(folder, host.words) as notebook:
+            again = timed(lambda: notebook.run("import new"))
+            notebook.fabric("stop --force")
+    return handoff, cell, edit, again, seconds, peak[0]
+
+
+def rows():
+    figures = zip(FIGURES, _measure(SMALL), _measure(10 * SMALL), strict=True)
+    for (work, at_most, unit), small, large in figures:
+        yield Row(f"{work}, {10 * SMALL:,} files", f"{SMALL:,}", large, small, at_most, unit)
