@@ -14,6 +14,7 @@ from typing import Any
 
 from fabric_kernel.agent.connection import Connection
 from fabric_kernel.agent.kernel.interpreter import Interpreter
+from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.errors import AgentError, describe_failure
 from fabric_kernel.common.layout import Layout, disk_id
 from fabric_kernel.common.wire.channel import Channel
@@ -87,6 +88,7 @@ class Agent:
         self.folder = layout.workspace
         """Where cells and commands start."""
         self.secret_names: list[str] = []
+        self.route = Route(local=layout.local, folder=None if layout.local else layout.data or layout.cache)
         self.stopping = asyncio.Event()
         self._revived = revived
         self._born = time.monotonic()
@@ -127,6 +129,7 @@ class Agent:
         resumed = client is not None
         self._dismiss_oldest()
         client = self._clients[request["session"]] = client or Client(self)
+        client.session.route = self.route
         if client.connection:
             client.connection.close()
         if resumed:
@@ -139,6 +142,7 @@ class Agent:
             disk=disk_id(self.layout.data),
             temporary_disk=self.layout.temporary_disk,
             revived=self._revived,
+            zstd=self.route.compressor is not None,
         )
         client.connection = Connection(client.session, carrier, stdin, stdout, hello, request["text"])
 

@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 from fabric_kernel.errors import UsageError
+from fabric_kernel.gauges import Gauges
 from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.daemons import DaemonThreads
 from fabric_kernel.supervisor.frontend import Frontend
@@ -31,7 +32,7 @@ class Console(Frontend):
     def __init__(self, reword: Callable[[str], str]) -> None:
         self._reword = reword
         self._draws = os.isatty(2) and os.environ.get("TERM") != "dumb"
-        self._line, self._drawn_at = "", 0.0
+        self._gauges, self._drawn_at = Gauges(), 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self, stream: str, text: str) -> None:
@@ -45,7 +46,7 @@ class Console(Frontend):
 
     def progress(self, text: str, done: float | None = None, total: float | None = None) -> None:
         if self._draws and not self.is_quiet:
-            self._line = f"{text}: {min(done / total, 1):.0%}" if done is not None and total else text
+            self._gauges.update(text, done, total)
             if self._timer is None:
                 delay = _PROGRESS_EVERY if self._drawn_at else _PROGRESS_AFTER
                 self._timer = asyncio.get_running_loop().call_later(delay, self._draw)
@@ -55,7 +56,7 @@ class Console(Frontend):
             self._timer.cancel()
         if self._drawn_at:
             _redraw("")
-        self._timer, self._drawn_at = None, 0.0
+        self._timer, self._drawn_at, self._gauges = None, 0.0, Gauges()
 
     def give_up_screen(self) -> None:
         """A command's own output comes now, which a progress line would overwrite."""
@@ -78,7 +79,8 @@ class Console(Frontend):
 
     def _draw(self) -> None:
         self._timer, self._drawn_at = None, time.monotonic()
-        _redraw(" ".join(printable(self._line).split())[: shutil.get_terminal_size().columns - 1])
+        line = "; ".join(reading.text for reading in self._gauges.read())
+        _redraw(" ".join(printable(line).split())[: shutil.get_terminal_size().columns - 1])
 
 
 def _redraw(line: str) -> None:

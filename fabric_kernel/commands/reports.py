@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel import stopwatch
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import Call, Result
 from fabric_kernel.commands.status import describe, runtime_facts
@@ -72,11 +73,14 @@ async def report_move(
     data = (
         status | dataclasses.asdict(moved) | {"seconds": seconds, "previous_snapshot": before and before.id}
     )
+    parts = data["seconds_by_part"] = stopwatch.seconds_by_part()
+    times = ", ".join(f"{part} {format_duration(took)}" for part, took in parts.items())
     summary = facts(
         **(runtime_facts(status) if arrived else {}),
         variables=some_of(moved.carried) or ("unchanged" if only_files and not arrived else "none"),
         **{f"files_{kind}": some_of(paths) for kind, paths in moved.files.items()},
         sent=f"{format_bytes(moved.bytes_sent)} in {format_duration(seconds)}" if arrived else None,
+        time=times if arrived else None,
     )
     notes = [*moved.notices, *way_back(before)]
     if moved.files.get("kept"):

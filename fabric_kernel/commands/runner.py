@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from fabric_kernel import stopwatch
 from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.commands.expansion import expand
@@ -50,7 +51,8 @@ async def run_command(command: Command, call: Call) -> None:
     frontend = call.supervisor.frontend
     try:
         await expand(command, call)
-        result = await command.run(call)
+        with stopwatch.started():
+            result = await command.run(call)
     except FabricError:
         raise
     except Exception as error:

@@ -24,8 +24,8 @@ class Settings:
     """The largest remote autosave that is brought home."""
     idle_stop: float | None = 30 * 60.0
     """None never stops an idle sandbox."""
-    max_workspace_size: int = 2 * _GB
-    max_workspace_files: int = 50_000
+    max_workspace_size: int = 25 * _GB
+    max_workspace_files: int = 600_000
     large_file: int = 500 * _MB
     stay: tuple[str, ...] = ()
     """Patterns for what cells write that stays on their machine."""

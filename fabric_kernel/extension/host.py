@@ -22,6 +22,7 @@ from fabric_kernel.link.failures import translate
 from fabric_kernel.packages import host_catalog, host_packages
 from fabric_kernel.sandbox.runtime import Runtime, Saved, Surroundings
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.stopwatch import timing
 from fabric_kernel.workspace.shared import SharedCopy
 
 if TYPE_CHECKING:
@@ -87,6 +88,7 @@ class HostRuntime(Runtime):
     async def sync(self) -> SyncReport:
         return await self._files.sync()
 
+    @timing("variables")
     async def save(self, names: Sequence[str] | None = None) -> Saved:
         def save() -> Saved:
             with self._session.store.writer() as writer:
@@ -103,9 +105,11 @@ class HostRuntime(Runtime):
     async def release(self, saved: Saved) -> None:
         pass
 
+    @timing("packages")
     async def packages_in_use(self, modules: Sequence[str]) -> list[dict[str, Any]]:
         return await asyncio.to_thread(host_packages, list(modules), self._session.store)
 
+    @timing("packages")
     async def catalog(self) -> dict[str, Any]:
         return await asyncio.to_thread(host_catalog)
 
@@ -116,6 +120,7 @@ class HostRuntime(Runtime):
     async def clear(self) -> None:
         raise UsageError("Fabric never empties the host's shell. `%reset` does.")
 
+    @timing("variables")
     async def load(self, saved: Saved, *, replace: bool = True) -> dict[str, Any]:
         def load() -> dict[str, Any]:
             # Trusted state may need the user's own modules.

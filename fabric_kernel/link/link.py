@@ -8,6 +8,7 @@ import os
 import time
 from typing import Any
 
+from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.common.requests.declarations import Answer, Operation, P, Request
@@ -80,7 +81,12 @@ class Link:
             raise self._garbage(error) from error
         self.workspace, self.revived = str(hello.get("workspace")), bool(hello.get("revived"))
         self.disk, self.temporary_disk = str(hello.get("disk", "")), bool(hello.get("temporary_disk"))
+        self._session.route = Route(local=bool(self._destination.folders), has_zstd=bool(hello.get("zstd")))
         self._task = asyncio.create_task(self._run(connection))
+
+    @property
+    def route(self) -> Route:
+        return self._session.route
 
     def channel(self, request: Request[P, Answer], /, *_: P.args, **params: P.kwargs) -> Exchange[Answer]:
         """Start a request that exchanges messages. Use it in a `with` block."""

@@ -24,6 +24,7 @@ from fabric_kernel.packages.host_python import uv_program
 from fabric_kernel.packages.layers import Layers
 from fabric_kernel.packages.platforms import Platform, nonsense
 from fabric_kernel.reporter import Reporter
+from fabric_kernel.stopwatch import timing
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -56,10 +57,12 @@ class Packages:
         self._declared: list[Requirement] = []
         self._turn = asyncio.Lock()
 
+    @timing("packages")
     async def prepare(self) -> str:
         """Give cells and commands their interpreter and layers, and return its version. Harmless twice."""
         return (await self._prepared(again=True)).platform.version
 
+    @timing("packages")
     async def install_requirements(self, file: Path, root: Path) -> None:
         """Install what the file declares, unless the layer has it. The workspace, `root`, must be there."""
         from fabric_kernel.packages.requirements import install_requirements
@@ -68,12 +71,14 @@ class Packages:
         async with self._turn:
             self._declared = await install_requirements(environment, file, root, self._noted_requirements)
 
+    @timing("packages")
     async def in_use(self, modules: list[str], store: Store) -> list[dict[str, Any]]:
         """For a manifest: what provides those modules or was installed by cells, with its dependencies."""
         await self._prepared()
         tops = sorted({module.partition(".")[0] for module in modules})
         return await self._with_copies(await self._link.call(packages_requests.in_use, modules=tops), store)
 
+    @timing("packages")
     async def follow(self, wanted: list[dict[str, Any]], store: Store) -> list[str]:
         """Install what `in_use` listed elsewhere. Returns notices of all that is not as it was there."""
         from fabric_kernel.packages.entries import parse_entries
@@ -93,6 +98,7 @@ class Packages:
                 self.stale = [str(entry) for entry in outcome.installed if entry.name in stale]
         return [*overruled.values(), *outcome.notices, *self.missing]
 
+    @timing("packages")
     async def catalog(self) -> dict[str, Any]:
         """Every distribution here, for `offer` in a later sandbox."""
         await self._prepared()

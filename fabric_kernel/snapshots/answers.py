@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -9,11 +11,10 @@ from msgspec import Meta
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, NO_FINGERPRINT
 from fabric_kernel.common.chunks.packs import Location
 from fabric_kernel.common.chunks.progress import BYTES
-from fabric_kernel.common.chunks.transfer import Located, decode
+from fabric_kernel.common.chunks.transfer import Located
 from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import shapes
-from fabric_kernel.snapshots.writer import ChunkWriter
 
 _Locations = list[tuple[str, shapes.Count, Annotated[int, Meta(ge=0, le=CHUNK_SIZE)]]]
 
@@ -45,18 +46,12 @@ def byte_count(line: bytes) -> int:
     return int(line[1:20]) if line.startswith(BYTES.encode()) and line[1:20].isdigit() else 0
 
 
-def accept_batch(message: bytes, awaited: set[str], writer: ChunkWriter) -> int:
-    """Store its chunks and strike them from `awaited`. Returns their size."""
-    size = 0
+@contextlib.contextmanager
+def understood() -> Iterator[None]:
     try:
-        for chunk, _, data in decode(message):
-            expect(chunk in awaited, "data that was not asked for")
-            expect(writer.accept(chunk, data), "data that does not match its hash")
-            awaited.remove(chunk)
-            size += len(data)
+        yield
     except ProtocolError as error:
         raise _bad_answer(str(error)) from error
-    return size
 
 
 def _bad_answer(what: str) -> SnapshotError:

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.common.chunks.addresses import address
 from fabric_kernel.common.chunks.progress import VARIABLE
-from fabric_kernel.common.chunks.transfer import off_loop, send_chunks, size_of
+from fabric_kernel.common.chunks.transfer import off_loop, receive_chunks, send_chunks, size_of
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.requests.chunks import Autosave
 from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.errors import KernelDiedError, SandboxTimeoutError, SnapshotError
-from fabric_kernel.reporter import Reporter, format_bytes, format_duration
+from fabric_kernel.reporter import Reporter, format_duration
 from fabric_kernel.snapshots import answers, shapes
-from fabric_kernel.snapshots.failures import storing
+from fabric_kernel.snapshots.failures import DamagedChunkError, storing
 from fabric_kernel.snapshots.manifest import Manifest
 from fabric_kernel.snapshots.staging import Staging, open_staging
 from fabric_kernel.snapshots.store import Store
 from fabric_kernel.snapshots.writer import ChunkWriter
+from fabric_kernel.stopwatch import timing
 
 if TYPE_CHECKING:
     from fabric_kernel.link import Link
@@ -46,6 +47,8 @@ class StateCarrier:
         self._own_packs: set[str] = set()
         self._shown: set[str] = set()
         """Chunks that this sandbox was given, or has shown that it has."""
+        self._given: list[str] = []
+        """The state that it was given last, of which the next one to come home is likely an edit."""
         self._fetching = asyncio.Lock()
         self._lends = False
         self._forerunner: tuple[Path, set[str]] | None = None
@@ -75,6 +78,7 @@ class StateCarrier:
         finally:
             self._lends = False
 
+    @timing("variables")
     async def save(self, names: list[str] | None = None) -> Saved:
         """Save variables inside the sandbox only."""
         pin = os.urandom(8).hex()
@@ -82,7 +86,7 @@ class StateCarrier:
             with self._link.channel(chunks_requests.save, pin=pin, names=names) as channel:
                 async for line in channel:
                     if count := answers.byte_count(line):
-                        self.reporter.progress(f"Saving variables: {format_bytes(count)}")
+                        self.reporter.progress("Saving variables", count)
                 saved = await channel.result()
             answers.checked(saved, shapes.SavedVariables)
         except BaseException:
@@ -100,6 +104,7 @@ class StateCarrier:
         pin = os.urandom(8).hex()
         return await self._pinned(pin, self._link.call(chunks_requests.recall, pin=pin, name=name))
 
+    @timing("variables")
     async def fetch(self, saved: Saved) -> int:
         """Bring home what the store lacks, and return the new bytes."""
         async with self._fetching:  # Two at once would both bring the chunks that they share.
@@ -118,11 +123,12 @@ class StateCarrier:
                 # Or a sandbox could name a chunk of another snapshot, and be given it by a restore.
                 wanted = list({*wanted, *set(chunks).difference(self._shown)})
             if wanted or not self._private:
-                await self._fetch(_pin(saved), wanted, writer, staging)
+                await self._fetch(saved, wanted, writer, staging)
             await off_loop(writer.flush)
         self._remember(chunks)
         return writer.bytes_new
 
+    @timing("variables")
     async def send(self, saved: Saved) -> int:
         """Give the sandbox what it lacks, and return those bytes. It needs no kernel."""
         chunks, source = _chunks(saved), self._store.source()
@@ -132,15 +138,18 @@ class StateCarrier:
             advance = self._meter("Sending variables", size_of(located))
             with source, open_staging(self._private) as staging:
                 if staging is None:
-                    await send_chunks(channel, located, source.read, advance)
+                    with answers.understood():
+                        await send_chunks(channel, located, source.read, advance)
                 else:
                     with storing(self._private or Path()):
                         await staging.give_out(located, source, advance, lend=self._lends)
             channel.finish()
             await channel.result()
         self._remember([chunk for chunk, _ in located])
+        self._given = chunks
         return size_of(located)
 
+    @timing("variables")
     async def load(self, saved: Saved, *, replace: bool = True, timeout: float | None) -> dict[str, Any]:
         """Load a pinned state. `timeout` is how long it may go on without progress while the link is up."""
         what, done = "the variables", 0
@@ -181,21 +190,40 @@ class StateCarrier:
         if not self._link.failure:
             self._link.channel(chunks_requests.release, pin=pin)
 
-    async def _fetch(self, pin: str, wanted: list[str], writer: ChunkWriter, staging: Staging | None) -> None:
-        with self._link.channel(chunks_requests.give, pin=pin, chunks=wanted) as channel:
+    async def _fetch(
+        self, saved: Saved, wanted: list[str], writer: ChunkWriter, staging: Staging | None
+    ) -> None:
+        with self._link.channel(chunks_requests.give, pin=_pin(saved), chunks=wanted) as channel:
             if staging is None:
                 channel.send_nowait(b"send")
             located = answers.locations_of(wanted, await channel.receive_json())
             advance = self._meter("Fetching variables", size_of(located))
             if staging is None:
-                awaited = set(wanted)
-                async for message in channel:
-                    advance(await off_loop(answers.accept_batch, message, awaited, writer))
-                answers.expect(not awaited, "only some of the data")
+                await self._receive(channel, saved, set(wanted), writer, advance)
             else:
                 await staging.bring_in(located, writer, advance)
                 channel.finish()
             await channel.result()
+
+    async def _receive(
+        self, channel: Channel, saved: Saved, awaited: set[str], writer: ChunkWriter, advance: Advance
+    ) -> None:
+        def keep(chunk: str, _: bytes, data: bytes) -> None:
+            answers.expect(chunk in awaited, "data that was not asked for")
+            answers.expect(writer.accept(chunk, data), "data that does not match its hash")
+            awaited.remove(chunk)
+
+        def read(chunk: str) -> bytes:
+            try:
+                return source.read(*source.locate([chunk])[0])
+            except DamagedChunkError:  # The store no longer has it.
+                return b""
+
+        unchanged = set(saved["chunks"])
+        replaced = [chunk for chunk in self._given if chunk not in unchanged]
+        with self._store.source() as source, answers.understood():
+            await receive_chunks(channel, keep, read, replaced, advance)
+        answers.expect(not awaited, "only some of the data")
 
     async def _next_line(self, channel: Channel, timeout: float | None) -> bytes | None:
         while True:

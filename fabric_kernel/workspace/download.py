@@ -72,6 +72,9 @@ class _Download(Receiver):
         self._replacements: list[tuple[Item, Draft]] = []
         self._stamps: dict[str, Stamp] = {}
 
+    def may_compare(self, path: str) -> bool:
+        return path == self._named  # The user named it. The sandbox chooses the others.
+
     def refusal(self, item: Item) -> str | None:
         inside = self._inside(item.path)
         if inside and self._rules.protects(inside):

@@ -46,6 +46,10 @@ class Homecoming(Receiver):
         self._rules, self._ledger, self._wanted, self._saved = rules, ledger, wanted, saved
         self._asides, self._max_size = asides, max_size
 
+    def may_compare(self, path: str) -> bool:
+        """Only with a version that the sandbox has had."""
+        return path in self._wanted and self.tree.stamp(path) == self._ledger.host(path)
+
     def refusal(self, item: Item) -> str | None:
         if item.path not in self._wanted or item.path in self.arrivals:
             raise malformed("a file that was not asked for")

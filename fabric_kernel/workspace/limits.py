@@ -37,28 +37,48 @@ def totals(stamps: dict[str, Stamp]) -> tuple[int, int]:
 
 
 def fit(stamps: dict[str, Stamp], settings: Settings) -> bool:
-    files, size = totals(stamps)
+    return allows(*totals(stamps), settings)
+
+
+def allows(files: int, size: int, settings: Settings) -> bool:
     return files <= settings.max_workspace_files and size <= settings.max_workspace_size
 
 
 def check(stamps: dict[str, Stamp], settings: Settings, complete: bool = True) -> None:
     files, size = totals(stamps)
     at_least = "" if complete else "at least "
-    if size > settings.max_workspace_size:
-        key, weights = "max_workspace_size", {path: stamp.size for path, stamp in stamps.items()}
+    if by_size := size > settings.max_workspace_size:
+        key = "max_workspace_size"
         amount = f"{format_bytes(size)}, over the limit of {format_bytes(settings.max_workspace_size)}"
-        largest = [f"{name} ({format_bytes(weight)})" for name, weight in _largest(weights)]
     elif files > settings.max_workspace_files:
-        key, weights = "max_workspace_files", {path: 1 - stamp.is_folder for path, stamp in stamps.items()}
+        key = "max_workspace_files"
         amount = f"{files:,} files, over the limit of {settings.max_workspace_files:,}"
-        largest = [f"{name} ({weight:,} file{'s' * (weight > 1)})" for name, weight in _largest(weights)]
     else:
         return
     raise TransferError(
-        f"The workspace holds {at_least}{amount} for sending. The largest entries: {', '.join(largest)}. "
-        "List them in .fabricignore, use `--link PATH:DST` for data that is already on the target, "
-        f"or raise `{key}` in .fabric."
+        f"The workspace holds {at_least}{amount} for sending. {ways_out(stamps, by_size=by_size)}. "
+        f"`{key}` in .fabric raises the limit."
     )
+
+
+def ways_out(stamps: dict[str, Stamp], *, by_size: bool) -> str:
+    """Names the entries with the most bytes, or the most files, and how to leave them out."""
+    tops: Counter[str] = Counter()
+    for path, stamp in stamps.items():
+        top, slash, _ = path.partition("/")
+        tops[top + slash] += stamp.size if by_size else not stamp.is_folder
+    show = format_bytes if by_size else count_files
+    largest = ", ".join(
+        f"{printable(name)} ({show(weight)})" for name, weight in tops.most_common(5) if weight
+    )
+    return (
+        f"The largest entries: {largest}. List them in .fabricignore to leave them out, "
+        "or use `--link PATH:DST` for data that is already on the target"
+    )
+
+
+def count_files(count: int) -> str:
+    return f"{count:,} file{'s' * (count != 1)}"
 
 
 def overflow(stamps: dict[str, Stamp], settings: Settings) -> list[str]:
@@ -73,11 +93,3 @@ def overflow(stamps: dict[str, Stamp], settings: Settings) -> list[str]:
         left.append(kept.pop())
         size -= stamps[left[-1]].size
     return left
-
-
-def _largest(weights: dict[str, int]) -> list[tuple[str, int]]:
-    tops: Counter[str] = Counter()
-    for path, weight in weights.items():
-        top, slash, _ = path.partition("/")
-        tops[top + slash] += weight
-    return [(printable(name), weight) for name, weight in tops.most_common(5) if weight]

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 
 from fabric_kernel.common.files.open_files import SentOpen, review
-from fabric_kernel.common.files.receiver import IN_USE
+from fabric_kernel.common.files.receiver import IN_USE, Outcome
 from fabric_kernel.common.files.rules import IGNORED, NOTEBOOK, SECRET, Rules
 from fabric_kernel.common.files.sender import CREDENTIALS, UNSTEADY, Sender, Source
 from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp, malformed, parents, parse_stamp
@@ -19,10 +19,11 @@ from fabric_kernel.workspace import limits
 from fabric_kernel.workspace.conflicts import tell_of_conflict
 from fabric_kernel.workspace.deletions import note_mounts
 from fabric_kernel.workspace.feed import Feed, Pending
+from fabric_kernel.workspace.forecast import Forecast
 from fabric_kernel.workspace.found_files import found_until, was_found
 from fabric_kernel.workspace.inbound import deletions_first
 from fabric_kernel.workspace.ledger import Ledger, Synced
-from fabric_kernel.workspace.push import outcomes, send_all
+from fabric_kernel.workspace.push import push
 from fabric_kernel.workspace.renames import find_renames
 from fabric_kernel.workspace.reports import SyncReport, skipped
 from fabric_kernel.workspace.workspace import Workspace
@@ -39,6 +40,7 @@ class Outbound:
         """Edits of files that a process in the sandbox holds open."""
         self._workspace, self._link, self._ledger, self._rules = workspace, link, ledger, rules
         self._tracker = Tracker(str(workspace.root), self._include)
+        link.route.partials = str(ledger.folder / "partial")
         self._suspects = set(ledger.synced)
         self._doubted: deque[str] = deque()
         self._carried: set[str] = set()
@@ -94,20 +96,16 @@ class Outbound:
         return edits
 
     def check_limits(self, edits: Pending) -> None:
-        """What cells wrote is already there, and does not count."""
-        if any(
-            stamp and stamp.size >= (self._ledger.host(path) or Stamp(0)).size
-            for path, stamp in edits.items()
-        ):
-            wrote, known = self._workspace.authorship.wrote, self._tracker.known.copy()
-            if not limits.fit(known, self._workspace.settings):
-                counted = {
+        """Blocks."""
+        grows = any(s and s.size >= (self._ledger.host(path) or Stamp(0)).size for path, s in edits.items())
+        if grows and not limits.allows(self._tracker.files, self._tracker.bytes, self._workspace.settings):
+            self._workspace.check_limits(
+                {
                     path: stamp
-                    for path, stamp in known.items()
-                    if (path in edits or not (wrote(path, stamp) or self._ledger.is_output(path, stamp)))
-                    and self._rules.sends(path, stamp.is_folder)
+                    for path, stamp in self._tracker.known.copy().items()
+                    if not self._ledger.is_output(path, stamp) and self._rules.sends(path, stamp.is_folder)
                 }
-                limits.check(counted, self._workspace.settings)
+            )
 
     async def push(self, edits: Pending, feed: Feed, report: SyncReport) -> None:
         workspace, ledger = self._workspace, self._ledger
@@ -123,9 +121,10 @@ class Outbound:
         if None in edits.values():
             await self._rename(edits, feed, report)
         total = sum(stamp.size for stamp in edits.values() if stamp)
+        new = {path: stamp for path, stamp in edits.items() if stamp and path not in ledger.synced}
         sender = Sender(
             withholds=self._rules.withholds,
-            on_progress=lambda done: workspace.reporter.progress("Sending the workspace", done, total),
+            on_progress=Forecast(workspace.reporter, new, total).advance,
         )
         self._tell_of_secrets(edits)
         with (
@@ -138,8 +137,8 @@ class Outbound:
                 Source(tree, path, path, ledger.sandbox(path), forced=forced.get(path, False) == edits[path])
                 for path in deletions_first(edits)
             )
-            await send_all(channel, sender, sources)
-            async for batch in outcomes(channel):
+
+            def note(batch: list[Outcome]) -> None:
                 synced: dict[str, Synced | None] = {}
                 for path, theirs, problem, conflict in batch:
                     if path not in edits:
@@ -163,6 +162,8 @@ class Outbound:
                     elif (stamp := ours or ledger.host(path)) and not stamp.is_folder:
                         (report.sent if ours else report.deleted).append(path)
                 ledger.update(synced)
+
+            await push(channel, sender, sources, note)
         self._open_files |= sender.open_files
         report.bytes += sender.bytes
         report.skipped += skipped(problems)

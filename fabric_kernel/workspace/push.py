@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fabric_kernel.common.files.receiver import Outcome
 from fabric_kernel.common.files.sender import Sender, Source
 from fabric_kernel.common.files.stamps import malformed, parse_stamp
 from fabric_kernel.common.files.tree import check_path
-from fabric_kernel.common.wire.channel import Channel
-from fabric_kernel.errors import FabricError
+from fabric_kernel.common.wire.channel import Channel, decode_json
+from fabric_kernel.common.wire.frames import ProtocolError
 
 
-async def send_all(channel: Channel, sender: Sender, sources: Iterable[Source]) -> None:
-    """If the agent fails, its answers so far can still be read, and the error comes after them."""
-    try:
-        await sender.send(channel, sources)
-    except FabricError:
-        return
-    channel.finish()
+async def push(
+    channel: Channel, sender: Sender, sources: Iterable[Source], note: Callable[[list[Outcome]], None]
+) -> None:
+    """`note` hears of each file as it arrives, so that a failure or an interrupt loses none of those."""
 
-
-async def outcomes(channel: Channel) -> AsyncIterator[list[Outcome]]:
-    while (batch := await channel.receive_json()) is not None:
+    def on_reply(message: bytes) -> None:
+        try:
+            batch = decode_json(message)
+        except ProtocolError:
+            batch = None
         if type(batch) is not list:
             raise malformed("an answer")
-        yield [_parse(answer) for answer in batch]
+        note([_parse(answer) for answer in batch])
+
+    await sender.send(channel, sources, on_reply)
+    channel.finish()
+    async for message in channel:
+        on_reply(message)
 
 
 def _parse(answer: Any) -> Outcome:

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 
 from fabric_kernel.common.files import selection
 from fabric_kernel.common.files.credentials import has_secret_name
+from fabric_kernel.common.files.receiver import Outcome
 from fabric_kernel.common.files.rules import SECRET, Rules
 from fabric_kernel.common.files.sender import Sender, Source
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.workspace.copy import Copy
-from fabric_kernel.workspace.push import outcomes, send_all
+from fabric_kernel.workspace.push import push
 from fabric_kernel.workspace.reports import Copied, Original, Transferred, TransferReport
 from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
 from fabric_kernel.workspace.workspace import Workspace
@@ -41,11 +42,11 @@ async def upload(
         sources = (
             _host_sources(workspace, path, name, held, is_named=not is_glob) for name, path in real.items()
         )
-        await send_all(channel, sender, itertools.chain.from_iterable(sources))
         place = parse_names(await channel.receive_json())
         folder, inside, new_name = place.get("folder") or "", place.get("inside"), place.get("name")
         origins = {name: workspace.inside(path) for name, path in real.items()}
-        async for batch in outcomes(channel):
+
+        def note(batch: list[Outcome]) -> None:
             for path, stamp, problem, _ in batch:
                 if problem:
                     problems[path] = problem
@@ -62,6 +63,8 @@ async def upload(
                         copied[arrived] = Transferred(
                             stamp, None, Original(far, ours) if far and ours else None
                         )
+
+        await push(channel, sender, itertools.chain.from_iterable(sources), note)
     for name, path in held.items():
         name = with_first(name, new_name) if new_name else name
         there = posixpath.join(folder, name)

@@ -144,10 +144,17 @@ class Workspace:
 
     async def check_sendable(self, links: Iterable[DataLink] = ()) -> None:
         """Raise `TransferError` if the workspace, less what `links` stand in for, is over a limit."""
-        from fabric_kernel.workspace.limits import check
+        rules = self.rules(links)
+        await asyncio.to_thread(lambda: self.check_limits(*self.scan(rules)))
 
-        stamps, complete = await asyncio.to_thread(self.scan, self.rules(links))
-        check(stamps, self.settings, complete)
+    def check_limits(self, stamps: dict[str, Stamp], complete: bool = True) -> None:
+        """What cells wrote does not count: a run's checkpoints must not stop a move. Blocks."""
+        from fabric_kernel.workspace import limits
+
+        if not limits.fit(stamps, self.settings):
+            outputs = self.authorship.inherited() | self.authorship.current()
+            own = {path: stamp for path, stamp in stamps.items() if path not in outputs}
+            limits.check(own, self.settings, complete)
 
     async def measure(self, links: Iterable[DataLink] = ()) -> tuple[int, int]:
         """The number of files and bytes that a new copy would be sent."""

@@ -82,6 +82,28 @@ async def test_a_machine_keeps_chunks_for_its_next_sandbox(store, tmp_path):
         await third.run("assert text.endswith('499999')")
 
 
+@pytest.mark.slow
+async def test_an_insertion_that_shifts_every_chunk_crosses_as_little_either_way(store, tmp_path):
+    async with kernel(tmp_path / "home", store, local=True) as home:
+        await home.run(DATA)
+        for turn in range(3):
+            await home.carrier.fetch(saved := await home.carrier.save())
+            async with kernel(tmp_path, store, local=False) as far:
+                before = far.link.bytes_sent
+                await far.carrier.send(saved)
+                assert (far.link.bytes_sent - before < MB) == (turn > 0)
+                await far.carrier.load(saved, timeout=60)
+                await far.run("data[:0] = b'far'")
+                saved = await far.carrier.save()
+                assert await far.carrier.fetch(saved) > 8 * MB
+                assert far.link.bytes_received < MB
+            await home.carrier.send(saved)
+            await home.carrier.load(saved, timeout=60)
+            if turn == 0:
+                await home.run("data[:0] = b'home'")
+        await home.run(f"got = data; {DATA}; assert got == b'farfarhomefar' + data")
+
+
 async def test_a_load_that_crashes_or_hangs_names_the_variable(store, tmp_path, monkeypatch):
     async def patient_until_the_trap(channel, timeout):
         lines.append(await next_line(channel, timeout if f"{VARIABLE}bad".encode() in lines else 60))

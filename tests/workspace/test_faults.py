@@ -7,6 +7,8 @@ import stat
 
 import pytest
 
+from fabric_kernel.common.chunks import coding
+from fabric_kernel.common.chunks.records import BATCH
 from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.wire import frames
 from fabric_kernel.errors import FabricError, TransferError
@@ -27,7 +29,8 @@ async def service(bench, tmp_path):
 
 def message(*headers, data=b"bad"):
     runs = [data if isinstance(header, dict) and header.get("stamp") == FILE else b"" for header in headers]
-    return frames.pack([json.dumps(headers).encode(), *runs])
+    rows = [(header, len(run), False) for header, run in zip(headers, runs, strict=True)]
+    return frames.pack([BATCH, coding.plain(json.dumps(rows).encode()), coding.plain(b"".join(runs))])
 
 
 def lies(outside):

@@ -38,6 +38,10 @@ class Cache:
                 else:
                     self._shelf.remove(pack)
 
+    def read(self, chunk: str) -> bytes:
+        """As `Shelf.read`, of the packs that `lend` last saw."""
+        return self._shelf.read(chunk)
+
     def keep(self, chunks: Iterable[str], source: Shelf) -> None:
         """Take a sandbox's packs that hold any of these, and evict those that were used longest ago."""
         with contextlib.suppress(OSError):

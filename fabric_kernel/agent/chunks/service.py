@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import types
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from fabric_kernel.agent.chunks.memory import available_memory
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.common.chunks.addresses import is_intact
 from fabric_kernel.common.chunks.packs import PackReader, PackWriter, Table
-from fabric_kernel.common.chunks.transfer import decode, off_loop, send_chunks
+from fabric_kernel.common.chunks.transfer import off_loop, receive_chunks, send_chunks
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.requests.chunks import Autosave, Step
@@ -114,9 +115,7 @@ class Service:
             await channel.send_json([location[:3] for location in locations.values()])
             if await channel.receive() is not None:
                 with PackReader.of(self._shelf.folder) as packs:
-                    await send_chunks(
-                        channel, list(locations.items()), lambda _, location: packs.read(location)
-                    )
+                    await send_chunks(channel, list(locations.items()), lambda _, at: packs.read(at))
                 await self._share(self._pins.get(pin, chunks))
 
     @chunks_requests.take.handler
@@ -125,8 +124,10 @@ class Service:
             locations = await self._locate(chunks, borrow=True)
             await channel.send_json([chunk for chunk in chunks if chunk not in locations])
             with PackWriter(self._shelf.folder) as packs:
-                async for message in channel:
-                    await off_loop(_unpack, message, packs)
+                unchanged = set(chunks)
+                replaced = [chunk for chunk in self._latest if chunk not in unchanged]
+                keep = functools.partial(_keep, packs)
+                await receive_chunks(channel, keep, self._read, replaced)
             if len(await self._locate(chunks)) < len(chunks):
                 raise AgentError("Some of the variables did not reach the sandbox. Try again.", "transfer")
             self._pins[pin] = chunks
@@ -176,6 +177,9 @@ class Service:
         async with self._bookkeeping:
             return await off_loop(locate)
 
+    def _read(self, chunk: str) -> bytes:
+        return self._shelf.read(chunk) or (self._cache.read(chunk) if self._cache else b"")
+
     async def _share(self, chunks: list[str]) -> None:
         if self._cache:
             async with self._bookkeeping:
@@ -208,8 +212,7 @@ class Service:
                 await off_loop(self._shelf.collect, set().union(*pins), spare)
 
 
-def _unpack(message: bytes, packs: PackWriter) -> None:
-    for chunk, fingerprint, data in decode(message):
-        if not is_intact(data, chunk, fingerprint):
-            raise AgentError("The variables were damaged on their way to the sandbox. Try again.", "transfer")
-        packs.add(chunk, fingerprint, data)
+def _keep(packs: PackWriter, chunk: str, fingerprint: bytes, data: bytes) -> None:
+    if not is_intact(data, chunk, fingerprint):
+        raise AgentError("The variables were damaged on their way to the sandbox. Try again.", "transfer")
+    packs.add(chunk, fingerprint, data)

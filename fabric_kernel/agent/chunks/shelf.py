@@ -60,6 +60,13 @@ class Shelf:
     def path(self, pack: str) -> str:
         return os.path.join(self.folder, pack)
 
+    def read(self, chunk: str) -> bytes:
+        """Unchecked, and b"" if it is not here."""
+        if location := self.locations.get(chunk):
+            with contextlib.suppress(FileNotFoundError), PackReader.of(self.folder) as reader:
+                return reader.read(location)
+        return b""
+
     def packs_with(self, chunks: Iterable[str]) -> set[str]:
         return {self.locations[chunk].pack for chunk in chunks if chunk in self.locations}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
+from fabric_kernel.common.chunks.addresses import Data
 from fabric_kernel.common.files.stamps import Stamp, stamp_of
 from fabric_kernel.common.files.tree import NO_FOLLOW, Tree, set_mode
 
@@ -21,6 +22,7 @@ class Draft:
         self._tree = tree
         self._descriptor: int | None = None
         self._named, self._is_link = True, target is not None
+        self._partial: str | None = None
         name, folder = tree.locate(self.path, create=True)
         if target is not None:
             os.symlink(target, name, dir_fd=folder)
@@ -34,7 +36,17 @@ class Draft:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | NO_FOLLOW
             self._descriptor = os.open(name, flags, 0o600, dir_fd=folder)
 
-    def write(self, data: bytes | memoryview) -> None:
+    def also_name(self, partial: str) -> None:
+        """Give the unfinished file a second name, which `discard` can leave behind."""
+        name, folder = self._tree.locate(self.path)
+        with contextlib.suppress(OSError):  # That name is on another disk, or this one has no links.
+            if self._named:
+                os.link(name, partial, src_dir_fd=folder, follow_symlinks=False)
+            else:
+                os.link(f"/proc/self/fd/{self._descriptor}", partial, dst_dir_fd=folder, follow_symlinks=True)
+            self._partial = partial
+
+    def write(self, data: Data) -> None:
         assert self._descriptor is not None
         _write_all(self._descriptor, data)
 
@@ -47,6 +59,7 @@ class Draft:
             name, folder = self._tree.locate(self.path)
             os.link(f"/proc/self/fd/{self._descriptor}", name, dst_dir_fd=folder, follow_symlinks=True)
             self._named = True
+        self._remove_partial()
         descriptor, self._descriptor = self._descriptor, None
         os.close(descriptor)
 
@@ -97,8 +110,10 @@ class Draft:
         # If its writer has added something meanwhile, that must still look like a change.
         return stamp and (stamp if stamp.size == size else stamp._replace(size=size))
 
-    def discard(self) -> None:
+    def discard(self, *, keep_partial: bool = False) -> None:
         """Harmless after `commit`."""
+        if not keep_partial:
+            self._remove_partial()
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
             with contextlib.suppress(OSError):  # A network file system reports a full disk only now.
@@ -107,6 +122,12 @@ class Draft:
             self._named = False
             with contextlib.suppress(OSError):  # Its folder has gone, or has become read-only.
                 self._tree.remove(self.path)
+
+    def _remove_partial(self) -> None:
+        if partial := self._partial:
+            self._partial = None
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
 
     def _set_details(self, descriptor: int) -> None:
         set_mode(descriptor, self.stamp.mode & 0o777 | 0o400)
@@ -137,6 +158,6 @@ class Draft:
                     os.fchown(new.fileno(), theirs.st_uid, -1)
 
 
-def _write_all(descriptor: int, data: bytes | memoryview) -> None:
+def _write_all(descriptor: int, data: Data) -> None:
     while data:
         data = data[os.write(descriptor, data) :]

@@ -7,17 +7,23 @@ import errno
 import itertools
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fabric_kernel.common.files.content import Content
+from fabric_kernel.common.chunks.addresses import Data
+from fabric_kernel.common.chunks.holdings import Place
+from fabric_kernel.common.chunks.pieces import cut, digest_of
+from fabric_kernel.common.chunks.records import Inlet, Record
+from fabric_kernel.common.chunks.search import Earlier, Search, read_file
+from fabric_kernel.common.files.content import PIECE, Content
 from fabric_kernel.common.files.draft import Draft
+from fabric_kernel.common.files.partials import Partials
 from fabric_kernel.common.files.sender import OUTWARD, UNSTEADY, reason_of
 from fabric_kernel.common.files.stamps import Stamp, malformed, parse_stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree, check_path
-from fabric_kernel.common.wire import frames
-from fabric_kernel.common.wire.channel import Channel, decode_json
+from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.frames import ProtocolError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 IN_USE = "a process holds the other copy open for writing"
@@ -59,15 +65,19 @@ class Receiver:
         self._item: Item | None = None
         self._draft: Draft | None = None
         self._left = 0
+        self._pieces: list[tuple[bytes, int]] = []
+        self._partials = Partials(None)
         self._folder_times: dict[str, int] = {}
         self._folders_placed: set[str] = set()
 
     async def receive(self, channel: Channel, report: Callable[[list[Outcome]], None]) -> None:
         """What was done is reported even if the rest fails. A full disk raises `OSError`."""
+        self._holdings, self._partials = channel.route.in_files, Partials(channel.route.partials)
+        inlet = Inlet(Search([self._holdings], read_file, self._earlier_versions))
         try:
             async for message in channel:
                 try:
-                    await in_thread(self._feed, message)
+                    await inlet.take(channel, message, self._feed)
                 finally:
                     outcomes, self._outcomes = self._outcomes, []
                     report(outcomes)
@@ -75,8 +85,14 @@ class Receiver:
                 raise malformed("half a file")
             if self._folder_times:
                 await in_thread(self._set_folder_times)
+        except ProtocolError as error:
+            raise malformed("a list of files") from error
         finally:
-            self._drop()
+            self._drop(keep_partial=True)
+
+    def may_compare(self, path: str) -> bool:
+        """Whether the sender may learn, piece by piece, how its file differs from the one that is here."""
+        return True
 
     def refusal(self, item: Item) -> str | None:
         """Why the item is not to be written, before any of it is."""
@@ -147,11 +163,25 @@ class Receiver:
         names = (posixpath.join(folder, stem + mark + suffix) for mark in marks)
         return next(name for name in names if self.tree.stamp(name) is None)
 
-    def _feed(self, message: bytes) -> None:
-        for header, data in _records(message):
+    def _path_here(self, name: Any) -> str:
+        first, slash, rest = check_path(name).partition("/")
+        return self._rename(first) + slash + rest
+
+    def _absolute(self, path: str) -> str:
+        return os.path.join(self.tree.root, path)
+
+    def _earlier_versions(self, name: str) -> Iterator[Earlier]:
+        path = self._path_here(name)
+        if partial := self._partials.of(self._absolute(path)):
+            yield Earlier(0, _pieces_of(partial))
+        with contextlib.suppress(OSError):  # Writing the file meets the same fault, and reports it.
+            if (stamp := self.tree.stamp(path)) and stamp.is_file and self.may_compare(path):
+                yield Earlier(stamp.size, _pieces_of(self._absolute(path), self.tree, path))
+
+    def _feed(self, records: list[Record]) -> None:
+        for header, data, digest, *_ in records:
             if "path" in header or "problem" in header:
-                first, slash, rest = check_path(header.get("path")).partition("/")
-                header["path"] = self._rename(first) + slash + rest
+                header["path"] = self._path_here(header.get("path"))
             if "problem" in header:
                 self._drop()
                 self._left = 0
@@ -169,7 +199,10 @@ class Receiver:
             if self._left < 0:
                 raise malformed("more of a file than its size")
             if self._item:
+                if digest:
+                    self._pieces.append((digest, self._item.size - self._left - len(data)))
                 self._step(self._item, data, first="path" in header)
+        self._holdings.save()
 
     def _note_folder_time(self, path: str, modified: int) -> None:
         """A folder gets its time last, since each file that is written into it changes that."""
@@ -181,7 +214,7 @@ class Receiver:
             if path in self._folders_placed:
                 self.tree.set_folder_time(path, modified)
 
-    def _step(self, item: Item, data: bytes, first: bool) -> None:
+    def _step(self, item: Item, data: Data, first: bool) -> None:
         try:
             if first and (problem := self._begin(item)):
                 self._end(Outcome(item.path, problem=problem))
@@ -193,6 +226,8 @@ class Receiver:
                 self._end(self.place(item, self._draft))
         except OSError as error:
             if error.errno in DISK_FULL:
+                self._drop()
+                self._partials.remove()
                 raise
             self._end(Outcome(item.path, problem=reason_of(error)))
 
@@ -203,29 +238,35 @@ class Receiver:
             return OUTWARD
         if item.stamp and not item.stamp.is_folder:
             self._draft = Draft(self.tree, item.path, item.stamp, item.target)
+            if partial := self._partials.new_name(self._absolute(item.path), item.size):
+                self._draft.also_name(partial)
         return None
 
     def _end(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
         if outcome.stamp and outcome.stamp.is_folder:
             self._folders_placed.add(outcome.path)
+        if self._pieces and not outcome.problem:
+            path = self._absolute(outcome.path)
+            self._partials.remove(path)
+            for digest, offset in self._pieces:
+                self._holdings.note(digest, (path, offset))
         self._drop()
 
-    def _drop(self) -> None:
+    def _drop(self, *, keep_partial: bool = False) -> None:
         if self._draft:
-            self._draft.discard()
+            self._draft.discard(keep_partial=keep_partial)
         self._item = self._draft = None
+        self._pieces = []
 
 
-def _records(message: bytes) -> list[tuple[dict[str, Any], bytes]]:
-    try:
-        first, *runs = frames.unpack(message)
-        headers = decode_json(first)
-        if type(headers) is list and all(type(header) is dict for header in headers):
-            return list(zip(headers, runs, strict=True))
-    except (frames.ProtocolError, ValueError):
-        pass
-    raise malformed("a list of files")
+def _pieces_of(absolute: str, tree: Tree | None = None, path: str = "") -> Iterator[tuple[bytes, Place]]:
+    """With `tree`, the file is opened as its `path`, so that no link is followed."""
+    offset = 0
+    with tree.open(path, settle=False)[0] if tree else open(absolute, "rb") as file:
+        for piece in cut(iter(lambda: file.read(PIECE), b"")):
+            yield digest_of(piece), (absolute, offset)
+            offset += len(piece)
 
 
 def _parse(header: dict[str, Any]) -> Item:

@@ -1,32 +1,28 @@
-"""Turns files into one stream of messages, so that no file costs a round trip.
+"""Turns files into one stream of records, so that no file costs a round trip.
 
-A message is a JSON list of records, then one run of bytes for each. A file that does not fit goes on in
-records without a path, until its size is reached or a record names a problem with it.
+A file's first record has its path. It goes on in records without one, until its size is reached or a record
+names a problem with it.
 """
 
 from __future__ import annotations
 
 import hashlib
-import json
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fabric_kernel.common.files.content import PIECE, Content
+from fabric_kernel.common.chunks.records import Outlet, Record
+from fabric_kernel.common.files.content import Content
 from fabric_kernel.common.files.databases import DUCKDB_LOG
 from fabric_kernel.common.files.open_files import SentOpen
-from fabric_kernel.common.files.stamps import Stamp
-from fabric_kernel.common.files.threads import in_thread
+from fabric_kernel.common.files.stamps import Stamp, malformed
 from fabric_kernel.common.files.tree import Tree
-from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.channel import Channel
+from fabric_kernel.common.wire.frames import ProtocolError
 
 OUTWARD = "it is a link that leads outside"
 UNSTEADY = "it is still being written"
 CREDENTIALS = "it holds credentials"
-
-_RECORDS = 250
-
-Record = tuple[dict[str, Any], bytes]
 
 
 class Source(NamedTuple):
@@ -65,27 +61,27 @@ class Sender:
         self.bytes = 0
         self._steady_only, self._withholds, self._on_progress = steady_only, withholds, on_progress
 
-    async def send(self, channel: Channel, sources: Iterable[Source]) -> None:
-        messages = self._messages(sources)
-        try:
-            while message := await in_thread(next, messages, b""):
-                await channel.send(message)
-                self._on_progress(self.bytes)
-        finally:
-            messages.close()
+    async def send(
+        self,
+        channel: Channel,
+        sources: Iterable[Source],
+        on_reply: Callable[[bytes], None] = lambda message: None,
+    ) -> None:
+        self._route, self._outlet = channel.route, Outlet(channel.route)
 
-    def _messages(self, sources: Iterable[Source]) -> Generator[bytes, None, None]:
-        records: list[Record] = []
-        size = 0
-        for source in sources:
-            for record in self._records(source):
-                records.append(record)
-                size += len(record[1])
-                if size >= PIECE or len(records) >= _RECORDS:
-                    yield _pack(records)
-                    records, size = [], 0
-        if records:
-            yield _pack(records)
+        def records() -> Generator[Record, None, None]:
+            for source in sources:
+                yield from self._records(source)
+            self._route.in_files.save()
+
+        def count(size: int) -> None:
+            self.bytes += size
+            self._on_progress(self.bytes)
+
+        try:
+            await self._outlet.send(channel, records(), count, on_reply)
+        except ProtocolError as error:
+            raise malformed("an answer") from error
 
     def _records(self, source: Source) -> Iterator[Record]:
         tree, path = source.tree, source.path
@@ -109,45 +105,51 @@ class Sender:
                 return
         except OSError as error:
             header = {"path": source.name, "problem": reason_of(error)}
-        yield header, b""
+        yield Record(header)
 
     def _file_records(self, source: Source, header: dict[str, Any]) -> Iterator[Record]:
         with Content(source.tree, source.path) as content:
             stamp = self.stamps[source.name] = header["stamp"] = content.stamp
-            if (left := content.size) != stamp.size:
-                header["size"] = left
+            if content.size != stamp.size:
+                header["size"] = content.size
             hashed = None
             # What is read of a database is whole, whoever has it open.
             if not content.is_database and source.tree.writers.hold(content.file.fileno()):
                 self.open_files[source.name], hashed = SentOpen(), hashlib.sha256()
                 if self._whole_only:
                     header["unfinished"] = True
-                    if source.expected and left < source.expected.size:
+                    if source.expected and content.size < source.expected.size:
                         raise OSError(0, UNSTEADY)
-            while True:
-                data = content.read()
-                if "path" in header and self._withholds(source.path, data):
-                    raise OSError(0, CREDENTIALS)
-                left -= len(data)
-                if (left and not data) or (
-                    (self._steady_only or content.is_database) and not content.is_steady()
-                ):
-                    raise OSError(0, UNSTEADY)
-                self.bytes += len(data)
+            path, offset = os.path.join(source.tree.root, source.path), 0
+            blocks = self._blocks(source, content)
+            for data, digest in self._outlet.pieces(blocks, is_update=source.expected is not None):
                 if hashed:
                     hashed.update(data)
-                    if not left:
-                        self.open_files[source.name] = SentOpen(stamp, hashed.hexdigest())
-                yield header, data
-                if not left:
-                    return
-                header = {}
+                if digest:
+                    self._route.in_files.note(digest, (path, offset))
+                yield Record({} if offset else header, data, digest, offset, source.name)
+                offset += len(data)
+            if hashed:
+                self.open_files[source.name] = SentOpen(stamp, hashed.hexdigest())
+            if not offset:
+                yield Record(header)
+
+    def _blocks(self, source: Source, content: Content) -> Iterator[bytes]:
+        left = content.size
+        while True:
+            data = content.read()
+            if left == content.size and self._withholds(source.path, data):
+                raise OSError(0, CREDENTIALS)
+            left -= len(data)
+            if (left and not data) or (
+                (self._steady_only or content.is_database) and not content.is_steady()
+            ):
+                raise OSError(0, UNSTEADY)
+            if data:
+                yield data
+            if not left:
+                return
 
 
 def reason_of(error: OSError) -> str:
     return (error.strerror or type(error).__name__).lower()
-
-
-def _pack(records: list[Record]) -> bytes:
-    headers = json.dumps([header for header, _ in records], separators=(",", ":"))
-    return frames.pack([headers.encode(), *(data for _, data in records)])

@@ -21,6 +21,8 @@ class Tracker:
     def __init__(self, root: str, include: Filter, *, limit: int | None = None, on_host: bool = True) -> None:
         """A scan stops after `limit` entries, the shallowest first."""
         self.known: dict[str, Stamp] = {}
+        self.files = self.bytes = 0
+        """The totals of `known`, unless the caller writes to that."""
         self.complete = True
         """Whether every scan has stayed within the limit."""
         self._root, self._include, self._limit = root, include, limit
@@ -82,16 +84,26 @@ class Tracker:
                 for path, stamp in found.items()
                 if (before := self.known.get(path)) != stamp
             }
-            self.known.update(found)
+            for path, (before, stamp) in changes.items():
+                self.known[path] = found[path]
+                self._count(before, -1)
+                self._count(stamp, 1)
             for path in looked_at:
-                if path not in found and (before := self.known.pop(path, None)) and _is_gone(tree, path):
-                    changes[path] = before, None
+                if path not in found and (before := self.known.pop(path, None)):
+                    self._count(before, -1)
+                    if _is_gone(tree, path):
+                        changes[path] = before, None
         return changes
 
     def close(self) -> None:
         if self._inotify:
             self._inotify.close()
             self._inotify = None
+
+    def _count(self, stamp: Stamp | None, sign: int) -> None:
+        if stamp and not stamp.is_folder:
+            self.files += sign
+            self.bytes += sign * stamp.size
 
     def _examine(self, tree: Tree, touched: set[str]) -> tuple[dict[str, Stamp], list[str]]:
         found: dict[str, Stamp] = {}

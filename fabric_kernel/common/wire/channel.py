@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.frames import ProtocolError
@@ -29,6 +30,7 @@ class Carrier(Protocol):
     """What a channel needs of the session that carries it."""
 
     connected: bool
+    route: Route
     translate: Callable[[AgentError], Exception]
 
     def send_control(self, kind: int, channel: int, payload: bytes = b"") -> None: ...
@@ -83,10 +85,19 @@ class Channel:
     def connected(self) -> bool:
         return self._session.connected
 
+    @property
+    def route(self) -> Route:
+        return self._session.route
+
     async def drain(self) -> None:
         await self._until(lambda: not self.congested)
         if self._error:
             raise self._error
+
+    async def room_or_news(self) -> bool:
+        """Wait while the other end is behind. True if `receive` has something to give or to raise."""
+        await self._until(lambda: not self.congested or bool(self._inbox))
+        return bool(self._inbox) or self._ended
 
     def finish(self) -> None:
         """Send no more: the other end's `receive` returns None after what is queued."""

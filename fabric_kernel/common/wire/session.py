@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.channel import FRAME_COST, Channel
@@ -42,6 +43,7 @@ class Session:
         self.wake: Callable[[], None] = lambda: None
         self.received = 0
         self.connected = False
+        self.route = Route(local=True)
         self._on_open, self._on_cancel = on_open, on_cancel
         self._channels: dict[int, Channel] = {}
         self._last_channel = 0
