@@ -36,6 +36,8 @@ def test_a_session_at_the_terminal(folder, tmp_path):
         enter("there_only = os.getpid(); there_only != host", r"Out\[.*4.*True")
         enter("print('pid', there_only)", r"pid (\d+)")
         sandbox = int(terminal.match[1])
+        # On a busy machine, Jedi's first answer would take longer than Tab waits.
+        enter("import jedi; _ = jedi.Interpreter('o', [globals()]).complete()")
         enter("1 / 0", "ZeroDivisionError.*division by zero")
         enter("name = input('who' + '? ')", r"who\? ")
         terminal.sendline("Ada")

@@ -118,7 +118,9 @@ def test_secrets_stay_out_of_sight(notebook, module_home):
 
     def read_all():
         with contextlib.suppress(FileNotFoundError):  # An autosave is renaming and removing files.
-            return b"".join(path.read_bytes() for path in module_home.rglob("*") if path.is_file())
+            # "dotenv" is the view of `.env` that is mounted in the sandbox, and it goes with the sandbox.
+            paths = (path for path in module_home.rglob("*") if path.is_file() and path.name != "dotenv")
+            return b"".join(path.read_bytes() for path in paths)
 
     stored = until(read_all)
     command_lines = " ".join(

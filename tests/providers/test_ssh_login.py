@@ -365,7 +365,7 @@ async def test_a_dropped_link_waits_for_the_user_to_type_again(prompting):
     user = User(*prompting.answers)
     async with linked(prompting.target, user) as link:
         needs_user = asyncio.Event()
-        link.on_change = lambda: isinstance(link.trouble, AuthError) and needs_user.set()
+        link.on_change.subscribe(lambda: isinstance(link.trouble, AuthError) and needs_user.set())
         with link.channel(commands_requests.run, argv=["cat"]) as channel:
             assert await echoed(channel, b"before") == b"before"
             prompting.cut()

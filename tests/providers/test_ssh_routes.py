@@ -191,7 +191,7 @@ async def test_the_link_mends_itself_and_loses_nothing(proxy, fault):
     data = random.Random(0).randbytes(12 << 20)
     async with linked(proxy.target, timeout=1.5) as link:
         troubles = asyncio.Queue()
-        link.on_change = lambda: troubles.put_nowait(link.trouble)
+        link.on_change.subscribe(lambda: troubles.put_nowait(link.trouble))
         with link.channel(commands_requests.run, argv=["cat"]) as channel:
             for start in range(0, len(data), 1 << 20):
                 channel.send_nowait(b"0" + data[start : start + (1 << 20)])

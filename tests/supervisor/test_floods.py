@@ -111,7 +111,7 @@ def test_a_full_disk_in_the_sandbox_fails_only_that_command(folder, tmp_path):
         sandbox = notebook.fabric(f"handoff {words}")["sandbox_id"]
         assert "full" in notebook.error(f"%fabric upload {tmp_path / 'big.bin'}")
         notebook.run("big = os.urandom(20_000_000)")
-        assert "full" in notebook.error("%fabric snapshot large")
+        assert "big" in notebook.fabric("snapshot large")["carried"]  # By way of the temporary folder.
         run_and_await_autosave(notebook, "del big; open('small.txt', 'w').write('fits')")
         assert notebook.value("x, os.listdir()") == "(1, ['small.txt'])"
     assert_nothing_is_left(sandbox)

@@ -74,6 +74,7 @@ async def test_a_module_edited_an_instant_before_is_current(bench, watcher, shar
 async def test_a_cell_with_no_edits_costs_no_suspension_and_no_answer(bench, shared):
     await bench.start({"a": "1"}, shared=shared)
     await bench.copy.sync()
+    await bench.copy.list_files(".")  # All that the link had under way has been answered by then.
     bench.host.write({"notebook.ipynb": "saved again"})
     await asyncio.sleep(0)
     sent, received = bench.link.bytes_sent, bench.link.bytes_received

@@ -16,7 +16,7 @@ _DEBUG = re.compile(
 _FINGERPRINT = re.compile(r"SHA256:[\w+/]{43}")
 _OFFERED = re.compile(r"debug1: Offering public key: (.*?) \S+ SHA256:")
 _AFTERMATH = re.compile(
-    r"kex_exchange_identification|Connection (closed by|to) UNKNOWN|stdio forwarding failed"
+    r"kex_exchange_identification|banner exchange|Connection (closed by|to) UNKNOWN|stdio forwarding failed"
 )
 
 
