@@ -73,7 +73,7 @@ class Parts:
         return open_copy(
             self.workspace,
             self.link,
-            shared=self.provider.local,
+            shared=self.provider.local or self.record.shares_folder,
             state_folder=state_folder_for(self.record, self.link),
             private=self._private,
             links=self.record.target.link,
@@ -151,7 +151,7 @@ class Parts:
 
     async def update_git(self) -> None:
         """A local sandbox sees the repository itself."""
-        if self._git:
+        if self._git and not self.record.shares_folder:
             await self._git.update()
 
     async def end_at(self, moment: float | None) -> None:

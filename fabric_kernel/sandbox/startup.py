@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -40,6 +41,7 @@ from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.sandbox.targets import open_provider
 from fabric_kernel.sandbox.tasks import together
 from fabric_kernel.workspace import Workspace
+from fabric_kernel.workspace.same_folder import is_same_folder
 
 
 def check_target(session: HostSession, target: Target) -> Provider:
@@ -59,7 +61,7 @@ async def new_machine(
     """A machine that is on record, and is destroyed again if the block fails."""
     provider = check_target(session, target)
     workspace = session.workspace(on_host=target.provider in ON_HOST)
-    if not provider.local:
+    if not (provider.local or (target.dir and Path(os.path.expanduser(target.dir)) == workspace.root)):
         await workspace.check_sendable(target.link)
     if target.requirements:
         from fabric_kernel.packages.requirements import read_requirements
@@ -116,6 +118,10 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
         await parts.link.call(
             agent_requests.configure, env=env, secret=secret, folder=sandbox.workspace.relative_folder
         )
+        if target.dir and await is_same_folder(sandbox.workspace.root, parts.link):
+            if target.link:
+                raise UsageError("--dir is the project itself, so --link would change it. Use `ln -s` there.")
+            parts.record.update(shares_folder=True)
         await parts.start_proxy()
         setup = () if parts.provider.runs_setup else target.setup
         waits = bool(setup or target.requirements)

@@ -30,6 +30,8 @@ class Synced(NamedTuple):
     """The user's code wrote this version. Any other may be a person's."""
     claims: int = 0
     """How many notebooks were running a cell when it was written."""
+    is_dropped: bool = False
+    """It was sent by an earlier sandbox, and has been ignored since."""
 
 
 class Ledger:

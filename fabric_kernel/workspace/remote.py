@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fabric_kernel.common.files.rules import Rules, is_notebook
+from fabric_kernel.common.files.rules import IGNORED, Rules, is_notebook
 from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.requests import files as files_requests
@@ -18,6 +18,7 @@ from fabric_kernel.errors import ConfigError, FabricError, SandboxError, Transfe
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace import found_files, usage
+from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.conflicts import retire_old_copies
 from fabric_kernel.workspace.copy import Copy, Missing
 from fabric_kernel.workspace.deletions import absence_at_home
@@ -70,6 +71,7 @@ class RemoteCopy(Copy):
                 try:
                     if not resumed:  # The user works in this very folder, so it is not about to come back.
                         resumed = not await self._accept_absence("fetch", of_mounts=False)
+                        await self._drop_ignored()
                     await self._push(await self._current(), report)
                 except (ConfigError, TransferError, SandboxError) as error:
                     # A sandbox that is resumed may hold work, which must be able to come home.
@@ -216,7 +218,8 @@ class RemoteCopy(Copy):
         rules = self.workspace.rules(self._links, with_ignore_file=not default_rules)
         async with self._examining:
             for path, last_synced in self._ledger.synced.items():
-                self.workspace.carry(rules, path, last_synced.host.is_folder)
+                if not last_synced.is_dropped:
+                    self.workspace.carry(rules, path, last_synced.host.is_folder)
             feed = Feed(self.link, rules, self._on_news)
             # A new watch lists all that is there. What it leaves out may have been deleted.
             feed.pending.update(dict.fromkeys(self._ledger.synced))
@@ -231,6 +234,29 @@ class RemoteCopy(Copy):
             inbound = Inbound(self.workspace, self.link, self._ledger, rules, feed, old and old.inbound)
             self._watchers = _Watchers(() if default_rules else version, rules, outbound, feed, inbound)
         return self._watchers
+
+    async def _drop_ignored(self) -> None:
+        """What the user has since put in `.fabricignore` stays on this machine, and travels no more."""
+        ledger, workspace, rules = self._ledger, self.workspace, self.workspace.rules(self._links)
+
+        def find() -> tuple[dict[str, Synced | None], list[str]]:
+            dropped = {
+                path: synced._replace(is_dropped=True)
+                for path, synced in ledger.synced.items()
+                if not (synced.is_output or path in workspace.carried)
+                and rules.why_not_sent(path, synced.host.is_folder) == IGNORED
+            }
+            edited = [path for path in dropped if look(workspace.root, path) not in (None, ledger.host(path))]
+            return {path: each for path, each in dropped.items() if each != ledger.synced[path]}, edited
+
+        if ledger.synced and workspace.rules_version():
+            dropped, edited = await in_thread(find)
+            ledger.update(dropped)
+            workspace.notices.about(
+                edited,
+                "These are ignored, and the machine has older versions: ",
+                ". `%fabric upload` sends them.",
+            )
 
     async def _check_home(self) -> None:
         """Raise if the host's folder lacks files that probably nobody deleted."""

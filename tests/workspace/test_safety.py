@@ -109,6 +109,19 @@ async def test_a_fresh_clone_gets_the_machines_results_and_replaces_none(bench):
     assert bench.host.read() == bench.box.read() == expected
 
 
+async def test_what_is_ignored_after_it_was_sent_travels_no_further(bench):
+    await bench.start({"patients.csv": "1", "train.py": "1"})
+    await bench.copy.close()
+    bench.host.write({".fabricignore": "*.csv", "patients.csv": "22"})
+    for resumed in (False, True):
+        bench.new_kernel()
+        await bench.open().start(resumed=resumed)
+        await bench.copy.sync()
+        await bench.copy.close()
+        assert bench.box.read()["patients.csv"] == "1" and await bench.workspace.measure() == (1, 1)
+    assert bench.user.said("older versions: patients.csv") and bench.host.read()["patients.csv"] == "22"
+
+
 async def test_an_open_file_is_added_to_but_never_replaced(bench):
     await bench.start({"log": "1\n", "out": "old"})
     with open(bench.box / "log", "a", buffering=1) as log, open(bench.box / "out", "a"):

@@ -72,8 +72,8 @@ class MachineFolder:
 
 def state_folder_for(record: Record, link: Link) -> Path:
     """Where the sandbox's ledger is. A folder that outlasts it is noted for `list` and `gc`."""
-    is_remote = (record.destination or {}).get("project") and link.workspace
-    if not is_remote or link.temporary_disk or is_scratch(record.workspace):
+    is_a_copy = (record.destination or {}).get("project") and link.workspace and not record.shares_folder
+    if not is_a_copy or link.temporary_disk or is_scratch(record.workspace):
         return record.home / "sync"
     folder = MachineFolder(
         record.target, record.machine, link.disk, link.workspace, record.workspace, record.project

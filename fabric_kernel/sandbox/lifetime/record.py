@@ -77,6 +77,8 @@ class Record:
     """It has had its copy of the workspace, so it may hold files that must come home."""
     machine_folder: str = ""
     """Names the project's folder on the machine, if that outlasts the sandbox."""
+    shares_folder: bool = False
+    """The machine is remote, but its `--dir` is the host's workspace itself."""
     workspace_device: int | None = None
     """The disk that `workspace` is on, to tell a deleted project from one that is not mounted."""
     ending: EndingNote | None = None

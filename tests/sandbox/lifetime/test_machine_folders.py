@@ -134,10 +134,21 @@ async def test_much_data_in_a_folder_of_the_users_stays_there(folder, target, tm
     assert [path.name for path in folder.iterdir()] == ["size.txt"]
 
 
-@pytest.mark.parametrize("path", ["~", "/", "/dev/null/churn"])
+async def test_a_folder_that_is_the_project_itself_is_shared(folder, target, tmp_path):
+    (folder / "data.csv").write_text("rows")
+    (tmp_path / "mounted").symlink_to(folder)
+    sandbox = await start(folder, dataclasses.replace(target, dir=str(tmp_path / "mounted")))
+    await shell(sandbox, "mv data.csv clean.csv")
+    assert (await sandbox.sync()).bytes == 0
+    await sandbox.end(Reason.STOP)
+    assert [path.name for path in folder.iterdir()] == ["clean.csv"]
+    assert not sandbox.session.reporter.notices and not machine_folders.describe_all()
+
+
+@pytest.mark.parametrize("path", ["~", "/dev/null/churn", "{}/run"])
 async def test_a_folder_that_can_not_be_a_projects_is_refused(folder, target, path):
     with pytest.raises(UsageError, match="--dir"):
-        await start(folder, dataclasses.replace(target, dir=path))
+        await start(folder, dataclasses.replace(target, dir=path.format(folder)))
 
 
 async def test_a_purged_folder_is_filled_again(folder, target):
