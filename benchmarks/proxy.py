@@ -45,7 +45,7 @@ def _serving(command):
             server.kill()
 
 
-def _compare(folder, work, scheme, target, *, rounds=3, at_most=1.3):
+def _compare(folder, work, scheme, target, *, rounds=3):
     port, inner, outer = free_port(), free_port(), free_port()
     authority = Authority(folder.parent / "authority.pem")
     (trusted := folder / "trusted.pem").write_text(authority.certificate)
@@ -63,7 +63,7 @@ def _compare(folder, work, scheme, target, *, rounds=3, at_most=1.3):
         by_forward = partial(subprocess.run, forwarded, env=os.environ | env, check=True)
         with peak_memory(fabric.process) as peak:
             times = in_turns(rounds, partial(timed, by_proxy), partial(timed, by_forward))
-    yield Row(f"1 GB through the proxy, {work}", "a forwarded port", *times, at_most)
+    yield Row(f"1 GB through the proxy, {work}", "a forwarded port", *times, 1.3)
     yield Row("the host's memory meanwhile", "the limit", peak[0], 200e6, 1, "B")
 
 
@@ -73,8 +73,7 @@ def rows():
         yield from _compare(folder, "HTTP", "http", listed)
         yield from _compare(folder, "HTTP with a secret", "http", listed + secret)
         yield from _compare(folder, "HTTPS", "https", listed)
-        # The host decrypts, searches and encrypts each byte, which a link this fast can't hide.
-        yield from _compare(folder, "HTTPS with a secret", "https", listed + secret, at_most=None)
+        yield from _compare(folder, "HTTPS with a secret", "https", listed + secret)
         with offline_server() as host, Proxy(host.port) as link:
             link.rate, target = 50e6, host.through(link).words + secret
             yield from _compare(folder, "HTTPS with a secret, SSH at 400 Mbit/s", "https", target, rounds=1)
