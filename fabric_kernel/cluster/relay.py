@@ -23,6 +23,8 @@ class Relay:
         self._tasks = Tasks(reporter)
         self._members: dict[str, LiveSandbox] = {}
         self._serving: dict[str, asyncio.Task[None]] = {}
+        self._ends: dict[asyncio.Task[None], tuple[str, str]] = {}
+        self._given_up: set[str] = set()
 
     async def add(self, sandbox: LiveSandbox) -> None:
         """From now on it reaches the other members, and they reach it."""
@@ -37,6 +39,13 @@ class Relay:
         self._members.pop(sandbox.id, None)
         await cancel(self._serving.pop(sandbox.id, None))
 
+    def hang_up(self, sandbox_id: str) -> None:
+        """Dask would wait for ever on a member whose link is down. Until it is back, connections fail."""
+        self._given_up.add(sandbox_id)
+        for task, ends in self._ends.items():
+            if sandbox_id in ends:
+                task.cancel()
+
     def cut(self) -> None:
         """Pass nothing more, from this very moment."""
         self._members.clear()
@@ -47,9 +56,13 @@ class Relay:
         connections: set[asyncio.Task[None]] = set()
         try:
             with dials, contextlib.suppress(FabricError):  # Whoever owns the sandbox hears of its end.
-                while (dial := await dials.receive_json()) is not None:
-                    carrying = self._carry(sandbox, checked(dial, Dial))
-                    connections.add(task := self._tasks.start(carrying, "Carrying a connection of Dask's"))
+                while (message := await dials.receive_json()) is not None:
+                    dial: Dial = checked(message, Dial)
+                    self._given_up.discard(sandbox.id)
+                    task = self._tasks.start(self._carry(sandbox, dial), "Carrying a connection of Dask's")
+                    connections.add(task)
+                    self._ends[task] = sandbox.id, dial["to"]
+                    task.add_done_callback(self._ends.pop)
                     task.add_done_callback(connections.discard)
                     if len(connections) >= _MAX_CONNECTIONS:
                         await asyncio.wait(connections, return_when=asyncio.FIRST_COMPLETED)
@@ -62,7 +75,8 @@ class Relay:
             contextlib.suppress(FabricError, EOFError),
             sandbox.channel(cluster_requests.carry, number=dial["number"]) as near,
         ):
-            if (peer := self._members.get(dial["to"])) and dial["port"] != CONTROL_PORT:
+            peer = self._members.get(dial["to"])
+            if peer and dial["port"] != CONTROL_PORT and (peer.is_connected or peer.id not in self._given_up):
                 with peer.channel(cluster_requests.connect, port=dial["port"]) as far:
                     await together(self._pass(near, far), self._pass(far, near))
 

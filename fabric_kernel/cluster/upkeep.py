@@ -81,6 +81,8 @@ class Upkeep:
         for sandbox_id, reached in self._last_reached.items():
             if now - reached > _UNREACHABLE_SECONDS and scheduler.is_busy:
                 scheduler.order("drop", sandbox_id)
+                self._hub.relay.hang_up(sandbox_id)
+                self._reporter.warn(f"Worker {sandbox_id} can't be reached, so the others do its work.")
 
     async def _shrink(self, idle: float) -> None:
         """Stop the billed workers, except those that Dask needs to hold the results."""

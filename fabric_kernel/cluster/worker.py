@@ -25,6 +25,7 @@ from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks, cancel
 
 _LAST_WORDS = 600
+_FALSE_STARTS = 5
 
 
 class Hub(NamedTuple):
@@ -99,12 +100,14 @@ class Worker:
         await sandbox.retire(Reason.STOP)
 
     async def _keep_running(self, sandbox: LiveSandbox) -> None:
-        scheduler = self._hub.scheduler
+        scheduler, false_starts = self._hub.scheduler, 0
         while True:
             joining = asyncio.create_task(self._await_joining())
             try:
                 crash = await self._run_process(sandbox)
-                if not joining.done():
+                # A task can kill a process before the host has heard that it joined.
+                false_starts = 0 if joining.done() else false_starts + 1
+                if false_starts >= (_FALSE_STARTS if self.arrival.done() else 1):
                     raise SandboxError(
                         f"Dask's worker did not start on {sandbox.label}: it {crash or 'ended.'}"
                     )

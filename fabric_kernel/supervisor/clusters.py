@@ -9,21 +9,24 @@ import functools
 from fabric_kernel.cluster.cluster import Cluster
 from fabric_kernel.common.requests import cluster as cluster_requests
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, SandboxError
+from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.runtime import Runtime
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks
+from fabric_kernel.supervisor.activity import Activity
 from fabric_kernel.supervisor.forwards import Forwards
 from fabric_kernel.supervisor.idle import idle_limit
 
 
 class Clusters:
-    def __init__(self, session: HostSession, forwards: Forwards, endings: Tasks) -> None:
+    def __init__(self, session: HostSession, forwards: Forwards, activity: Activity, endings: Tasks) -> None:
         self.current: Cluster | None = None
         self.name = "client"
         """The variable that holds the client."""
         self.dashboard: str | None = None
         self._session, self._forwards, self._endings = session, forwards, endings
+        self._activity = activity
         self._ending: asyncio.Task[None] | None = None
 
     async def resize(
@@ -44,7 +47,7 @@ class Clusters:
         try:
             if is_new:
                 cluster.on_over.subscribe(functools.partial(self._end_and_tell, cluster))
-                await cluster.start(idle_limit)
+                await cluster.start(self._idle_limit)
                 forward = await self._forwards.open(cluster.scheduler.dashboard_port, None)
                 self.dashboard = f"{forward.url}/status"
             await cluster.resize(target, count, threads)
@@ -54,6 +57,8 @@ class Clusters:
             elif self.current:
                 await self._bind(notebook)
             raise
+        if self.current is not cluster:
+            raise SandboxError("The cluster ended while its workers were starting. Run the command again.")
         await self._bind(notebook)
 
     async def stop(self) -> None:
@@ -64,6 +69,10 @@ class Clusters:
                 await cluster.notebook.operate(cluster_requests.stop)
         await self.ended()
 
+    async def close(self) -> None:
+        if self.current:
+            self._end(self.current)
+
     async def ended(self) -> None:
         """Wait for the workers of a cluster that is ending."""
         if self._ending:
@@ -72,6 +81,13 @@ class Clusters:
     def cells_moved(self, runtime: Runtime | None) -> None:
         if self.current and runtime is not self.current.notebook:
             self._end_and_tell(self.current, "cells have left the kernel that its scheduler ran in")
+
+    def _idle_limit(self, sandbox: LiveSandbox) -> float | None:
+        """The notebook's own sandbox is in use while cells run, whether or not they submit tasks."""
+        limit, activity = idle_limit(sandbox), self._activity
+        if limit and self.current and sandbox is self.current.notebook:
+            return None if activity.in_cell or self._session.clock.now() - activity.last < limit else limit
+        return limit
 
     async def _bind(self, notebook: Runtime) -> None:
         assert self.dashboard

@@ -152,10 +152,10 @@ class Supervisor:
     def clusters(self) -> Clusters:
         from fabric_kernel.supervisor.clusters import Clusters
 
-        clusters = Clusters(self.session, self.forwards, self._endings)
+        clusters = Clusters(self.session, self.forwards, self.activity, self._endings)
         self.on_switch.subscribe(clusters.cells_moved)
         self.after_switch.subscribe(clusters.ended)
-        self._on_close.subscribe(clusters.stop)
+        self._on_close.subscribe(clusters.close)
         return clusters
 
     def start_early(self) -> None:

@@ -32,8 +32,9 @@ def start(context: Context, member: Member, workspace: str) -> Started | None:
     from fabric_kernel.common.cluster.scheduler import NotebookScheduler
 
     stop(context)
-    _scheduler = NotebookScheduler(member, workspace, context.layout and context.layout.private)
-    return _scheduler.start()
+    scheduler = NotebookScheduler(member, workspace, context.layout and context.layout.private)
+    started, _scheduler = scheduler.start(), scheduler
+    return started
 
 
 @cluster_requests.bind.handler

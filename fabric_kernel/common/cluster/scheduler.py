@@ -64,9 +64,9 @@ class NotebookScheduler:
         return self.client
 
     def close(self) -> None:
-        self._runner.loop.add_callback(self._ending.set)
+        with contextlib.suppress(RuntimeError):  # It has closed by itself, and so has its loop.
+            self._loop.call_soon_threadsafe(self._ending.set)
         self._has_closed.wait()
-        self._runner.stop()
 
     async def _start(self) -> None:
         # The host knows a worker that is lost from one whose link is being mended.
@@ -78,6 +78,7 @@ class NotebookScheduler:
         await self._scheduler
         self._scheduler.add_plugin(_Membership(self._tell_state))
         self._ending, self._go_on, self._asking = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        self._loop = asyncio.get_running_loop()
         await self._share_folders()
         server = await asyncio.start_unix_server(
             self._obey, listening_socket(self._member["id"], CONTROL_PORT)
@@ -102,6 +103,8 @@ class NotebookScheduler:
         finally:
             self._settings.close()
             self._has_closed.set()
+            # A thread that stayed would count as the user's work, and keep a billed sandbox running.
+            threading.Thread(target=self._runner.stop, daemon=True).start()
 
     async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._host, retiring = writer, set()
@@ -188,9 +191,10 @@ class NotebookScheduler:
         await self._share_folders()
 
     async def _share_folders(self) -> None:
-        if (now := (os.getcwd(), sys.path.copy())) != self._folders:
-            self._folders, plugin = now, Folders(self._workspace)
-            await self._scheduler.register_worker_plugin(None, dumps(plugin), plugin.name, idempotent=False)
+        with contextlib.suppress(OSError):  # The current folder is deleted, or a worker is lost meanwhile.
+            if (now := (os.getcwd(), sys.path.copy())) != self._folders:
+                self._folders, plugin = now, dumps(Folders(self._workspace))
+                await self._scheduler.register_worker_plugin(None, plugin, Folders.name, idempotent=False)
 
 
 class _Membership(SchedulerPlugin):
