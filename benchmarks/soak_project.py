@@ -41,7 +41,7 @@ class Project:
         self.folder, self.random = folder, random.Random(seed)
         self.on_server = None
         """The project's folder there, once a handoff has made it."""
-        self.runs, self.remarks = 0, []
+        self.runs, self.remarks, self.merged_lines = 0, [], set()
         self.files = {}
         """What `work/` must hold, wherever cells run."""
         (folder / "work/results").mkdir(parents=True)
@@ -71,7 +71,11 @@ class Project:
         paths = (path for path in (self.folder / "work").rglob("*") if path.is_file())
         digests = {str(path.relative_to(self.folder)): _digest(path.read_bytes()) for path in paths}
         assert not (wrong := self._wrong(digests)), f"wrong at home: {wrong[:10]}"
-        logged = {line for path in self.folder.glob("train*.log") for line in path.read_text().splitlines()}
+        # A file keeps only so many conflict copies, so these are read and cleared away, as a person would.
+        for copy in self.folder.glob("train.*conflict*.log"):
+            self.merged_lines.update(copy.read_text().splitlines())
+            copy.unlink()
+        logged = {*self.merged_lines, *(self.folder / "train.log").read_text().splitlines()}
         lost = {*self.remarks, *(f"run {number + 1}" for number in range(self.runs))} - logged
         assert not lost, f"lost from the log: {lost}"
         with contextlib.closing(sqlite3.connect(self.folder / "runs.db")) as db:
