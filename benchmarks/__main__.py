@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import HEADING
 
-GROUPS = ("cells", "state", "remote", "frame", "text_file", "project", "packages", "scaling", "proxy")
+GROUPS = ("cells", "state", "remote", "frame", "text_file", "project", "packages", "scaling", "jobs", "proxy")
 
 
 def main():

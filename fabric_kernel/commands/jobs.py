@@ -13,10 +13,11 @@ from typing import Any
 
 from fabric_kernel.commands.cards import Card, Table, facts
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
+from fabric_kernel.config.log import explain
 from fabric_kernel.config.options import make_target
 from fabric_kernel.config.quantities import parse_duration
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import FabricError, NotFoundError, SandboxError, TrustError
+from fabric_kernel.errors import NotFoundError, SandboxError, TrustError
 from fabric_kernel.jobs.output import OutputReader, last_line
 from fabric_kernel.jobs.record import Job, all_jobs, check_name, find_job, job_folder
 from fabric_kernel.jobs.results import assign_results, remove_job
@@ -115,8 +116,8 @@ async def _look(call: Call, job: Job) -> str | None:
     """Returns why only the last known state can be shown."""
     try:
         await call.supervisor.jobs.look(job)
-    except FabricError as error:
-        return f"Job '{job.name}' may have got further. {error}"
+    except Exception as error:  # Whatever it is, it must not hide the other jobs.
+        return f"Job '{job.name}' may have got further. {explain(error)}"
     return None
 
 
@@ -276,9 +277,9 @@ async def cancel_job(call: Call, job: Job) -> Result:
     )
     await (jobs.give_up if call.has("force") else functools.partial(jobs.cancel, grace=grace))(job)
     _tell_notices(call, job)
-    if job.status == "cancelled" and not job.snapshot:
+    if job.status == "cancelled" and job.sandbox_id and not job.snapshot:
         job.update(collected=call.session.clock.now())
-    card = _card(job)
+    card = _card(job) if job.sandbox_id else Card(_title(job), notes=[job.reason])
     if had_ended or job.status != "cancelled":
         card.notes.insert(0, "It had ended already.")
     return Result(job.describe(), card)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -62,6 +63,7 @@ async def reaching(session: HostSession, job: Job, *, with_files: bool) -> Async
     """Raises `SandboxGoneError` if the job's agent has left."""
     if (record := sandbox_record(job)) is None:
         raise SandboxGoneError(f"Sandbox {job.sandbox_id} has ended.")
+    with_files = with_files and os.path.isdir(record.workspace)  # It may be moved, or not mounted.
     async with recorded.visit(session, record, with_files=with_files) as sandbox:
         yield sandbox
 
@@ -127,7 +129,7 @@ async def collect(session: HostSession, job: Job, *, give_up: bool = False) -> N
     """For a job that has ended, or whose agent has. With `give_up`, what is still there is not fetched."""
     async with job.acting_as("collector"):
         cause = "The process that was starting it ended." if job.status == "starting" else ""
-        if (record := sandbox_record(job)) and not (give_up or record.project_is_deleted()):
+        if (record := sandbox_record(job)) and not give_up:
             try:
                 async with visit_remains(session, record) as (sandbox, cause):
                     await _take(job, sandbox, cause)

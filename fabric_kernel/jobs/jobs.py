@@ -13,7 +13,7 @@ from fabric_kernel.common.requests import job as job_requests
 from fabric_kernel.config.home import write_atomically
 from fabric_kernel.config.log import explain, log
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import ConflictError, FabricError
+from fabric_kernel.errors import ConflictError, FabricError, NotFoundError, SandboxError
 from fabric_kernel.jobs import collection
 from fabric_kernel.jobs.output import fetch_output
 from fabric_kernel.jobs.record import Job, all_jobs, free_name, names_lock
@@ -26,6 +26,8 @@ from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks, cancel
 
 _WATCHDOG = "fabric_kernel.jobs.watchdog"
+_WITHDRAWN = "withdrawn"
+_POLL_SECONDS = 0.3
 
 
 class Jobs:
@@ -54,7 +56,7 @@ class Jobs:
             assert lock
             undo.callback(lock.release)
             self._register(job, name)
-            sandbox = await startup.create(session, target)
+            sandbox = await _unless_withdrawn(job, startup.create(session, target))
             undo.push_async_callback(sandbox.discard)
             sandbox.listen(lambda message: None)
             await send_inputs(sandbox)
@@ -106,8 +108,8 @@ class Jobs:
         await self._visit(job, collection.follow)
 
     async def cancel(self, job: Job, grace: float) -> None:
-        if job.status == "starting" and job.has("watcher"):
-            raise ConflictError(f"Job '{job.name}' is still starting. Interrupt the cell that starts it.")
+        if await _withdraw(job):
+            return
         if own := self._own.get(job.key):
             try:
                 await own[0].while_reachable(own[0].call(job_requests.cancel, grace=grace))
@@ -120,6 +122,8 @@ class Jobs:
 
     async def give_up(self, job: Job) -> None:
         """End its sandbox, whatever is still there."""
+        if await _withdraw(job):
+            return
         if own := self._own.get(job.key):
             await cancel(own[1])
         await self._visit(job, lambda session, job: collection.collect(session, job, give_up=True))
@@ -192,3 +196,38 @@ class Jobs:
         finally:
             if job.status != "starting" and collection.sandbox_record(job) and not job.has("watcher"):
                 WaitingWatchdog(job.key, _WATCHDOG).start()  # The last one ended, as in a reboot.
+
+
+async def _unless_withdrawn(job: Job, creation: Coroutine[Any, Any, LiveSandbox]) -> LiveSandbox:
+    """A sandbox may wait in a queue for hours, and a terminal may cancel its job meanwhile."""
+
+    async def watch(limit: asyncio.Timeout) -> None:
+        while not (job.folder / _WITHDRAWN).exists():
+            await asyncio.sleep(_POLL_SECONDS)
+        limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch(limit))
+            try:
+                return await creation
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise SandboxError(f"Job '{job.name}' was cancelled before it started.") from None
+
+
+async def _withdraw(job: Job) -> bool:
+    """Ask whoever is starting the job to give up. Returns False if it has started."""
+    try:
+        while job.status == "starting" and job.has("watcher"):
+            (job.folder / _WITHDRAWN).touch()
+            await asyncio.sleep(_POLL_SECONDS)
+            job.refresh()
+        job.refresh()
+    except (NotFoundError, FileNotFoundError):
+        job.status, job.reason = "cancelled", "It had not started."
+        return True
+    return False

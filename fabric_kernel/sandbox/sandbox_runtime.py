@@ -35,6 +35,8 @@ class SandboxRuntime(Runtime):
         self.created = record.created
         self.is_local, self.is_billed = provider.local, provider.billed
         self.pauses_at_deadline = provider.pauses_at_deadline
+        self.has_hard_ttl = bool(record.machine.ttl_ends and record.machine.deadline)
+        """Its provider's limit comes soon after `time_limit`, and does not wait for a save."""
         self.is_persistent = record.machine.persistent
         """The user named the machine or already had it, so Fabric leaves it running."""
         self.is_disposable = parts.machine.goes_whole and not provider.local

@@ -96,7 +96,7 @@ class Upkeep:
             )
         if only_pauses:
             return
-        if not is_ttl:  # A ttl waits for the last save. A provider does not.
+        if not is_ttl or sandbox.has_hard_ttl:  # A ttl waits for the last save. A provider does not.
             await early.keep_up(left - min(_WARN_AHEAD, life / 2))
         ahead = min(_SAVE_AHEAD + early.seconds_needed, life / 4)
         if deadline - clock.now() >= ahead or not sandbox.is_connected:

@@ -30,7 +30,7 @@ class Unowned:
         until = min(filter(None, (record.ttl_ends, seconds and self._clock.now() + seconds)), default=None)
         await self._parts.machine.give_to_job(job, until)
         # At its provider's limit such a machine is only paused, and the job goes on when a host comes.
-        return until if provider.pausable else self._parts.machine.deadline
+        return until if provider.pauses_at_deadline else self._parts.machine.deadline
 
     async def serve_proxy(self) -> None:
         """For the one process that watches the job."""
