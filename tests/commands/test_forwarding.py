@@ -121,7 +121,7 @@ def test_it_follows_handoffs_on_and_off_the_hosts_own_network(folder):
         notebook.run(f"serve_page({early}, 'subprocess')")
         urls = {early: notebook.fabric(f"forward {early}")["url"]}
         assert page(urls[early]) == "subprocess"
-        for target in (APART, sshd.words, APART, "host --trust"):
+        for target in (APART, f"{sshd.words} --network true", APART, "host --trust --network true"):
             notebook.run(f"%fabric handoff {target}")
             urls.setdefault(late, notebook.fabric(f"forward {late}")["url"])
             for port, url in urls.items():
