@@ -108,6 +108,11 @@ class Session:
             self._libraries = Watcher(self.shell, self.holds)
         return self._libraries
 
+    def has_configured(self, module: str, name: str) -> bool:
+        """Whether a cell's call has bound this name in a library, so that a new import would not."""
+        path = (("module", module), ("field", name))
+        return self._libraries is not None and ("value", path) in self._libraries.settings
+
     def holds(self, path: str) -> bool:
         """Whether an absolute path is in the workspace."""
         return (path + os.sep).startswith((self.workspace + os.sep, self.real_workspace + os.sep))

@@ -46,6 +46,21 @@ def quiet(): global _loud; _loud = False
 def strict(on): global _strict; _strict = on
 def bind(**values): [_bound.setdefault(key, contextvars.ContextVar(key)).set(values[key]) for key in values]
 def component(function): PARTS[len(PARTS)] = [{"call": function}]; return function
+class Theme: dark = False
+_THEME, TAGS, _state = None, {}, threading.local()
+def theme():
+    global _THEME
+    return (_THEME := _THEME or Theme())
+class _Sentinel: name = ""
+DEFAULTS = {"jobs": _Sentinel()}
+class worker_backend:
+    def __init__(self, name): _state.config = {**DEFAULTS, "name": name}
+class Tagging(type):
+    def __init__(cls, name, bases, body): TAGS.update({body["tag"]: cls} if "tag" in body else {})
+class Tagged(metaclass=Tagging): pass
+import sample_shelf
+loaders = sample_shelf.Shelf()
+def loader(function): sample_shelf.ALL[function.__name__] = function; return function
 def set_labels(chart, title): chart.title = title
 def compute(key): _cache[key] = OPTIONS["last"] = (n for n in "a")
 
@@ -88,6 +103,7 @@ def start(tmp_path):
     """The first cell, which imports a library from outside the workspace."""
     (tmp_path / "libraries").mkdir()
     (tmp_path / "libraries" / "sample.py").write_text(LIBRARY)
+    (tmp_path / "libraries" / "sample_shelf.py").write_text("ALL = {}\nclass Shelf: pass")
     return f"import sys\nsys.path.append({str(tmp_path / 'libraries')!r})\nimport sample"
 
 
@@ -126,6 +142,21 @@ def test_a_call_with_no_telling_name_counts_by_what_it_leaves(notebook, start):
     ]
     check = """assert (sample._week, sample._strict, sample._loud) == (6, True, False)
 assert sample._bound["run"].get() == "a" and sample.PARTS[0][0]["call"] is double"""
+    (saved,) = notebook.run(start, *cells, SAVE)
+    assert notebook.run(load(saved), check)[0]["notices"] == []
+
+
+def test_settings_are_found_wherever_a_library_keeps_them(notebook, start):
+    cells = [
+        "sample.theme().dark = True; handle = sample.worker_backend('threads')",
+        "for name, value in {'digits': 40}.items(): setattr(sample.context, name, value)",
+        "class Point(sample.Tagged): tag = '!point'",
+        "@sample.loader\ndef read(): pass",
+        "open('prepare.py', 'w').write('import sample as s; s.set_options(join=None)')\n%run prepare.py",
+    ]
+    check = """assert sample.theme().dark and sample.context.digits == 40 and sample.TAGS == {"!point": Point}
+assert sample._state.config == {"jobs": sample.DEFAULTS["jobs"], "name": "threads"}
+assert sample.sample_shelf.ALL == {"read": read} and sample.OPTIONS == {"join": None}"""
     (saved,) = notebook.run(start, *cells, SAVE)
     assert notebook.run(load(saved), check)[0]["notices"] == []
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import copyreg
+import operator
+import re
 import sys
 import types
 from itertools import chain
@@ -148,14 +150,24 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
     return Recipe(new_instance, kind, base, steps=steps)
 
 
-def constants_of(saving: Saving, kind: type) -> dict[int, str]:
-    """By id, the names of the instances that a library's class has in its own module."""
+_MARKER = re.compile("sentinel|marker|missing|unset", re.IGNORECASE)
+
+
+def constants_of(saving: Saving, kind: type) -> dict[int, tuple[str, ...]]:
+    """By id, the instances that a library's class has in its own module: a name, and perhaps a key."""
     key = ("constants", id(kind))
     if key not in saving.memo:
         home = sys.modules[kind.__module__] if references.is_importable(kind.__module__) else None
         is_library = home is not None and not references.is_local_module(saving, home)
         names = list(vars(home).items()) if is_library else []
-        saving.memo[key] = {id(held): name for name, held in names if type(held) is kind}
+        found: dict[int, tuple[str, ...]] = {}
+        for name, held in names:
+            if type(held) is kind and not saving.session.has_configured(kind.__module__, name):
+                found[id(held)] = (name,)
+            elif type(held) is dict and _MARKER.search(kind.__name__):
+                markers = (item for item in list(held.items()) if tuple(map(type, item)) == (str, kind))
+                found = {id(marker): (name, entry) for entry, marker in markers} | found
+        saving.memo[key] = found
     return saving.memo[key]
 
 
@@ -165,7 +177,9 @@ def _constant_name(saving: Saving, value: Any) -> Recipe | None:
     if kind is object:
         found = references.search_modules(saving, value)
         return found and references.by_name(saving, *found)
-    name = constants_of(saving, kind).get(id(value))
+    name, *keys = constants_of(saving, kind).get(id(value), ("",))
+    if keys:
+        return Recipe(call, operator.getitem, references.by_name(saving, kind.__module__, name), *keys)
     if name and (name.isupper() or kind.__module__ == "typing" or not getattr(value, "__dict__", None)):
         return references.by_name(saving, kind.__module__, name)
     return None

@@ -19,6 +19,7 @@ from fabric_kernel.common.state.library.paths import ABSENT, Path, Step
 
 MAX_OBJECTS = 100_000
 MAX_DEPTH = 7
+MAX_HELPER_MODULES = 5
 # A larger container is compared, but what it holds is not; and a much larger one is data, not settings.
 MAX_FOLLOWED = 2000
 MAX_COPIED = 100_000
@@ -28,6 +29,7 @@ TRANSIENT = re.compile(
     r"warned|imported|patched|telemetry)$",
     re.IGNORECASE,
 )
+_NO_HELPERS = frozenset({*sys.stdlib_module_names, "__main__"})
 _SIZES = re.compile(r"size|max|limit|dir|path|num|(^|_)n_", re.IGNORECASE)
 _LEAVES = frozenset(
     {type(None), bool, int, float, complex, str, bytes, property, classmethod, staticmethod, frozenset}
@@ -107,6 +109,18 @@ class Survey:
         ]
         self._seen.update(id(getattr(module, "__dict__", None)) for _, module in layer)
         layer += self._shared_objects(shell)
+        self._descend(layer)
+        # A library may keep its registers in a small package that is made for that.
+        kinds = {type(value) for _, _, value, _ in self._copies}
+        met = {str(kind.__module__).partition(".")[0] for kind in kinds} - self._packages - _NO_HELPERS
+        sizes = collections.Counter(name.partition(".")[0] for name in list(sys.modules))
+        if helpers := {package for package in met if sizes[package] <= MAX_HELPER_MODULES}:
+            self._packages |= helpers
+            added = [name for name in self._modules_now() if name.partition(".")[0] in helpers]
+            self._modules += added
+            self._descend([((("module", name),), sys.modules.get(name)) for name in added])
+
+    def _descend(self, layer: list[tuple[Path, Any]]) -> None:
         for _ in range(MAX_DEPTH):
             layer = [part for path, value in layer for part in self._visit(path, value)]
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import ast
+import contextlib
 import functools
+import importlib.util
 import inspect
 import re
 import sys
@@ -12,6 +15,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from fabric_kernel.common.state.cells import parse
+from fabric_kernel.common.state.kinds.declared_classes import KEEP_REGISTRIES
+from fabric_kernel.common.state.library.evidence import value_of
 from fabric_kernel.common.state.library.paths import Path, Step, dotted, find
 
 # A call with such a word in its name, whose result is discarded, is there to change the library.
@@ -22,12 +28,22 @@ CONFIGURES = frozenset(
 # These often do, but leaving no trace says nothing.
 MAY_CONFIGURE = frozenset(
     "add remove update append insert extend reset clear start end stop define push pop theme style "  # noqa: SIM905
-    "options opts extension default defaults global".split()
+    "options opts extension default defaults global backend".split()
 )
 # These count even for a method of the notebook's own object.
 REACHES_THE_LIBRARY = frozenset(
     {"opts", "options", "register", "configure", "activate", "enable", "seed", "global"}
 )
+KEEPS_A_HANDLE = REACHES_THE_LIBRARY | {
+    "set",
+    "add",
+    "start",
+    "limits",
+    "config",
+    "backend",
+    "use",
+    "disable",
+}
 ARITHMETIC = frozenset({"add", "append", "insert", "remove"})
 # Their objects keep their settings to themselves.
 SELF_CONTAINED = frozenset({"matplotlib", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"})
@@ -115,6 +131,16 @@ def _discarded(node: ast.AST) -> ast.expr | None:
     return None
 
 
+def _as_assignment(node: ast.AST) -> ast.AST:
+    """For a call of `setattr`, what it assigns. Any other node stays."""
+    match node:
+        case ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _]):
+            return ast.Attribute(owner, name, ast.Store())
+        case ast.Call(ast.Name("setattr"), [owner, name, _]):
+            return ast.Subscript(owner, name, ast.Store())
+    return node
+
+
 def _for_effect(statements: list[ast.stmt]) -> Iterator[ast.Call]:
     """The calls whose results are discarded, and the decorators. Loops do work, and are left out."""
     for statement in statements:
@@ -158,7 +184,7 @@ class Finder:
     def in_statement(self, statement: ast.stmt) -> list[Use]:
         """Those in the user's functions that it calls are included."""
         uses: list[Use] = []
-        pending = [(_nodes([statement]), self._namespace)]
+        pending = [([*_nodes([statement]), *self._script(statement)], self._namespace)]
         seen: set[types.FunctionType] = set()
         while pending and len(seen) < _MAX_FUNCTIONS:
             nodes, names = pending.pop()
@@ -182,7 +208,7 @@ class Finder:
                 imports = {name: path for node in nodes for name, path in _imported(node)}
                 inner = _for_effect(_body_of(function.__code__))
                 found += [(each, function.__globals__, imports) for each in inner]
-        uses = []
+        uses = list(self._registering_bases(statement))
         for call, names, imports in found:
             root, steps = _split(call.func)
             if steps is None or not (start := self._path_of(root, names, imports)):
@@ -191,6 +217,26 @@ class Finder:
             if not (packages & SELF_CONTAINED or CARRIED_ELSEWHERE.match(dotted(path))):
                 uses.append(Use(path, dotted(path), packages, call))
         return uses
+
+    def _registering_bases(self, statement: ast.stmt) -> Iterator[Use]:
+        """A library's metaclass may register a class by what its body says, which a load does not repeat."""
+        for node in statement.bases if isinstance(statement, ast.ClassDef) else ():
+            meta = type(value_of(node, self._namespace))
+            package = _top(meta.__module__)
+            is_plain = issubclass(meta, type) and not issubclass(meta, abc.ABCMeta)
+            if is_plain and self._is_library(package) and package not in (*SELF_CONTAINED, *KEEP_REGISTRIES):
+                yield Use((), f"{package}'s {meta.__name__}", frozenset({package}), ast.Call(node, [], []))
+
+    def _script(self, statement: ast.stmt) -> list[ast.AST]:
+        """What `%run script.py` will run."""
+        match _discarded(statement):
+            case ast.Call(ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]):
+                file = next((word for word in line.split() if not word.startswith("-")), "").strip("\"'")
+                file = file if file.endswith(".py") else f"{file}.py"
+                # The magic reports a file that can't be read.
+                with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as script:
+                    return _nodes(parse(importlib.util.decode_source(script.read())).body)
+        return []
 
     def _users_function(self, node: ast.AST, names: dict[str, Any]) -> types.FunctionType | None:
         owner = names.get(getattr(getattr(node, "value", None), "id", ""))
@@ -211,7 +257,7 @@ class Finder:
         discarded = set(map(_discarded, nodes))
         decorators = [each for node in nodes for each in getattr(node, "decorator_list", ())]
         bare = [ast.Call(each, [], []) for each in decorators if not isinstance(each, ast.Call)]
-        for node in [*nodes, *bare]:
+        for node in map(_as_assignment, [*nodes, *bare]):
             if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
                 root, steps = _split(node)
                 if start := self._path_of(root, names, imports):
@@ -237,7 +283,7 @@ class Finder:
             # Such as `jax.numpy.add`, or a class that only describes options.
             if (name in ARITHMETIC and type(find(path[:-1])) is types.ModuleType) or _ONLY_READS.match(name):
                 return None
-            if isinstance(callee, type) and (name[:1].isupper() or not is_discarded):
+            if isinstance(callee, type) and name[:1].isupper():
                 return None
             if not (is_discarded or self._keeps_a_handle(path, words)):
                 return None
@@ -260,7 +306,7 @@ class Finder:
     def _keeps_a_handle(path: Path, words: frozenset[str]) -> bool:
         """Whether a call whose result is kept may configure too, as in `run = start_run()`."""
         is_self_contained = _top(path[0][1]) in SELF_CONTAINED
-        return not is_self_contained and bool(words & {*REACHES_THE_LIBRARY, "set", "add", "start", "limits"})
+        return not is_self_contained and bool(words & KEEPS_A_HANDLE)
 
     def _path_of(self, name: str, names: dict[str, Any], imports: dict[str, Path]) -> Path | None:
         """The path to a library's own object that a variable holds."""
