@@ -93,11 +93,13 @@ def _end_of_segment(columns: tuple[Any, ...], start: int, length: int) -> int:
     if start + least >= length:
         return length
     # Each item shifts the older ones out, so a cut depends on the last few only.
-    rolling, end = 0, start + least - min(8, least)
+    rolling, end, marks = 0, start + least - min(8, least), set()
     for item in columns[0][end : start + least + 8 * (mask + 1)]:
-        rolling = ((rolling << 1) + _mark(item)) & mask
+        marks.add(mark := _mark(item))
+        rolling = ((rolling << 1) + mark) & mask
         end += 1
-        if rolling == mask and end >= start + least:
+        is_monotonous = end - start - least > WORTHWHILE and len(marks) <= 2
+        if (rolling == mask and end >= start + least) or is_monotonous:
             break
     return max(end, start + 1)
 

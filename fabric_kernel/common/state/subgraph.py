@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import copyreg
 import enum
+import gc
 import operator
 import pickle
 import struct
@@ -30,7 +31,12 @@ from fabric_kernel.common.state.kinds import (
     references,
     set_order,
 )
-from fabric_kernel.common.state.kinds.layouts import is_written_in_python
+from fabric_kernel.common.state.kinds.layouts import (
+    OTHER_HOOKS,
+    PICKLE_HOOKS,
+    is_written_in_python,
+    native_base,
+)
 from fabric_kernel.common.state.recipes import ATOMS, Recipe, Unmovable, builder, kind_name, reducer
 from fabric_kernel.common.state.storage import OWN_CHUNK, PROTOCOL, Data, Store, Stream
 
@@ -132,7 +138,9 @@ class _Pickler(pickle.Pickler):
                 else None
             )
         if references.is_the_users(saving, kind) and not issubclass(kind, enum.Enum):
-            raise _Unsuited  # Its own loading code may fail, which must cost no other object.
+            if not _is_a_record(saving, kind):
+                raise _Unsuited  # Its own loading code may fail, which must cost no other object.
+            return _if_flat if is_hashed_by_state else None
         is_plain_python = all(map(is_written_in_python, kind.__mro__[:-1])) and kind is not object
         if (
             is_plain_python
@@ -166,6 +174,29 @@ class _Pickler(pickle.Pickler):
         outside.append(value)
         self.not_inside.append(id(value))
         return operator.getitem, (outside, len(outside) - 1)
+
+
+def _is_a_record(saving: Saving, kind: type) -> bool:
+    """Whether the user's class has no ways to be pickled but those of a dataclass or a pydantic model."""
+    hooks = [
+        hook
+        for base in kind.__mro__[:-1]
+        for name, hook in vars(base).items()
+        if name in PICKLE_HOOKS or name in OTHER_HOOKS
+    ]
+    homes = {getattr(hook, "__module__", None) for hook in hooks}
+    is_known = homes <= {"dataclasses", "pydantic.main"} and (homes or is_ordinary(saving, kind))
+    is_registered = reducers_for(saving, kind) or kind in copyreg.dispatch_table
+    return bool(is_known) and not is_registered and native_base(kind) is object
+
+
+def _if_flat(value: Any) -> Any:
+    """An object that holds only constants is in no cycle, so it is whole by the time that it is hashed."""
+    for part in gc.get_referents(value):
+        is_flat = type(part) in ATOMS or (type(part) is dict and ATOMS.issuperset(map(type, part.values())))
+        if not is_flat and part is not type(value):
+            raise _Unsuited
+    return NotImplemented
 
 
 def has_identity(value: Any) -> bool:
