@@ -114,7 +114,7 @@ async def _gc(call: Call) -> Result:
     data = {"removed": removed, "folders": folders, "bytes_freed": freed, "dry_run": dry, "failed": failed}
     data |= {"files": files, "problems": found.problems, "ok": not failed}
     data |= {"machine_folders_freed": on_machines.freed, "machine_folders_kept": on_machines.staying}
-    data["kept"] = kept = await asyncio.to_thread(kept_data.measure, session)
+    data["kept"] = kept = [*await asyncio.to_thread(kept_data.measure, session), *on_machines.layers.values()]
     return Result(data, Card(title, [summary, kept_data.table_of(kept)], notes))
 
 

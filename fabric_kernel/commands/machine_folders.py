@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fabric_kernel.commands.cards import Table, counted
+from fabric_kernel.commands.kept_data import LAYER_LIMIT, Kept
 from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.common.requests import files as files_requests
+from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.config.folders import find_root
 from fabric_kernel.errors import FabricError, SandboxGoneError, TransientError
 from fabric_kernel.link import Destination, Link
@@ -65,6 +67,8 @@ class Collection:
     freed: list[dict[str, Any]] = field(default_factory=list)
     staying: list[dict[str, Any]] = field(default_factory=list)
     """Each has a `reason`."""
+    layers: dict[str, Kept] = field(default_factory=dict)
+    """By disk, the package layers of the machines that were visited."""
 
     def notes(self) -> list[str]:
         return [
@@ -83,7 +87,7 @@ async def collect(session: HostSession, *, dry_run: bool) -> Collection:
             reason = "It was named with --dir, so only you remove it."
         else:
             session.reporter.progress(f"Looking at {printable(folder.path)} on {folder.target.label}")
-            reason = await _free(session, folder, dry_run)
+            reason = await _free(session, folder, dry_run, found)
         if reason:
             found.staying.append(described | {"reason": reason})
         else:
@@ -91,7 +95,7 @@ async def collect(session: HostSession, *, dry_run: bool) -> Collection:
     return found
 
 
-async def _free(session: HostSession, folder: MachineFolder, dry_run: bool) -> str:
+async def _free(session: HostSession, folder: MachineFolder, dry_run: bool, found: Collection) -> str:
     """Returns why the folder stays, or "" if it is no more."""
     ledger = Ledger(folder.state_folder)
     async with ledger.locked():  # A sandbox that starts meanwhile waits, and then finds a new folder.
@@ -99,7 +103,7 @@ async def _free(session: HostSession, folder: MachineFolder, dry_run: bool) -> s
             return "A sandbox has begun to use it."
         at_home = await asyncio.to_thread(usage.at_home, ledger, folder.workspace)
         try:
-            only_there = await _ask_to_free(session, folder, at_home, dry_run)
+            only_there = await _ask_to_free(session, folder, at_home, dry_run, found)
         except SandboxGoneError:
             only_there = []
         except FabricError as error:
@@ -112,7 +116,7 @@ async def _free(session: HostSession, folder: MachineFolder, dry_run: bool) -> s
 
 
 async def _ask_to_free(
-    session: HostSession, folder: MachineFolder, at_home: dict[str, Any], dry_run: bool
+    session: HostSession, folder: MachineFolder, at_home: dict[str, Any], dry_run: bool, found: Collection
 ) -> list[str]:
     root, reporter = find_root(Path(folder.project)), session.reporter
     target, machine = open_provider(folder.target, root, reporter).way_to_disk(folder.machine)
@@ -129,6 +133,10 @@ async def _ask_to_free(
         # This agent has no record and no watchdog, so it must end by itself if this process dies.
         await link.call(agent_requests.end_after, seconds=_LONGEST_VISIT)
         try:
+            if folder.disk not in found.layers:
+                size = await link.call(packages_requests.trim, dry_run=dry_run)
+                what = f"package layers on {folder.target.label}"
+                found.layers[folder.disk] = Kept(what=what, bytes=size, limit=LAYER_LIMIT)
             return await link.call(
                 files_requests.free, folder=folder.path, disk=folder.disk, at_home=at_home, dry_run=dry_run
             )

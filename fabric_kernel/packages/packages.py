@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import time
 from pathlib import Path
@@ -56,6 +57,7 @@ class Packages:
         self._noted_requirements = ""
         self._declared: list[Requirement] = []
         self._turn = asyncio.Lock()
+        self._last_grant = -math.inf
 
     @timing("packages")
     async def prepare(self) -> str:
@@ -123,6 +125,10 @@ class Packages:
             self._offer = Offer(await self._prepared(), catalog, self._grant)
         await self._offer.open()
 
+    def was_installing(self, seconds: float) -> bool:
+        """Whether an import has had to wait for a package within this long."""
+        return self._turn.locked() or time.monotonic() - self._last_grant < seconds
+
     async def close(self) -> None:
         if offer := self._offer:
             self._offer = None
@@ -179,6 +185,7 @@ class Packages:
             self._refusals = {name: each for name, each in self._refusals.items() if each[0] > oldest}
             if wanted := [entry for entry in entries if entry.name not in self._refusals]:
                 outcome = await self._install(wanted, {}, self._store, any_version=True)
+                self._last_grant = time.monotonic()
                 change, names = outcome.change, {entry.name for entry in wanted}
                 installed = listing(str(entry) for entry in outcome.installed if entry.name in names)
                 said = (

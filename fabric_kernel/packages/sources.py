@@ -35,6 +35,7 @@ _UNUSABLE = re.compile(
 )
 _UNTRUSTED = re.compile(r"certificate.verify.failed|invalid peer certificate", re.IGNORECASE)
 _OUTAGE_SECONDS = 120
+_MAX_COMPLAINT = 300
 
 
 class Source(ABC):
@@ -59,7 +60,8 @@ class Source(ABC):
         except InstallError as error:
             self.unusable = bool(_UNUSABLE.search(str(error)))
             said = " ".join(str(error).strip().rpartition("ERROR:")[2].split())
-            self.complaint = "no package index can be reached" if self.unusable else said[-200:]
+            said = said if len(said) <= _MAX_COMPLAINT else f"…{said[-_MAX_COMPLAINT:].partition(' ')[2]}"
+            self.complaint = "no package index can be reached" if self.unusable else said
             if _UNTRUSTED.search(str(error)):
                 self.unusable = True
                 self.complaint = "the package index's certificate is not trusted (set PIP_CERT to its file)"

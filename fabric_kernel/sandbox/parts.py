@@ -85,7 +85,9 @@ class Parts:
     def carrier(self) -> StateCarrier:
         from fabric_kernel.snapshots import StateCarrier
 
-        return StateCarrier(self.link, self.session.store, self._private, self.session.reporter)
+        return StateCarrier(
+            self.link, self.session.store, self._private, self.session.reporter, self.packages.was_installing
+        )
 
     @property
     def is_connected(self) -> bool:

@@ -40,8 +40,19 @@ _RESERVED_AT_ONCE = 512
 class StateCarrier:
     """A state is pinned in the sandbox by `save` or `send`, until `release`. Any call may be cancelled."""
 
-    def __init__(self, link: Link, store: Store, private: Path | None, reporter: Reporter) -> None:
-        """`private` is the host's path of a local sandbox's private folder."""
+    def __init__(
+        self,
+        link: Link,
+        store: Store,
+        private: Path | None,
+        reporter: Reporter,
+        was_installing: Callable[[float], bool] = lambda seconds: False,
+    ) -> None:
+        """`private` is the host's path of a local sandbox's private folder.
+
+        `was_installing` says whether a load may have waited for a package within the last seconds.
+        """
+        self._was_installing = was_installing
         self.reporter = reporter
         self._link, self._store, self._private = link, store, private
         self._own_packs: set[str] = set()
@@ -231,7 +242,7 @@ class StateCarrier:
                 async with asyncio.timeout(timeout):
                     return await channel.receive()
             except TimeoutError:
-                if not self._link.trouble:
+                if not (self._link.trouble or self._was_installing(timeout or 0)):
                     raise
 
     def _remember(self, chunks: list[str]) -> None:

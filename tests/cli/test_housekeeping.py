@@ -18,6 +18,7 @@ from fabric_kernel.cli.table import COMMANDS, help_on
 from fabric_kernel.commands import kept_data
 from fabric_kernel.commands.table import COMMANDS as MAGICS
 from fabric_kernel.commands.table import FOR_TERMINALS
+from fabric_kernel.common.packages import retention
 from fabric_kernel.config.images import default_image
 from tests.support.engines import put_on_path
 from tests.support.notebook import WAIT
@@ -142,7 +143,7 @@ def test_setup_installs_an_engine_only_when_the_user_agrees(fabric, folder, tmp_
 
 
 def test_package_layers_go_when_long_unused_or_over_their_limit(fabric_home, monkeypatch):
-    monkeypatch.setattr(kept_data, "MAX_LAYER_BYTES", 2500)
+    monkeypatch.setattr(retention, "MAX_LAYER_BYTES", 2500)
     for name, days in {"new": 0, "used": 9, "crowded": 10, "running": 100, "old": 101}.items():
         layer = fabric_home / "packages" / "layers" / name
         layer.mkdir(parents=True)

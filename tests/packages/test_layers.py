@@ -2,11 +2,14 @@ import asyncio
 import importlib.metadata
 import os
 import sys
+import sysconfig
+import time
 
 import pytest
 
-from fabric_kernel.common.packages import pip_settings
+from fabric_kernel.common.packages import pip_settings, retention
 from fabric_kernel.common.packages.installer import Installer
+from fabric_kernel.common.packages.pythons import probe
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import NotFoundError, SandboxError, UsageError
 from fabric_kernel.packages import Layers
@@ -161,3 +164,25 @@ def test_a_garbled_description_of_an_interpreter_is_refused(change):
     assert Platform.of(facts).minor == "3.12"
     with pytest.raises(SandboxError, match="makes no sense"):
         Platform.of(facts | change)
+
+
+def test_a_machine_drops_old_and_surplus_layers_but_none_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "MAX_LAYER_BYTES", 250)
+    for name, days in {"new": 1, "fits": 10, "surplus": 20, "held": 200, "old": 100}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "package").write_bytes(bytes(0 if name == "old" else 100))
+        if name == "held":
+            retention.hold(str(tmp_path / name))
+        os.utime(tmp_path / name, (time.time() - days * 24 * 3600,) * 2)
+    assert retention.trim(str(tmp_path), dry_run=True) == 300 and (tmp_path / "old").exists()
+    assert retention.trim(str(tmp_path)) == 300
+    assert sorted(os.listdir(tmp_path)) == ["fits", "held", "new"]
+
+
+def test_an_environment_sees_the_one_that_its_path_file_chains(tmp_path):
+    python = bare_python(sys.executable, tmp_path / "over")
+    (site,) = tmp_path.glob("over/lib/*/site-packages")
+    beneath = sysconfig.get_path("purelib")
+    (site / "overlay.pth").write_text(f"import site; site.addsitedir({beneath!r})")
+    facts = probe(python, os.environ)
+    assert facts["sites"][-1] == beneath and "ipykernel" in facts["has"]

@@ -12,13 +12,14 @@ import json
 import os
 import shutil
 import sys
+import threading
 import zlib
 from typing import TYPE_CHECKING, Any, cast
 
 from fabric_kernel.agent.packages.finder import OFFER_VARIABLE
 from fabric_kernel.agent.packages.layer import Layer
 from fabric_kernel.common.errors import AgentError
-from fabric_kernel.common.packages import interpreter
+from fabric_kernel.common.packages import interpreter, retention
 from fabric_kernel.common.requests import packages as packages_requests
 from fabric_kernel.common.requests.packages import InterpreterFacts, Package
 from fabric_kernel.common.wire.channel import Channel
@@ -40,6 +41,7 @@ class Service:
         self._interpreters: dict[str, dict[str, Any]] = {}
         self._uv: str | None = None
         self._layer: Layer
+        self._layers = os.path.join(agent.layout.cache, "layers")
         self._has_had_an_offer = False
 
     @packages_requests.inspect.handler
@@ -73,6 +75,10 @@ class Service:
         except OSError as error:
             raise AgentError(f"Can't write the package layer {layer.prefix}: {error.strerror}.") from error
         self._layer, agent.python = layer, layer.python
+        if os.path.dirname(agent.layout.layer) == self._layers:
+            retention.hold(agent.layout.layer)
+            if retention.is_due(self._layers):
+                threading.Thread(target=retention.trim, args=[self._layers], daemon=True).start()
         agent.env |= defaults | agent.env | layer.environment(agent.env, agent.layout)
         # The agent needs pyzmq too, but nothing that a cell could install or remove.
         if "agent" in folders:
@@ -80,6 +86,10 @@ class Service:
         elif cells["version"].startswith("{}.{}.".format(*sys.version_info)):
             sys.path += [folder for folder in layer.sites[1:] if folder not in sys.path]
         return layer.read_note(_REQUIREMENTS)
+
+    @packages_requests.trim.handler
+    async def trim(self, channel: Channel, dry_run: bool) -> int:
+        return await asyncio.to_thread(retention.trim, self._layers, dry_run=dry_run)
 
     @packages_requests.in_use.handler
     async def in_use(self, channel: Channel, modules: list[str]) -> list[Package]:

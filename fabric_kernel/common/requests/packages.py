@@ -130,6 +130,11 @@ def pip_install(*, lines: list[str], constraints: list[str], folder: str, depend
 
 
 @Request
+def trim(*, dry_run: bool) -> int:
+    """Remove this machine's layers that are past their limits. Returns the bytes that stay."""
+
+
+@Request
 def link_project(*, folder: str, name: str, version: str, scripts: dict[str, str]) -> None:
     """Install the project in that folder of the workspace in editable mode, without its build backend."""
 

@@ -89,6 +89,24 @@ def test_a_small_change_stores_little_even_after_a_move(notebook, setup, change)
     assert second["new_bytes"] < first["bytes"] / 8
 
 
+def test_thousands_of_frozen_keys_and_models_keep_their_hashes_and_aliases(notebook):
+    setup = """import dataclasses, pydantic
+@dataclasses.dataclass(frozen=True, slots=True)
+class Key:
+    number: int
+    owner: object = dataclasses.field(default=None, compare=False)
+class Row(pydantic.BaseModel):
+    number: int
+    note: str = ''
+rows = {Key(n): Row(number=n) for n in range(3000)}
+one, cycle = rows[Key(7)], {}
+cycle.update({Key(n, cycle): n for n in range(3000)})"""
+    check = """assert rows[Key(7)] is one and one.model_fields_set == {'number'} and len(rows) == 3000
+assert cycle[Key(9)] == 9 and next(iter(cycle)).owner is cycle"""
+    (saved,) = notebook.run(setup, SAVE, needs=["pydantic"])
+    notebook.run(load(saved), check, needs=["pydantic"])
+
+
 def test_restoring_in_the_same_kernel_undoes_later_cells(notebook):
     before = "import os, sys\nkept = [1]\nos.environ['MODE'] = 'a'\nkept"
     after = "kept.append(2)\ny = open = 1\nos.environ.update(MODE='b', OTHER='c')\nsys.path += ['/x']\n7"

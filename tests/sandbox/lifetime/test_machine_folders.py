@@ -97,7 +97,8 @@ async def test_gc_frees_a_folder_only_when_it_is_unused_and_all_at_home(folder, 
     assert "loss.txt, model.key" in staying["reason"]
     (folder.parent / "loss.txt").rename(folder / "loss.txt")
     (there / "model.key").unlink()
-    assert (await collect(folder, dry_run=True)).freed and (there / "data.csv").exists()
+    assert (planned := await collect(folder, dry_run=True)).freed and (there / "data.csv").exists()
+    assert [layers["bytes"] > 0 for layers in planned.layers.values()] == [True]
     assert (await collect(folder)).freed and not there.parent.exists()
     assert machine_folders.describe_all() == [] and (folder / "data.csv").exists()
 
