@@ -7,7 +7,19 @@ from pathlib import Path
 
 from benchmarks.measuring import HEADING
 
-GROUPS = ("cells", "state", "remote", "frame", "text_file", "project", "packages", "scaling", "jobs", "proxy")
+GROUPS = (
+    "cells",
+    "state",
+    "remote",
+    "frame",
+    "text_file",
+    "project",
+    "packages",
+    "scaling",
+    "cluster",
+    "jobs",
+    "proxy",
+)
 
 
 def main():

@@ -35,6 +35,7 @@ SERVICES = {
     "git": "fabric_kernel.agent.git",
     "profile": "fabric_kernel.agent.profile",
     "ports": "fabric_kernel.agent.ports",
+    "cluster": "fabric_kernel.agent.cluster.service",
 }
 _MAX_IDLE_CLIENTS = 8
 

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from fabric_kernel.commands import files, jobs, lifetimes, ports, prepare, rebuild, snapshots, status, targets
+from fabric_kernel.commands import (
+    clusters,
+    files,
+    jobs,
+    lifetimes,
+    ports,
+    prepare,
+    rebuild,
+    snapshots,
+    status,
+    targets,
+)
 from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cards import Card, Table
 from fabric_kernel.commands.parser import all_flags
@@ -47,7 +58,7 @@ _HELP = Command("help", "these commands, or one's options", _help, (Argument("co
 
 COMMANDS = {
     command.name: command
-    for group in (status, targets, prepare, rebuild, files, snapshots, jobs, lifetimes, ports)
+    for group in (status, targets, prepare, rebuild, files, snapshots, jobs, lifetimes, ports, clusters)
     for command in group.COMMANDS
 } | {"help": _HELP}
 FOR_TERMINALS = ("setup", "doctor", "init", "config", "create", "run", "shell", "gc")

@@ -26,7 +26,7 @@ class Clusters:
         """The variable that holds the client."""
         self.dashboard: str | None = None
         self._session, self._forwards, self._endings = session, forwards, endings
-        self._activity = activity
+        self._activity, self._is_closing = activity, False
         self._ending: asyncio.Task[None] | None = None
 
     async def resize(
@@ -70,6 +70,7 @@ class Clusters:
         await self.ended()
 
     async def close(self) -> None:
+        self._is_closing = True
         if self.current:
             self._end(self.current)
 
@@ -102,14 +103,15 @@ class Clusters:
             if (count := len(group.workers) + group.resting)
         ]
         way_on = f" To start another: {', then '.join(lines)}." if lines else ""
-        self._session.reporter.warn(f"The cluster has ended, with its futures, because {why}.{way_on}")
-        self._end(cluster)
+        self._end(cluster, f"The cluster has ended, with its futures, because {why}.{way_on}")
 
-    def _end(self, cluster: Cluster) -> None:
+    def _end(self, cluster: Cluster, news: str = "") -> None:
         async def end(has_dashboard: bool) -> None:
             await cluster.end()
             if has_dashboard:
                 await self._forwards.stop(cluster.scheduler.dashboard_port)
+            if news and not self._is_closing:
+                self._session.reporter.warn(news)
 
         self._ending = self._endings.start(end(bool(self.dashboard)), "Stopping the cluster")
         self.current = self.dashboard = None

@@ -26,6 +26,7 @@ from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import open_provider
 from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.cluster import private_cluster
+from tests.support.direct_workers import check_workers_talk_directly
 from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, point_at, put_on_path, run
 
 MEGABYTE = 1 << 20
@@ -216,6 +217,12 @@ class TestKubernetes(Starter, ProviderContract):
         ]:
             with pytest.raises(error, match=words):
                 await start(**options)
+
+    async def test_dask_workers_in_pods_talk_directly(self, target, folder):
+        if target.image != KERNEL_IMAGE:
+            pytest.skip("It needs the test image.")
+        words = f"kubernetes --image {KERNEL_IMAGE} --env PIP_NO_INDEX=1 --trust"
+        await asyncio.to_thread(check_workers_talk_directly, folder, "subprocess", words)
 
     async def test_a_host_killed_in_mid_create_leaves_nothing(self, provider, tmp_path):
         assert not await destroy_after_a_killed_host(provider, "--output=name", tmp_path)

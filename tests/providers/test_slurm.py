@@ -15,6 +15,7 @@ from fabric_kernel.providers.slurm import provider as slurm_provider
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request
 from fabric_kernel.testing.notebook import Notebook, until
+from tests.support.direct_workers import check_workers_talk_directly
 from tests.support.far_account import far_python
 from tests.support.jobs import start, switch_off
 from tests.support.lifecycle import gate
@@ -175,6 +176,12 @@ async def test_a_job_that_nobody_comes_for_ends_by_itself(slurm, here, monkeypat
     async with opened(here) as provider:
         job = (await provider.create(new_request())).handle["job"]
     until(lambda: job in slurm.jobs("completed"))
+
+
+def test_dask_workers_in_jobs_talk_directly(slurm, here, folder):
+    words = f"slurm --python {here.python} --memory 1G --env PIP_NO_INDEX=1"
+    check_workers_talk_directly(folder, "subprocess", words)
+    until(lambda: not slurm.jobs("pending,running"))
 
 
 async def test_srun_as_a_plain_launcher_carries_the_link(slurm, here):

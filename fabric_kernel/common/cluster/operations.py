@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import cluster as cluster_requests
 from fabric_kernel.common.requests.cluster import Member, Started
 from fabric_kernel.common.shell.context import Context
+from fabric_kernel.common.state.session import session_of
 
 if TYPE_CHECKING:
     from fabric_kernel.common.cluster.scheduler import NotebookScheduler
 
 _scheduler: NotebookScheduler | None = None
-
-
-def client_named(name: str) -> Any:
-    """The running cluster's client, if it has this id."""
-    client = _scheduler and _scheduler.client
-    return client if client and client.id == name and client.status == "running" else None
 
 
 @cluster_requests.start.handler
@@ -42,6 +37,9 @@ def bind(context: Context, name: str, dashboard: str) -> None:
     if _scheduler is None:
         raise AgentError("The cluster has ended. Start another.")
     context.shell.user_ns[name] = _scheduler.connect(dashboard)
+    session = session_of(context.shell)
+    session.bindings.start_over()  # Or the next cell would be taken for its origin.
+    session.origins[name] = (None, "%fabric cluster")
 
 
 @cluster_requests.stop.handler

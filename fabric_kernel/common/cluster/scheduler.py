@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import json
 import logging
@@ -14,7 +15,7 @@ from typing import Any
 import dask
 from distributed import Client, Scheduler, SchedulerPlugin
 from distributed.protocol.pickle import dumps
-from distributed.utils import LoopRunner, silence_logging_cmgr, sync
+from distributed.utils import silence_logging_cmgr
 
 from fabric_kernel.common.cluster.comms import PREFIX, Transport
 from fabric_kernel.common.cluster.project import Folders
@@ -26,16 +27,17 @@ from fabric_kernel.common.requests.cluster import CONTROL_PORT, Member, News, Or
 _SUBMISSIONS = {"update-graph", "scatter", "broadcast", "register_worker_plugin"}
 _OUTCOMES = {"key-in-memory", "task-erred"}
 _TICK = 0.5
+_CLOSE_SECONDS = 20.0
 
 
 class NotebookScheduler:
     def __init__(self, member: Member, workspace: str, scratch: str | None) -> None:
         self._member, self._workspace, self._scratch = member, workspace, scratch
-        self._runner = LoopRunner(asynchronous=False)
-        self.client: Client | None = None
+        self._thread = threading.Thread(target=self._serve, name="Dask's scheduler", daemon=True)
+        self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._client: Client | None = None
         self._settings = contextlib.ExitStack()
         self._host: asyncio.StreamWriter | None = None
-        self._has_closed = threading.Event()
         self._needs_sync = False
         self._submissions = 0
         self._told: object = None
@@ -44,14 +46,12 @@ class NotebookScheduler:
         self._folders: object = None
 
     def start(self) -> Started:
-        self._settings.enter_context(silence_logging_cmgr(logging.WARNING))
         Transport(self._member, self._hold_messages)
-        self._runner.start()
+        self._thread.start()
         try:
-            sync(self._runner.loop, self._start)
+            self._started.result()
         except BaseException:
-            self._runner.stop()
-            self._settings.close()
+            self._started.cancel()
             raise
         self._dashboards = _top_modules() - self._modules  # No worker needs these.
         port = self._scheduler.service_ports["dashboard"]
@@ -59,52 +59,50 @@ class NotebookScheduler:
 
     def connect(self, dashboard: str) -> Client:
         self._settings.enter_context(dask.config.set({"distributed.dashboard.link": dashboard}))
-        if self.client is None or self.client.status != "running":
-            self.client = Client(self._scheduler.address, loop=self._runner.loop)
-        return self.client
+        if self._client is None or self._client.status != "running":
+            self._client = Client(self._scheduler.address, loop=self._scheduler.loop)
+        return self._client
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # It has closed by itself, and so has its loop.
             self._loop.call_soon_threadsafe(self._ending.set)
-        self._has_closed.wait()
+        self._thread.join(_CLOSE_SECONDS)
 
-    async def _start(self) -> None:
+    def _serve(self) -> None:
+        with self._settings:
+            self._settings.enter_context(silence_logging_cmgr(logging.WARNING))
+            try:
+                asyncio.run(self._run())
+            except Exception as error:
+                if not self._started.done():
+                    self._started.set_exception(error)
+
+    async def _run(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ending, self._go_on, self._asking = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         # The host knows a worker that is lost from one whose link is being mended.
         with dask.config.set({"distributed.scheduler.worker-ttl": None}):
-            self._scheduler = Scheduler(
+            self._scheduler = scheduler = Scheduler(
                 host=f"{PREFIX}{self._member['id']}", dashboard=True, dashboard_address="127.0.0.1:0"
             )
-        keep_scattered_data(self._scheduler, self._scratch)
-        await self._scheduler
-        self._scheduler.add_plugin(_Membership(self._tell_state))
-        self._ending, self._go_on, self._asking = asyncio.Event(), asyncio.Event(), asyncio.Lock()
-        self._loop = asyncio.get_running_loop()
-        await self._share_folders()
-        server = await asyncio.start_unix_server(
-            self._obey, listening_socket(self._member["id"], CONTROL_PORT)
-        )
-        self._running = asyncio.ensure_future(self._run(server))
-
-    async def _run(self, server: asyncio.Server) -> None:
-        try:
-            while not self._ending.is_set() and self._scheduler.status.name == "running":
-                self._tell_state()
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._ending.wait(), _TICK)
-            server.close()
+        keep_scattered_data(scheduler, self._scratch)
+        control = listening_socket(self._member["id"], CONTROL_PORT)
+        async with scheduler:
+            scheduler.add_plugin(_Membership(self._tell_state))
+            await self._share_folders()
+            with contextlib.closing(await asyncio.start_unix_server(self._obey, control)):
+                self._started.set_result(None)  # It raises if the start was interrupted.
+                while not self._ending.is_set() and scheduler.status.name == "running":
+                    self._tell_state()
+                    with contextlib.suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(self._ending.wait(), _TICK)
+            self._settings.enter_context(silence_logging_cmgr(logging.CRITICAL))  # Workers are lost now.
             host, self._host = self._host, None
             self._go_on.set()
             if host:
                 host.close()
-            with silence_logging_cmgr(logging.CRITICAL):
-                if self.client:
-                    await self.client._close(fast=True)
-                await self._scheduler.close()
-        finally:
-            self._settings.close()
-            self._has_closed.set()
-            # A thread that stayed would count as the user's work, and keep a billed sandbox running.
-            threading.Thread(target=self._runner.stop, daemon=True).start()
+            if self._client:
+                await self._client._close(fast=True)
 
     async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._host, retiring = writer, set()

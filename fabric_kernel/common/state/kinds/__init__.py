@@ -11,7 +11,6 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     arrays,
     arrow,
     classes,
-    clusters,
     concurrency,
     containers,
     csv_files,
