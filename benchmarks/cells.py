@@ -8,6 +8,7 @@ from tests.support.notebook import Notebook
 STOCK = "stock ipykernel"
 LINES = "for number in range(200_000): print(number)"
 LARGE = "display({'text/plain': 'x' * 20_000_000}, raw=True)"
+PRINTED = "print(('y' * 79 + '\\n') * 250_000)"
 
 
 def _start(folder, stock, handshake):
@@ -27,4 +28,5 @@ def rows():
 
             yield Row("a trivial cell", STOCK, *both(11, "1 + 1", 100), 1.25)
             yield Row("200,000 printed lines", STOCK, *both(21, LINES), 1.1)
-            yield Row("one 20 MB output", STOCK, *both(11, LARGE), 1.4)
+            yield Row("one 20 MB output", STOCK, *both(11, LARGE), 1.25)
+            yield Row("20 MB of printed text", STOCK, *both(11, PRINTED), 1.25)

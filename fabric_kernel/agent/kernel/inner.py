@@ -24,6 +24,7 @@ from fabric_kernel.agent.files.current_folder import CurrentFolder
 from fabric_kernel.agent.files.removal_log import RemovalLog
 from fabric_kernel.agent.files.witness import Witness
 from fabric_kernel.agent.kernel import debugger, simple_cells
+from fabric_kernel.agent.kernel.large_text import quicker
 from fabric_kernel.agent.kernel.late_debugger import LateDebugger, debugger_put_off
 from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.kernel.throttle import pace
@@ -208,6 +209,8 @@ def main() -> None:
     ZMQInteractiveShell.is_fabric_sandbox = True
     with debugger_put_off():
         app.initialize(sys.argv[1:])
+    if "orjson" not in sys.modules:  # Where that is installed, Jupyter packs with it.
+        app.session.pack = quicker(app.session.pack)
     shell = app.shell
     packages_kernel.set_up(shell)
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")

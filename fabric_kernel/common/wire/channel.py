@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import json
 from collections import deque
 from collections.abc import Callable
@@ -53,8 +54,7 @@ class Channel:
         self._backlog = 0
         self._credit = WINDOW
         self._inbox: deque[bytes] = deque()
-        self._parts: list[bytes] = []
-        self._parts_size = 0
+        self._parts = io.BytesIO()  # A list and its join would touch twice the memory.
         self._owed = 0
         self._listener: Callable[[bytes], None] | None = None
         self._peer_finished = False
@@ -196,15 +196,14 @@ class Channel:
         if self._owed >= WINDOW:
             raise ProtocolError("more data than it was allowed to")
         self._owed += len(payload) + FRAME_COST
-        self._parts.append(payload)
-        self._parts_size += len(payload)
-        if self._parts_size > frames.MAX_MESSAGE or (
-            kind == frames.PART and len(payload) < frames.MAX_PAYLOAD
-        ):
+        size = self._parts.tell() + len(payload)
+        if size > frames.MAX_MESSAGE or (kind == frames.PART and len(payload) < frames.MAX_PAYLOAD):
             raise ProtocolError("an oversized or badly cut message")
+        if kind == frames.PART or self._parts.tell():
+            self._parts.write(payload)
         if kind != frames.PART:
-            message = b"".join(self._parts)
-            self._parts, self._parts_size = [], 0
+            message = self._parts.getvalue() or payload
+            self._parts = io.BytesIO()
             self._deliver(kind, message)
         self._grant()
 
