@@ -6,7 +6,7 @@ from benchmarks.measuring import Row, cell_time, peak_memory, scratch, timed
 from tests.support.notebook import Notebook
 from tests.support.sshd import Sshd
 
-SMALL = int(os.environ.get("BENCHMARK_FILES", 50_000))
+SMALL = 50_000
 FIGURES = (
     ("first handoff", 11, "s"),
     ("a cell with nothing changed", 1.25, "s"),
@@ -37,10 +37,8 @@ def _measure(count):
             (folder / "new.py").write_text("y = 2")
             edit = timed(lambda: notebook.run("import new"))
             seconds = sum(notebook.process.cpu_times()[:2])
-            notebook.fabric("stop --force")
         with Notebook(folder, host.words) as notebook:
             again = timed(lambda: notebook.run("import new"))
-            notebook.fabric("stop --force")
     return handoff, cell, edit, again, seconds, peak[0]
 
 

@@ -44,13 +44,19 @@ async def hand_off(
     sync = source.sync if strict else source.sync_before_leaving
     made, sent_ahead = ([prepared], prepared.bytes_sent) if prepared else ([], 0)
     importing: list[asyncio.Task[None]] = []
+    sending: list[asyncio.Task[None]] = []
     is_saved = asyncio.Event()
+    stored: asyncio.Future[Taken] = asyncio.get_running_loop().create_future()
+
+    def send_ahead(sandbox: LiveSandbox) -> None:
+        if not sandbox.is_local:
+            sending.append(asyncio.create_task(_send_ahead(sandbox, stored)))
 
     async def start(libraries: list[str]) -> None:
         if prepared:
             await prepared.while_reachable(prepared.sync())
         else:
-            made.append(await startup.create(session, target))
+            made.append(await startup.create(session, target, on_synced=send_ahead))
         if libraries:
             importing.append(asyncio.create_task(_import_ahead(made[0], libraries, is_saved)))
 
@@ -60,6 +66,7 @@ async def hand_off(
         )
         if strict:
             refuse_losses(taken.manifest.variables or {})
+        stored.set_result(taken)
         await sync()  # Saving flushes open files.
         return taken
 
@@ -74,15 +81,16 @@ async def hand_off(
         await _check_room(sandbox, taken)
         if catalog:
             await sandbox.offer(catalog)
-        moved = await _load(session, taken, source, sandbox)
-        await asyncio.gather(*importing)
+        later = [] if importing or prepared else await source.operate(shell_requests.libraries)
+        moved = await _load(session, taken, source, sandbox, later)
+        await asyncio.gather(*importing, *sending)
         if strict:
             refuse_losses(vars(moved))
         await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
         if sandbox.workspace is not source.workspace:
             moved.notices.append(f"The files in {source.workspace.root} stay behind: the workspaces differ.")
     except BaseException:
-        await cancel(*importing)
+        await cancel(*importing, *sending)
         for sandbox in made:
             await sandbox.discard()
         raise
@@ -97,6 +105,15 @@ def refuse_losses(report: dict[str, Any]) -> None:
         raise SandboxError(
             f"Nothing was moved, because these can't be: {reasons}{more}. Delete them, or leave out --strict."
         )
+
+
+async def _send_ahead(sandbox: LiveSandbox, stored: asyncio.Future[Taken]) -> None:
+    """Use the link while the kernel starts. If that fails, the delivery tries again and says why."""
+    taken = await asyncio.shield(stored)
+    if saved := taken.manifest.variables:
+        with contextlib.suppress(FabricError):
+            await _check_room(sandbox, taken)
+            await sandbox.hold(saved)
 
 
 async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: asyncio.Event) -> None:
@@ -124,9 +141,11 @@ async def _check_room(sandbox: LiveSandbox, taken: Taken) -> None:
         )
 
 
-async def _load(session: HostSession, taken: Taken, source: Runtime, sandbox: LiveSandbox) -> Moved:
+async def _load(
+    session: HostSession, taken: Taken, source: Runtime, sandbox: LiveSandbox, libraries: list[str]
+) -> Moved:
     try:
-        async with sandbox.taking_over(source, taken.manifest.variables or {}):
+        async with sandbox.taking_over(source, taken.manifest.variables or {}, libraries):
             return await deliver(session, taken.manifest, sandbox)
     except (KernelDiedError, SandboxTimeoutError) as error:
         raise type(error)(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +46,8 @@ class SandboxRuntime(Runtime):
         self.kernels_started = 0
         self.autosaves = SandboxAutosaves(parts, self)
         self._parts = parts
+        self._sending, self._is_stocked = asyncio.Lock(), asyncio.Event()
+        self._import_ahead: list[str] = []
         self._offered: dict[str, Any] | None = None
 
     @property
@@ -206,21 +210,46 @@ class SandboxRuntime(Runtime):
         return max(room or 0, grows_to) if grows_to else room
 
     @contextlib.asynccontextmanager
-    async def taking_over(self, source: Runtime, saved: Saved) -> AsyncIterator[None]:
-        """Surrounds the delivery of all of `source`'s variables, whose chunks need then not be copied."""
+    async def taking_over(
+        self, source: Runtime, saved: Saved, libraries: Sequence[str] = ()
+    ) -> AsyncIterator[None]:
+        """Surrounds the delivery of all of `source`'s variables, whose chunks need then not be copied.
+
+        Those of `libraries` that the variables need are imported while these are on their way.
+        """
+        self._import_ahead = [name for name in libraries if name in saved.get("modules", ())]
         async with self._parts.carrier.lending(saved):
             yield
         if isinstance(source, SandboxRuntime):
             self._parts.carrier.succeed(source._parts.carrier)
 
+    async def hold(self, saved: Saved) -> None:
+        """Send variables ahead, and keep them there until `stock` has them too. It needs no kernel."""
+        held = saved | {"pin": os.urandom(8).hex()}
+        await self._send(held)
+        await self._is_stocked.wait()
+        await self.release(held)
+
     async def stock(self, manifest: Manifest) -> tuple[int, list[str]]:
         assert manifest.variables
         with self.session.step(SandboxStep.SEND_VARIABLES):
-            sent, notices = await together(
-                self._parts.carrier.send(manifest.variables),
-                self._parts.packages.follow(manifest.packages, self.session.store),
-            )
+            sent, notices = await together(self._send(manifest.variables), self._follow_packages(manifest))
+        self._is_stocked.set()
         return sent, notices
+
+    async def _send(self, saved: Saved) -> int:
+        async with self._sending:  # Two at once would both send the chunks that they share.
+            return await self._parts.carrier.send(saved)
+
+    async def _follow_packages(self, manifest: Manifest) -> list[str]:
+        notices = await self._parts.packages.follow(manifest.packages, self.session.store)
+        names, self._import_ahead = self._import_ahead, []
+        if names and not self._parts.packages.stale:
+            with contextlib.suppress(
+                FabricError
+            ):  # Loading the variables meets the same fault, and says why.
+                await self.operate(shell_requests.import_libraries, names=names)
+        return notices
 
     async def rebuild(self, names: Sequence[str]) -> shell_requests.Rebuilt:
         async with self._using_files():

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from fabric_kernel.common.requests import agent as agent_requests
@@ -94,17 +94,29 @@ async def new_machine(
 
 
 async def create(
-    session: HostSession, target: Target, *, kernel: bool = True, sandbox_id: str | None = None
+    session: HostSession,
+    target: Target,
+    *,
+    kernel: bool = True,
+    sandbox_id: str | None = None,
+    on_synced: Callable[[LiveSandbox], None] = lambda sandbox: None,
 ) -> LiveSandbox:
     """A new sandbox with the workspace. It ends with this process.
 
-    Without `kernel`, its kernel is started only by its first cell.
+    Without `kernel`, its kernel is started only by its first cell. `on_synced` is called once it has the
+    files, while its kernel may still be starting.
     """
     async with new_machine(session, target, sandbox_id=sandbox_id) as machine:
-        return await furnish(session, machine, kernel=kernel)
+        return await furnish(session, machine, kernel=kernel, on_synced=on_synced)
 
 
-async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool) -> LiveSandbox:
+async def furnish(
+    session: HostSession,
+    machine: ManagedMachine,
+    *,
+    kernel: bool,
+    on_synced: Callable[[LiveSandbox], None] = lambda sandbox: None,
+) -> LiveSandbox:
     """Give a new machine its agent, packages and files."""
     parts = Parts(session, machine)
     sandbox = LiveSandbox(parts)
@@ -125,7 +137,10 @@ async def furnish(session: HostSession, machine: ManagedMachine, *, kernel: bool
         await parts.start_proxy()
         setup = () if parts.provider.runs_setup else target.setup
         waits = bool(setup or target.requirements)
-        await together(_prepare_python(sandbox, parts, kernel=kernel and not waits), _send_files(parts))
+        await together(
+            _prepare_python(sandbox, parts, kernel=kernel and not waits),
+            _send_files(parts, lambda: on_synced(sandbox)),
+        )
         for command in setup:
             await _run_setup(parts, command)
         if target.requirements:
@@ -189,9 +204,10 @@ async def _prepare_python(sandbox: LiveSandbox, parts: Parts, *, kernel: bool) -
         await sandbox.start_kernel()
 
 
-async def _send_files(parts: Parts) -> None:
+async def _send_files(parts: Parts, on_synced: Callable[[], None]) -> None:
     await parts.files.start()
     parts.record.update(synced=True)
+    on_synced()
     await parts.update_git()
 
 

@@ -154,7 +154,8 @@ class Outbound:
                     forced.pop(path, None)
                     if theirs and feed.pending.get(path, theirs) is None:
                         feed.settle(path)  # That news is older than this version.
-                    ours = sender.stamps.get(path)
+                    ours = sender.stamps.pop(path, None)
+                    ours = edits[path] if ours == edits[path] else ours  # One object for each of many files.
                     is_output = workspace.authorship.wrote(path, ours) or ledger.is_output(path, ours)
                     synced[path] = Synced(ours, theirs, is_output) if ours and theirs else None
                     if conflict:

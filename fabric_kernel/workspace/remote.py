@@ -17,6 +17,7 @@ from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import ConfigError, FabricError, SandboxError, TransferError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
+from fabric_kernel.stopwatch import timing
 from fabric_kernel.workspace import found_files, usage
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.conflicts import retire_old_copies
@@ -62,6 +63,7 @@ class RemoteCopy(Copy):
         self._pulling: asyncio.Task[None] | None = None
         self._news = self._in_cell = self._has_sent = self._sending_failed = self._closed = False
 
+    @timing("files")
     async def start(self, *, resumed: bool = False) -> int:
         report = SyncReport()
         with explained():
@@ -90,6 +92,7 @@ class RemoteCopy(Copy):
     def after_cell(self) -> None:
         self._set_in_cell(False)
 
+    @timing("files")
     async def sync(self, missing: Missing | None = None, *, leaving: bool = False) -> SyncReport:
         report = SyncReport()
         with explained():
@@ -311,7 +314,7 @@ class RemoteCopy(Copy):
         if None in edits.values():  # A drive can go while it is being read.
             await self._check_home()
         try:
-            watchers.outbound.check_limits(edits)
+            await in_thread(watchers.outbound.check_limits, edits)
         except TransferError:
             # The files that the sandbox has stay current all the same.
             if known := {path: stamp for path, stamp in edits.items() if path in self._ledger.synced}:

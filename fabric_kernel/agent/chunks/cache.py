@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.common.chunks.addresses import in_parallel, is_intact
-from fabric_kernel.common.chunks.packs import PackReader
+from fabric_kernel.common.chunks.packs import PackReader, Table
 
 MAX_BYTES = 8 << 30
 MAX_PACKS = 512
@@ -41,6 +41,13 @@ class Cache:
     def read(self, chunk: str) -> bytes:
         """As `Shelf.read`, of the packs that `lend` last saw."""
         return self._shelf.read(chunk)
+
+    def adopt(self, source: Shelf, table: Table) -> None:
+        """Take a pack as soon as it has arrived, so that an interrupted transfer need not repeat it."""
+        with contextlib.suppress(OSError):
+            os.makedirs(self._shelf.folder, mode=0o700, exist_ok=True)
+            pack = next(iter(table.values())).pack
+            os.link(source.path(pack), self._shelf.path(pack))
 
     def keep(self, chunks: Iterable[str], source: Shelf) -> None:
         """Take a sandbox's packs that hold any of these, and evict those that were used longest ago."""

@@ -123,7 +123,8 @@ class Service:
         async with self._working():
             locations = await self._locate(chunks, borrow=True)
             await channel.send_json([chunk for chunk in chunks if chunk not in locations])
-            with PackWriter(self._shelf.folder) as packs:
+            adopt = functools.partial(self._cache.adopt, self._shelf) if self._cache else None
+            with PackWriter(self._shelf.folder, adopt) as packs:
                 unchanged = set(chunks)
                 replaced = [chunk for chunk in self._latest if chunk not in unchanged]
                 keep = functools.partial(_keep, packs)

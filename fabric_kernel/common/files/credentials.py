@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 JUDGED_BYTES = 16 << 10
@@ -65,6 +66,8 @@ _STAND_IN = (
     rb"|^(?:string|false|none|null|required|optional|pass|\d+\.\d+.*)$"
 )
 _VARIABLE = rb"[A-Z]+(?:_[A-Z]+)+"
+# For a small file, a look-up in the cache of `re` costs more than the search.
+_compiled = functools.cache(re.compile)
 
 
 def has_secret_name(name: str, is_folder: bool) -> bool:
@@ -81,9 +84,10 @@ def holds_credentials(name: str, start: bytes) -> bool:
         start = start.decode("utf-16", "replace").encode()
     if b"\0" in start:
         return False
-    for pattern in _ISSUED:
-        if any(not re.search(rb"(?i)example|x{8}", found) for found in re.findall(pattern, start)):
-            return True
+    for pattern in map(_compiled, _ISSUED):
+        for found in pattern.findall(start):
+            if not re.search(rb"(?i)example|x{8}", found):
+                return True
     stem, _, suffix = name.lower().rpartition(".")
     return len(start) < JUDGED_BYTES and _sets_a_secret(start, is_settings=not stem or suffix in _SETTINGS)
 
@@ -92,7 +96,7 @@ def _sets_a_secret(text: bytes, is_settings: bool) -> bool:
     """In code and prose only a random-looking value counts, since `password = form.value` is none."""
     lowered = text.lower()
     for pattern in (*_PASSWORDS, *_LOGINS, *_TOKENS):
-        for match in re.finditer(pattern, lowered):
+        for match in _compiled(pattern).finditer(lowered):
             value = text[match.start("value") : match.end("value")]
             if re.search(_STAND_IN, match["value"]) or re.fullmatch(_VARIABLE, value):
                 continue

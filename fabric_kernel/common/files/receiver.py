@@ -16,6 +16,7 @@ from fabric_kernel.common.chunks.pieces import cut, digest_of
 from fabric_kernel.common.chunks.records import Inlet, Record
 from fabric_kernel.common.chunks.search import Earlier, Search, read_file
 from fabric_kernel.common.files.content import PIECE, Content
+from fabric_kernel.common.files.databases import DUCKDB_LOG
 from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.partials import Partials
 from fabric_kernel.common.files.sender import OUTWARD, UNSTEADY, reason_of
@@ -115,7 +116,8 @@ class Receiver:
         if draft and present and present.modified >= draft.stamp.modified:
             # Tools such as autoreload and make only notice a time that has moved forward.
             draft.stamp = draft.stamp._replace(modified=present.modified + 1000)
-        in_use = not item.forced and self.tree.is_being_written(item.path)
+        may_be_open = present is not None or item.path.endswith(DUCKDB_LOG)
+        in_use = may_be_open and not item.forced and self.tree.is_being_written(item.path)
         # A file that has only grown stays the same file, for all who hold it open or link to it.
         if draft and present and (present.size or in_use):
             shared = self._shared_start(item, draft, present)
