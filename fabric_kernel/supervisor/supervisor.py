@@ -335,13 +335,9 @@ class Supervisor:
         for prepared in self.prepared.values():
             prepared.end()
         busy = bool(self._sandbox and self._sandbox.is_busy)
-        if not busy:
-            await self.autosaver.finish(seconds=0.8)
         if sandbox := self._drop():
-            is_only_there = sandbox.is_disposable and not self.history.present.is_at_home
-            snapshot = self.autosaver.details(sandbox) if is_only_there else None
             runs_on = busy and sandbox.target.keep_running
-            ending = sandbox.leave() if runs_on else sandbox.retire(Reason.SHUTDOWN, snapshot=snapshot)
+            ending = sandbox.leave() if runs_on else sandbox.retire(Reason.SHUTDOWN)
             self._endings.start(ending, _stopping(sandbox))
         self._endings.start(self._on_close.emit(), "Closing")
         await self._endings.wait()

@@ -4,8 +4,11 @@ import os
 import re
 import signal
 
+import pytest
+
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers import Machine
+from fabric_kernel.snapshots import Store
 from fabric_kernel.testing.faults import SEGFAULT
 from fabric_kernel.testing.kernels import NOWHERE, assert_nothing_is_left
 from fabric_kernel.testing.machines import open_provider
@@ -51,6 +54,36 @@ def test_undo_crashes_and_a_restart_go_back_only_to_the_last_autosave(folder):
     assert not autosaves(folder / "two.ipynb") and not autosaves(folder)
 
 
+def test_a_restart_finds_the_state_of_a_renamed_notebook_however_large(folder):
+    env = {"JPY_SESSION_NAME": str(folder / "draft.ipynb"), "FABRIC_AUTOSAVE_DISK": "1MB"}
+    with Notebook(folder, "subprocess", env=env) as notebook:
+        notebook.run("import os; noise = os.urandom(2_000_000)")
+        until_told(notebook, "autosave_disk")
+        notebook.manager.update_env(env={"JPY_SESSION_NAME": str(folder / "final.ipynb")})
+        notebook.restart()
+        notebook.fabric("restore before-restart")
+        assert notebook.value("len(noise)") == "2000000"
+    assert autosaves(folder / "final.ipynb") and not autosaves(folder / "draft.ipynb")
+
+
+@pytest.mark.engine
+def test_a_large_state_stays_on_its_server_and_the_first_cell_offers_it(folder, host):
+    with Notebook(folder, "subprocess", env={"FABRIC_AUTOSAVE_HOME": "1MB"}) as notebook:
+        notebook.fabric(f"use {host.words}")
+        notebook.run("import os; weights = os.urandom(8_000_000)")
+        tail = notebook.value("weights[-8:]")
+        notebook.restart()
+        said = notebook.run("x = 1").stderr
+        assert host.target.label in said and not notebook.run("x").stderr
+        restored = notebook.fabric(offered(said).removeprefix("%fabric "))
+        assert (restored["provider"], restored["bytes_sent"]) == ("ssh", 0)
+        assert notebook.value("weights[-8:]") == tail
+        assert sum(Store().usage().values()) < 1_000_000
+
+        notebook.fabric("restore before-restart --on subprocess --trust")
+        assert notebook.value("weights[-8:]") == tail
+
+
 def test_undo_passes_looks_and_spares_what_it_cannot_save(folder):
     with Notebook(folder, "subprocess") as notebook:
         for code in ("numbers = (n for n in range(9)); rows = [1]", "rows.clear()", "rows", "n = 1", "n"):
@@ -78,6 +111,10 @@ def test_what_does_not_come_back_is_named_and_kept(folder):
         "brittle = Brittle(); os.environ['SERVICE_TOKEN'] = 'made-up-4f9c2a7e51b8d063'"
     )
     with Notebook(folder, "subprocess") as notebook:
+        notebook.run(
+            "from threading import *\nThread(None, lambda: Event().wait(), 'waiter', daemon=True).start()"
+        )
+        assert "thread waiter" in notebook.run("%fabric snapshot").shown
         for move in ("%fabric handoff --new", "os._exit(1)"):
             notebook.run(brittle)
             outcome = notebook.attempt(move)

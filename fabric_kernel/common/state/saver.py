@@ -17,6 +17,7 @@ from fabric_kernel.common.state.order import in_loading_order
 from fabric_kernel.common.state.process.environment import secret_values
 from fabric_kernel.common.state.session import session_of
 from fabric_kernel.common.state.storage import CHUNK, Sink, Store, put_constants
+from fabric_kernel.common.state.unnoticed import thread_in_own_code
 from fabric_kernel.common.state.writer import Record, Writer
 
 FORMAT = 1
@@ -34,6 +35,11 @@ def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any
         saving = Saving(session, Store(sink), variables, whole=names is None)
         saving.secrets = secret_values(session)
         find_fixtures(saving)
+        if saving.whole and (thread := thread_in_own_code(session)):
+            saving.notice(
+                f"the thread {thread} is not carried. It ran on during the save, so the variables that it "
+                "changes may be from different moments."
+            )
         before, after = process.capture(saving) if saving.whole else ({}, {})
         values = before | in_loading_order(variables) | after
         writer, digests = Writer(saving), Digests(saving)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import enum
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 from fabric_kernel.common.requests import agent as agent_requests
@@ -28,7 +28,7 @@ from fabric_kernel.sandbox.lifetime.machine import GRACE_SECONDS, time_when_deta
 from fabric_kernel.sandbox.lifetime.record import EndingNote, Record, all_records
 from fabric_kernel.sandbox.parts import SYNC_ERRORS, Parts
 from fabric_kernel.sandbox.phase import Phase
-from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.sandbox.tasks import Tasks, cancel
@@ -69,7 +69,7 @@ def plan_ending(
     return {**begun, "delete_machine": delete_machine or begun["delete_machine"]}
 
 
-async def end(parts: Parts, runtime: Runtime, note: EndingNote) -> None:
+async def end(parts: Parts, runtime: SandboxRuntime, note: EndingNote) -> None:
     """Leaves the sandbox stopped or parked, or detached if only its disposable machine has some file.
 
     If it raises or is cancelled, the phase stays `STOPPING`, and the watchdog does the rest.
@@ -78,7 +78,7 @@ async def end(parts: Parts, runtime: Runtime, note: EndingNote) -> None:
 
 
 class _Ending:
-    def __init__(self, parts: Parts, runtime: Runtime, note: EndingNote) -> None:
+    def __init__(self, parts: Parts, runtime: SandboxRuntime, note: EndingNote) -> None:
         self._parts, self._runtime, self._note = parts, runtime, note
         self._record, self._session = parts.record, parts.session
         self._reason = Reason(note["reason"])
@@ -127,7 +127,11 @@ class _Ending:
                         self._store()
                 self._check_in_charge()
                 with self._session.step(SandboxStep.BRING_FILES_HOME):
-                    return await self._bring_files_home()
+                    left_behind = await self._bring_files_home()
+                if self._keeps_last_autosave:
+                    keeping = self._runtime.autosaves.keep_last(disk_lasts=self._disk_lasts)
+                    await self._parts.while_reachable(self._try_to_save(keeping, insist=self._is_only_copy))
+                return left_behind
         except FabricError as error:
             # An agent that has died may have left files, for which the watchdog starts another.
             needs_no_files = self._reason is Reason.FORCED or self._parts.provider.local
@@ -135,30 +139,46 @@ class _Ending:
                 return None
             raise
 
+    @property
+    def _keeps_last_autosave(self) -> bool:
+        """After a move or an idle stop, a snapshot has the state."""
+        is_abrupt = self._reason in (Reason.SHUTDOWN, Reason.STOP, Reason.TIME_LIMIT)
+        return is_abrupt and not self._record.project_is_deleted()
+
+    @property
+    def _is_only_copy(self) -> bool:
+        return not (self._parts.provider.local or self._disk_lasts)
+
     async def _save(self) -> None:
-        parts, details = self._parts, self._note["snapshot"]
-        if details is None:
+        if (details := self._note["snapshot"]) is not None:
+            await self._try_to_save(self._take_snapshot(details), insist=True)
+        if self._keeps_last_autosave:
+            await self._try_to_save(self._runtime.autosaves.save_last(), insist=False)
+
+    async def _take_snapshot(self, details: dict[str, Any]) -> None:
+        parts = self._parts
+        if not (await parts.link.call(kernel_requests.activity))["running"]:
             return
+        parts.kernel.interrupt()
+        await asyncio.wait_for(parts.link.call(kernel_requests.until_idle), _INTERRUPT_SECONDS)
+        self._runtime.python = self._runtime.python or await parts.packages.prepare()
+        taken = await take_snapshot(self._session, self._runtime, files=False, **details)
+        self._runtime.autosaves.disown()
+        if taken.manifest.name:
+            self._session.reporter.notice(f"Its variables are in the snapshot {taken.manifest.name}.")
+
+    async def _try_to_save(self, saving: Awaitable[None], *, insist: bool) -> None:
+        """A link can be mended, so the watchdog tries again. With `insist` it does after a full disk too."""
         try:
-            if not (await parts.link.call(kernel_requests.activity))["running"]:
-                return
-            parts.kernel.interrupt()
-            await asyncio.wait_for(parts.link.call(kernel_requests.until_idle), _INTERRUPT_SECONDS)
             async with asyncio.timeout(_LONGEST_SAVE):
-                self._runtime.python = self._runtime.python or await parts.packages.prepare()
-                taken = await take_snapshot(self._session, self._runtime, files=False, **details)
+                await saving
         except TimeoutError:
             self._session.reporter.notice("No last snapshot was taken: the kernel did not answer in time.")
         except Exception as error:
-            # A link can be mended and a disk freed, so the watchdog tries again after those faults.
-            if not parts.is_connected or (
-                isinstance(error, OSError | SnapshotError) and not self._is_overdue
-            ):
+            may_pass = insist and isinstance(error, OSError | SnapshotError) and not self._is_overdue
+            if may_pass or not self._parts.is_connected:
                 raise
             self._session.reporter.notice(f"No last snapshot was taken. {explain(error)}")
-        else:
-            if taken.manifest.name:
-                self._session.reporter.notice(f"Its variables are in the snapshot {taken.manifest.name}.")
 
     async def _exit_kernel(self) -> None:
         try:

@@ -8,7 +8,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.parts import Parts
-from fabric_kernel.sandbox.runtime import Runtime
+from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 
 _COSTLY_SECONDS = 24 * 3600.0
 _COLLECTION_SECONDS = 3600.0
@@ -16,7 +16,7 @@ _RENEW_EVERY = 60.0
 
 
 class Unowned:
-    def __init__(self, parts: Parts, runtime: Runtime) -> None:
+    def __init__(self, parts: Parts, runtime: SandboxRuntime) -> None:
         self._parts, self._runtime, self._clock = parts, runtime, parts.session.clock
 
     async def begin(self, job: str) -> float | None:
