@@ -16,6 +16,7 @@ from fabric_kernel.providers.registry import load_provider, provider_names
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLE = DOCS / "examples" / "plugin"
 SDKS = {"e2b", "e2b_code_interpreter", "daytona", "modal", "vercel", "boxd", "grpc", "httpx", "asyncssh"}
+SDKS |= {"azure.core", "islo", "aiohttp"}
 
 SURVEY = """
 import json, pathlib, sys
