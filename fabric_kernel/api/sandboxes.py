@@ -65,6 +65,9 @@ async def copy_to(
     source: LiveSandbox, target: str, options: dict[str, Any], *, apart: bool, strict: bool, trust: bool
 ) -> tuple[LiveSandbox, Moved]:
     """A new sandbox with all that `source` holds. With `apart`, a private workspace is not shared."""
+    from fabric_kernel.workspace.capture import capture_files
+    from fabric_kernel.workspace.restore import restore_files
+
     session = source.session
     chosen = await _resolve(session, target, options, source.target)
     if not (apart and is_scratch(source.workspace.root)):
@@ -72,8 +75,8 @@ async def copy_to(
         return sandbox, moved
     async with _new_session(session.folder, new_scratch()) as other:
         await source.sync()
-        files = await source.workspace.capture(session.store)
-        await other.workspace(on_host=False).restore(session.store, files.entries, choice="all")
+        files = await capture_files(source.workspace, session.store)
+        await restore_files(other.workspace(on_host=False), session.store, files.entries, choice="all")
         sandbox, _, moved = await hand_off(other, source, chosen, strict=strict, trust=trust)
     moved.notices = [notice for notice in moved.notices if str(source.workspace.root) not in notice]
     moved.notices += [f"{each['name']} was not copied: {each['reason']}." for each in files.skipped]

@@ -14,6 +14,7 @@ FOLDERS_FILE, TESTIMONY_FILE = "watched-folders", "testimony"
 ISOLATED_PRIVATE = "/fabric/private"
 """Where an isolated local sandbox sees its private folder."""
 _PROJECTS = "projects"
+_LEAST_ROOM = 50 * 10**6
 
 
 def socket_folder(sandbox_id: str) -> str:
@@ -45,18 +46,22 @@ def _is_container_of_this_launch() -> bool:
 
 
 def _data_folder(chosen: str | None, cache: str, project: str) -> str:
-    """The provider's choice, else one in the account's data folder, else `cache`, which is writable."""
-    usual = os.path.join(
-        os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "fabric-kernel"
-    )
-    # A provider chooses by free space, but a project must not move from the path that its files store.
-    is_settled = _is_among_fabrics(project) and os.path.isdir(os.path.join(usual, _PROJECTS, project))
-    folder = os.path.abspath(usual if is_settled else chosen or usual)
+    """The one that has the project, else `chosen`, else the account's. `cache` serves if that has no room."""
+    share = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    usual = os.path.abspath(os.path.join(share, "fabric-kernel"))
+    for folder in (usual, cache) if _is_among_fabrics(project) else ():
+        if os.path.isdir(os.path.join(folder, _PROJECTS, project)):
+            return folder  # Its files store its path.
+    folder = os.path.abspath(chosen or usual)
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
+        disk = os.statvfs(folder)
+        is_full = (
+            disk.f_bavail * disk.f_frsize < _LEAST_ROOM and os.stat(folder).st_dev != os.stat(cache).st_dev
+        )
     except OSError:
         return cache
-    return folder if os.access(folder, os.W_OK) else cache
+    return folder if os.access(folder, os.W_OK) and not is_full else cache
 
 
 def _is_among_fabrics(project: str) -> bool:

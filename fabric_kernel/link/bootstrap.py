@@ -168,7 +168,8 @@ async def _connect(
     request |= {"id": machine.id, "home": machine.home, "marker": marker, "text": text}
     request |= {"package": destination.package, "folders": destination.folders, "layer": destination.layer}
     request |= {"project": destination.project, "temporary_disk": destination.temporary_disk}
-    request["data"] = machine.home
+    # A folder that a provider falls back on, such as /tmp, is for caches: the system clears it.
+    request["data"] = machine.home if provider.target.home or destination.temporary_disk else None
     if not destination.package:
         request["digest"], code = bundle.bundle()
         if first:

@@ -118,13 +118,21 @@ async def put_back(
     keep: Sequence[str] = (),
 ) -> Moved:
     """A snapshot's files, then its variables."""
+    from fabric_kernel.workspace.restore import restore_files
+
     changed: dict[str, list[str]] = {}
     sent = 0
     if manifest.files is not None and files != "none":
         await runtime.sync()
         partial, paths = bool(manifest.note.get("partial")), touched.paths if touched else None
-        restored = await runtime.workspace.restore(
-            session.store, manifest.files, manifest.written, files, partial=partial, changed=paths
+        restored = await restore_files(
+            runtime.workspace,
+            session.store,
+            manifest.files,
+            manifest.written,
+            files,
+            partial=partial,
+            changed=paths,
         )
         changed = {kind: list(getattr(restored, kind)) for kind in ("restored", "added", "removed", "kept")}
         sent = (await runtime.sync()).bytes

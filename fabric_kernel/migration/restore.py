@@ -59,18 +59,21 @@ async def restore_in_new(
     catalog: dict[str, Any] | None,
 ) -> tuple[LiveSandbox, Moved]:
     """A new sandbox with a checked snapshot's state. After a failure it is gone, and files are as before."""
+    from fabric_kernel.workspace.capture import capture_files
+    from fabric_kernel.workspace.restore import restore_files
+
     sandbox, touched, earlier = await startup.create(session, target), Touched(), None
     try:
         if catalog:
             await sandbox.offer(catalog)
         if manifest.files is not None and files != "none":
-            earlier = await sandbox.workspace.capture(session.store)
+            earlier = await capture_files(sandbox.workspace, session.store)
         return sandbox, await put_back(session, manifest, sandbox, files, touched)
     except BaseException:
         await sandbox.discard()
         if earlier and touched.paths:
             try:
-                await sandbox.workspace.restore(session.store, earlier.entries, choice=touched.paths)
+                await restore_files(sandbox.workspace, session.store, earlier.entries, choice=touched.paths)
             except FabricError as error:
                 session.reporter.notice(
                     f"Files stay rewound: {error} `%fabric snapshots` has the earlier ones."

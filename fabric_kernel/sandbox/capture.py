@@ -48,6 +48,8 @@ async def take_snapshot(
     **details: Any,
 ) -> Taken:
     """Variables, packages and files. `details` are further fields of the manifest."""
+    from fabric_kernel.workspace.capture import capture_files
+
     session.reporter.progress("Saving variables")
     saved = await runtime.save()
     try:
@@ -55,7 +57,7 @@ async def take_snapshot(
         if not files:
             return await bring_home(session, runtime, saved, **details)
         await runtime.sync()
-        captured = await runtime.workspace.capture(session.store)
+        captured = await capture_files(runtime.workspace, session.store)
         details |= {"files": captured.entries, "skipped_files": captured.skipped}
         taken = await bring_home(
             session, runtime, saved, written=sorted(runtime.workspace.written), **details

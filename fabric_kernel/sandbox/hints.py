@@ -42,16 +42,18 @@ class Hints:
             self._sandbox.session.reporter.notice(hint)
 
     def _hint(self, code: str, error: str) -> str | None:
+        from fabric_kernel.workspace.hints import host_only_hint
+
         printed = "".join(str(message.read().get("text", ""))[-2000:] for message in self._printed)
         sandbox_workspace = self._sandbox.workspace_path
         if hint := network_hint(self._target, f"{error[:2000]}\n{printed}", code):
             return hint
         if _NOT_ON_THE_INDEX.search(printed):
             return self._about_the_index()
-        if error and (hint := self._workspace.host_only_hint(error[:2000], sandbox_workspace)):
+        if error and (hint := host_only_hint(self._workspace, error[:2000], sandbox_workspace)):
             return hint
         paths = list(dict.fromkeys(_missing_paths(f"{error[:2000]}\n{printed}", code)))[:_MAX_PATHS]
-        hints = (self._workspace.host_only_hint(f"{path!r} not found", sandbox_workspace) for path in paths)
+        hints = (host_only_hint(self._workspace, f"{path!r} not found", sandbox_workspace) for path in paths)
         return next(filter(None, hints), None)
 
     def _about_the_index(self) -> str | None:

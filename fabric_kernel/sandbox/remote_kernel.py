@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from fabric_kernel.events import Event, Unsubscribe
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.messages import Listener, Message
+from fabric_kernel.sandbox.shown_files import ShownFiles, points_to_a_file
 from fabric_kernel.sandbox.tasks import Tasks
 
 _LARGE_PART = 1 << 20
@@ -31,7 +33,10 @@ class _Pending:
 
 
 class RemoteKernel:
-    def __init__(self, link: Link, reporter: Reporter) -> None:
+    def __init__(
+        self, link: Link, reporter: Reporter, bring_files_home: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """With `bring_files_home`, output that points to a file waits for that."""
         self.running = False
         self.death: str | None = None
         """How the last kernel process ended, until another is started."""
@@ -49,6 +54,7 @@ class RemoteKernel:
         self._held: deque[Message] | None = deque()
         """The messages so far, until somebody first listens."""
         self._tasks = Tasks(reporter)
+        self._shown_files = bring_files_home and ShownFiles(bring_files_home, self._tasks)
         self._held_bytes = 0
         self._marked = asyncio.Event()
         self._failure: FabricError | None = None
@@ -125,6 +131,8 @@ class RemoteKernel:
 
     def fail(self, error: FabricError) -> None:
         """End every unanswered request with `error`."""
+        if self._shown_files:
+            self._shown_files.release()
         self.running, self._failure = False, error
         self._marked.set()
         pending, self._pending = self._pending, {}
@@ -136,9 +144,19 @@ class RemoteKernel:
     def _receive(self, data: bytes) -> None:
         parts = frames.unpack(data, view_over=_LARGE_PART)
         if len(parts) == 2 and parts[0] == b"event":
+            if self._shown_files:
+                self._shown_files.release()
             self._on_event(decode_json(bytes(parts[1])))
             return
         message = Message.from_parts(parts)
+        if self._shown_files:
+            self._shown_files.deliver(
+                lambda: self._take(message), len(data), after_files=points_to_a_file(message)
+            )
+        else:
+            self._take(message)
+
+    def _take(self, message: Message) -> None:
         pending = self._pending.get(message.parent_id)
         if pending is None:
             if message.socket == "shell" and message.parent_id in self._inherited:

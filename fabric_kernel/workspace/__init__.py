@@ -6,7 +6,8 @@ This is imported as a kernel starts, so what only a transfer or a snapshot needs
 import importlib
 from typing import TYPE_CHECKING
 
-from fabric_kernel.workspace.copy import Copy, open_copy
+from fabric_kernel.workspace.copies import open_copy
+from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.workspace import Workspace
 
 if TYPE_CHECKING:

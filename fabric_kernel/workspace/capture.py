@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, TYPE_CHECKING, TypeVar, cast
+from typing import IO, TypeVar, cast
 
 from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
 from fabric_kernel.common.files.content import Content
@@ -18,10 +18,9 @@ from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.snapshots import ChunkWriter, FileEntry, Manifest, Store
 from fabric_kernel.workspace import limits, memory
+from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.reports import CapturedFiles, skipped
-
-if TYPE_CHECKING:
-    from fabric_kernel.workspace.workspace import Workspace
+from fabric_kernel.workspace.workspace import Workspace
 
 T = TypeVar("T")
 _MAX_NAMED = 200
@@ -149,9 +148,11 @@ class Archivist:
         return manifest.id, stamps
 
 
-async def capture(workspace: Workspace, store: Store) -> CapturedFiles:
+async def capture_files(workspace: Workspace, store: Store) -> CapturedFiles:
+    """Put the host's files in `store`. Files that have not changed since the last time are not read."""
     job = _Capture(workspace, store)
-    return await job.run(job.capture, "Saving files")
+    with explained():
+        return await job.run(job.capture, "Saving files")
 
 
 class _Capture(Archivist):

@@ -8,6 +8,7 @@ import re
 
 from fabric_kernel.common.files.receiver import CONFLICT_MARK
 from fabric_kernel.common.files.tree import Tree
+from fabric_kernel.errors import SnapshotError
 from fabric_kernel.workspace.authorship import look
 from fabric_kernel.workspace.notices import name_some, printable
 from fabric_kernel.workspace.reports import SyncReport
@@ -39,13 +40,15 @@ async def retire_old_copies(workspace: Workspace, report: SyncReport) -> None:
     from fabric_kernel.snapshots import Store
     from fabric_kernel.workspace.capture import Archivist
 
-    archivist = Archivist(workspace, Store())
-
     def retire(tree: Tree) -> tuple[str | None, list[str]]:
         snapshot, saved = archivist.keep_safe(tree, old, "older conflict copies")
         return snapshot, [path for path in saved if tree.stamp(path) == saved[path] and tree.remove(path)]
 
-    snapshot, retired = await archivist.run(retire)
+    try:
+        archivist = Archivist(workspace, Store())
+        snapshot, retired = await archivist.run(retire)
+    except SnapshotError:  # They stay until the store has room, and another conflict comes.
+        return
     if retired:
         workspace.reporter.notice(
             f"A file keeps {MAX_COPIES} conflict copies. Snapshot {snapshot} holds {name_some(retired)}."

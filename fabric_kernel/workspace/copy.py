@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from fabric_kernel.common.files.stamps import Stamp
 from fabric_kernel.common.requests import files as files_requests
-from fabric_kernel.config.target import DataLink
 from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import Reporter
@@ -25,31 +23,6 @@ PathLike = str | os.PathLike[str]
 Missing = Literal["fetch", "delete"]
 """What becomes of the files whose absence on the host has paused sync."""
 _PIECE = 1 << 20
-
-
-def open_copy(
-    workspace: Workspace,
-    link: Link,
-    *,
-    shared: bool,
-    state_folder: Path,
-    private: Path | None = None,
-    links: tuple[DataLink, ...] = (),
-    is_chosen: bool = False,
-    reporter: Reporter,
-) -> Copy:
-    """`shared` means that the sandbox sees the host's folder itself, and the host its `private` one.
-
-    All who sync one folder on a machine open the same `state_folder`, so that nothing is sent twice.
-    A folder that `is_chosen` by the user may hold files of its own.
-    """
-    if shared:
-        from fabric_kernel.workspace.shared import SharedCopy
-
-        return SharedCopy(workspace, link, reporter, private)
-    from fabric_kernel.workspace.remote import RemoteCopy
-
-    return RemoteCopy(workspace, link, reporter, state_folder, links, is_chosen)
 
 
 class Copy(ABC):
@@ -101,7 +74,15 @@ class Copy(ABC):
 
         with explained():
             async with self._by_hand(writes=True) as copied:
-                return await upload(self, _text(source), _text(destination or "."), cwd, copied)
+                return await upload(
+                    self.workspace,
+                    self.link,
+                    self.reporter,
+                    _text(source),
+                    _text(destination or "."),
+                    cwd,
+                    copied,
+                )
 
     async def download(
         self, source: PathLike, destination: PathLike | None = None, *, cwd: str | None = None
@@ -111,7 +92,15 @@ class Copy(ABC):
 
         with explained():
             async with self._by_hand(writes=False) as copied:
-                return await download(self, _text(source), _text(destination or "."), cwd, copied)
+                return await download(
+                    self.workspace,
+                    self.link,
+                    self.reporter,
+                    _text(source),
+                    _text(destination or "."),
+                    cwd,
+                    copied,
+                )
 
     async def read_file(self, path: PathLike) -> bytes:
         await self._catch_up()

@@ -14,17 +14,23 @@ from fabric_kernel.common.files.rules import CONTROL, SECRET, is_control
 from fabric_kernel.common.files.stamps import Stamp, malformed
 from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.common.requests import files as files_requests
-from fabric_kernel.workspace.copy import Copy
+from fabric_kernel.link import Link
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.reports import Copied, Transferred, TransferReport
 from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
 from fabric_kernel.workspace.workspace import Workspace
 
 
 async def download(
-    copy: Copy, source: str, destination: str, cwd: str | None, copied: Copied
+    workspace: Workspace,
+    link: Link,
+    reporter: Reporter,
+    source: str,
+    destination: str,
+    cwd: str | None,
+    copied: Copied,
 ) -> TransferReport:
-    workspace = copy.workspace
-    with copy.link.channel(files_requests.download, source=source, cwd=cwd) as channel:
+    with link.channel(files_requests.download, source=source, cwd=cwd) as channel:
         found = await channel.receive_json()
         origins = parse_names(found.get("inside") if type(found) is dict else None)
         _check_matches(source, list(origins))
@@ -43,12 +49,12 @@ async def download(
 
             def note(batch: list[Outcome]) -> None:
                 receiver.note(batch, copied)
-                copy.reporter.progress(f"Downloading {source}", receiver.bytes, total)
+                reporter.progress(f"Downloading {source}", receiver.bytes, total)
 
             with receiver.held:
                 await receiver.receive(channel, note)
                 note(await receiver.replace_held())
-    return conclude(copy, "downloaded", receiver.report, receiver.problems)
+    return conclude(workspace, "downloaded", receiver.report, receiver.problems)
 
 
 class _Download(Receiver):

@@ -7,13 +7,10 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fabric_kernel.common.files.rules import IGNORE_FILE, IGNORED, SECRET, Rules
 from fabric_kernel.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fabric_kernel.workspace.workspace import Workspace
+from fabric_kernel.workspace.workspace import Workspace
 
 _MISSING = re.compile(
     r"no such file|not found|not exist|non-existent|no files found|(?:cannot|can't|unable to) open", re.I
@@ -25,7 +22,8 @@ _PATH = re.compile(
 _SANDBOX_HOME = re.compile(r"^/(?:root|home/[^/]+)/")
 
 
-def host_only_hint(workspace: Workspace, error_text: str, sandbox_workspace: str) -> str | None:
+def host_only_hint(workspace: Workspace, error_text: str, sandbox_workspace: str = "") -> str | None:
+    """How to bring in a missing path that exists on the host. Show it to the user, never to a sandbox."""
     text = error_text[:2000]
     if not _MISSING.search(text):
         return None

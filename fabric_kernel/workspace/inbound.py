@@ -15,7 +15,7 @@ from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp, malformed, walk
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.requests import files as files_requests
 from fabric_kernel.common.requests.files import FOUND_THERE, Cause
-from fabric_kernel.errors import NotFoundError
+from fabric_kernel.errors import NotFoundError, SnapshotError
 from fabric_kernel.link import Link
 from fabric_kernel.reporter import format_bytes
 from fabric_kernel.workspace.authorship import look
@@ -32,6 +32,7 @@ from fabric_kernel.workspace.workspace import Workspace
 STAYS = "it is listed under `stay` in .fabric"
 _NEVER_NAMED = (STAYS, FOUND_THERE, f"it is {ENVIRONMENT}")
 _OPEN_HERE = "a program on this computer has it open for writing"
+_NOT_SAVED = "the version on this computer could not be put in a safety snapshot first"
 _BATCH = 20_000
 _MAX_NAMED = 1000
 # The store keeps only so many safety snapshots. Those of cells' output must not crowd out the others.
@@ -73,6 +74,14 @@ class Inbound:
         self._saved_outputs: deque[str] = earlier._saved_outputs if earlier else deque()
         self._failed: dict[str, tuple[Stamp | None, Cause]] = {}
         """Versions that did not come. They are tried again at a sync, or when the agent names them again."""
+
+    def waiting(self) -> list[Stamp]:
+        """The stamps of what the machine has and the host lacks."""
+        failed = {path: stamp for path, (stamp, _) in self._failed.items()}
+        unsynced = (
+            stamp for path, stamp in (failed | self._feed.pending).items() if path not in self._ledger.synced
+        )
+        return [*(stamp for stamp, _ in self.staying.values()), *filter(None, unsynced)]
 
     def note_copied(self, path: str, stamp: Stamp, original: Original | None) -> None:
         self._copied[path] = stamp
@@ -196,7 +205,7 @@ class Inbound:
     ) -> None:
         workspace, feed, ledger = self._workspace, self._feed, self._ledger
         total = sum(stamp.size for stamp in due.values() if stamp)
-        snapshot, saved = await self._keep_safe(due)
+        snapshot, saved = await self._keep_safe(due, problems)
         # Overwriting a file that it could read is a cell's daily work. These may come as a surprise.
         surprises = {
             path
@@ -311,7 +320,8 @@ class Inbound:
         is_old = present.is_file and present.changed < self._began
         return is_old and self._feed.cause(path) != "other" and self._rules.why_not_sent(path) == IGNORED
 
-    async def _keep_safe(self, due: Pending) -> tuple[str | None, dict[str, Stamp]]:
+    async def _keep_safe(self, due: Pending, problems: dict[str, str]) -> tuple[str | None, dict[str, Stamp]]:
+        """Save the host's versions that `due` replaces. If the store fails, those paths leave `due`."""
         workspace = self._workspace
         found = await in_thread(lambda: {path: look(workspace.root, path) for path in due})
         at_risk = {p: s for p, s in found.items() if s and not s.is_folder and self._is_replaceable(p, s)}
@@ -320,10 +330,17 @@ class Inbound:
         from fabric_kernel.snapshots import Store
         from fabric_kernel.workspace.capture import Archivist
 
-        archivist = Archivist(workspace, store := Store())
-        snapshot, saved = await archivist.run(
-            lambda tree: archivist.keep_safe(tree, at_risk, "before a sync", self._is_output)
-        )
+        try:
+            archivist = Archivist(workspace, store := Store())
+            snapshot, saved = await archivist.run(
+                lambda tree: archivist.keep_safe(tree, at_risk, "before a sync", self._is_output)
+            )
+        except SnapshotError as error:
+            workspace.notices.once(str(error))
+            for path in at_risk:
+                self._failed[path], problems[path] = (due.pop(path), self._feed.cause(path)), _NOT_SAVED
+                self._feed.settle(path)
+            return None, {}
         if snapshot and all(self._is_output(path, stamp) for path, stamp in saved.items()):
             self._saved_outputs.append(snapshot)
             if len(self._saved_outputs) > _MAX_SAVED_OUTPUTS:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import posixpath
 import stat
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.files.content import Content
@@ -22,26 +22,36 @@ from fabric_kernel.snapshots import FileEntry, Store
 from fabric_kernel.workspace import limits, memory
 from fabric_kernel.workspace.authorship import Write
 from fabric_kernel.workspace.capture import Archivist
+from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.reports import RestoredFiles, skipped
-
-if TYPE_CHECKING:
-    from fabric_kernel.workspace.workspace import Workspace
+from fabric_kernel.workspace.workspace import Workspace
 
 
-async def restore(
+async def restore_files(
     workspace: Workspace,
     store: Store,
     entries: Sequence[FileEntry],
-    written: set[str],
-    choice: str | Sequence[str],
-    partial: bool,
-    changed: list[str],
+    written: Iterable[str] = (),
+    choice: str | Sequence[str] = "cells",
+    *,
+    partial: bool = False,
+    changed: list[str] | None = None,
 ) -> RestoredFiles:
+    """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
+
+    `choice` is `cells`, `all`, `none`, or paths within the workspace. `written` is the snapshot's own
+    list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
+    A `partial` snapshot, as its note says, holds only files that were replaced. Nothing else is touched.
+    Each path joins `changed` as it changes, so that a restore that is cut short can be undone.
+    """
     if choice == "none":
         return RestoredFiles()
-    job = _Restore(workspace, store, entries, choice, changed)
-    report = await job.run(lambda tree: job.restore(tree, written, partial), "Restoring files")
+    if partial and choice in ("cells", "all"):
+        choice = [entry.path for entry in entries]
+    with explained():
+        job = _Restore(workspace, store, entries, choice, [] if changed is None else changed)
+        report = await job.run(lambda tree: job.restore(tree, set(written), partial), "Restoring files")
     workspace.notices.problems("Not restored", job.problems)
     workspace.notices.parted_links(job.parted_links)
     return report

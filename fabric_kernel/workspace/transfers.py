@@ -8,7 +8,6 @@ from typing import Any
 
 from fabric_kernel.common.files.stamps import malformed
 from fabric_kernel.errors import TransferError, TrustError
-from fabric_kernel.workspace.copy import Copy
 from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.reports import TransferReport, skipped
 from fabric_kernel.workspace.workspace import Workspace
@@ -53,11 +52,13 @@ def origin_of(origins: Mapping[str, str | None], sent: str) -> str | None:
     return None if top is None else "/".join(filter(None, (top, rest)))
 
 
-def conclude(copy: Copy, verb: str, report: TransferReport, problems: dict[str, str]) -> TransferReport:
+def conclude(
+    workspace: Workspace, verb: str, report: TransferReport, problems: dict[str, str]
+) -> TransferReport:
     if problems and not report.paths:
         path, problem = min(problems.items())
         raise TransferError(f"{printable(path)} was not {verb}: {printable(problem)}. Name another path.")
-    copy.workspace.notices.problems(f"Not {verb}", problems)
+    workspace.notices.problems(f"Not {verb}", problems)
     report.paths.sort()
     report.skipped = skipped(problems)
     return report

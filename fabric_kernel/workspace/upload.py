@@ -16,7 +16,8 @@ from fabric_kernel.common.files.sender import Sender, Source
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.common.requests import files as files_requests
-from fabric_kernel.workspace.copy import Copy
+from fabric_kernel.link import Link
+from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace.push import push
 from fabric_kernel.workspace.reports import Copied, Original, Transferred, TransferReport
 from fabric_kernel.workspace.transfers import conclude, origin_of, parse_names, resolve_safely, with_first
@@ -24,19 +25,24 @@ from fabric_kernel.workspace.workspace import Workspace
 
 
 async def upload(
-    copy: Copy, source: str, destination: str, cwd: str | None, copied: Copied
+    workspace: Workspace,
+    link: Link,
+    reporter: Reporter,
+    source: str,
+    destination: str,
+    cwd: str | None,
+    copied: Copied,
 ) -> TransferReport:
-    workspace = copy.workspace
     paths, is_glob = await in_thread(selection.find, source, str(workspace.folder), "on this computer")
     contents = selection.means_contents(source)
     named = {"": paths[0]} if contents else selection.name_each(paths)
     real = {name: resolve_safely(workspace, path) for name, path in named.items()}
     total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
-    sender = Sender(on_progress=lambda done: copy.reporter.progress(f"Uploading {source}", done, total))
+    sender = Sender(on_progress=lambda done: reporter.progress(f"Uploading {source}", done, total))
     report, problems = TransferReport(), dict[str, str]()
     held: dict[str, str] = {}
     single, is_file = not is_glob and not contents, total is not None
-    with copy.link.channel(
+    with link.channel(
         files_requests.upload, destination=destination, cwd=cwd, single=single, file=is_file
     ) as channel:
         sources = (
@@ -72,7 +78,7 @@ async def upload(
             there = posixpath.relpath(posixpath.join(inside, name), workspace.relative_folder)
         problems[name] = _how_to_upload(workspace, path, there)
     report.bytes = sender.bytes
-    return conclude(copy, "uploaded", report, problems)
+    return conclude(workspace, "uploaded", report, problems)
 
 
 def _host_sources(

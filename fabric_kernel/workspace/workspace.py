@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,12 +21,10 @@ from fabric_kernel.errors import ConfigError
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.workspace import memory, protection
 from fabric_kernel.workspace.authorship import Authorship, look
-from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.notices import Notices
 
 if TYPE_CHECKING:
-    from fabric_kernel.snapshots import FileEntry, Store
-    from fabric_kernel.workspace.reports import CapturedFiles, RestoredFiles
+    pass
 
 _DOUBTS = "an ignore file that a cell wrote"
 _compiled = functools.lru_cache(4)(Patterns)
@@ -162,45 +160,6 @@ class Workspace:
 
         rules = self.rules(links)
         return await asyncio.to_thread(lambda: totals(self.scan(rules)[0] | self.carried_stamps(rules)))
-
-    async def capture(self, store: Store) -> CapturedFiles:
-        """Put the host's files in `store`. Files that have not changed since the last time are not read."""
-        from fabric_kernel.workspace.capture import capture
-
-        with explained():
-            return await capture(self, store)
-
-    async def restore(
-        self,
-        store: Store,
-        entries: Sequence[FileEntry],
-        written: Iterable[str] = (),
-        choice: str | Sequence[str] = "cells",
-        *,
-        partial: bool = False,
-        changed: list[str] | None = None,
-    ) -> RestoredFiles:
-        """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
-
-        `choice` is `cells`, `all`, `none`, or paths within the workspace. `written` is the snapshot's own
-        list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
-        A `partial` snapshot, as its note says, holds only files that were replaced. Nothing else is touched.
-        Each path joins `changed` as it changes, so that a restore that is cut short can be undone.
-        """
-        from fabric_kernel.workspace.restore import restore
-
-        with explained():
-            if partial and choice in ("cells", "all"):
-                choice = [entry.path for entry in entries]
-            return await restore(
-                self, store, entries, set(written), choice, partial, [] if changed is None else changed
-            )
-
-    def host_only_hint(self, error_text: str, sandbox_workspace: str = "") -> str | None:
-        """How to bring in a missing path that exists on the host. Show it to the user, never to a sandbox."""
-        from fabric_kernel.workspace.hints import host_only_hint
-
-        return host_only_hint(self, error_text, sandbox_workspace)
 
     def inside(self, path: str) -> str | None:
         """The absolute `path` relative to the root, going by its text alone. None if it is elsewhere."""

@@ -8,6 +8,7 @@ from fabric_kernel.common.files.credentials import holds_credentials
 from fabric_kernel.common.files.rules import Rules, line_that_sends
 from fabric_kernel.errors import SnapshotError
 from fabric_kernel.snapshots import Manifest, Store, export_snapshot, import_snapshot
+from fabric_kernel.workspace.capture import capture_files
 from tests.support.needs import need_program
 
 VALUE = "4f9c2a7e51b8d063" * 2
@@ -87,7 +88,7 @@ async def test_an_upload_sends_credentials_only_by_name(bench):
 async def test_an_export_leaves_out_credentials_even_if_the_snapshot_holds_them(bench):
     bench.host.write(SECRETS | ORDINARY | {".fabricignore": "!login.json\n!prod.env"})
     store, root, file = Store(), bench.host.path, bench.outside / "export"
-    captured = await bench.workspace.capture(store)
+    captured = await capture_files(bench.workspace, store)
     assert {"login.json", "prod.env"} < {entry.path for entry in captured.entries}
     manifest = Manifest(workspace=str(root), files=captured.entries, skipped_files=captured.skipped)
     [note] = export_snapshot(store, manifest, file)

@@ -7,6 +7,7 @@ import pytest
 
 from fabric_kernel.common.files.rules import Rules
 from fabric_kernel.errors import ConfigError, TransferError
+from fabric_kernel.workspace.hints import host_only_hint
 from tests.support.needs import need_program
 
 
@@ -129,7 +130,7 @@ def test_a_path_that_only_the_host_has_gets_the_command_that_fixes_it(bench):
         missing(far): f"%fabric upload {far} {far}",
         missing(bench.host / "nb/sent"): "Write 'sent'",
     }.items():
-        assert expected in workspace.host_only_hint(text, "/box"), text
+        assert expected in host_only_hint(workspace, text, "/box"), text
     for path in (
         "sent",
         "nowhere",
@@ -139,5 +140,5 @@ def test_a_path_that_only_the_host_has_gets_the_command_that_fixes_it(bench):
         bench.outside / ".ssh/config",
         bench.outside / "id_rsa",
     ):
-        assert workspace.host_only_hint(missing(path)) is None, path
-    assert workspace.host_only_hint(f"invalid literal: '{far}'") is None
+        assert host_only_hint(workspace, missing(path)) is None, path
+    assert host_only_hint(workspace, f"invalid literal: '{far}'") is None

@@ -15,6 +15,8 @@ from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.errors import TransferError
 from fabric_kernel.snapshots import Store
 from fabric_kernel.workspace import Workspace, conflicts, deletions, open_copy
+from fabric_kernel.workspace.capture import capture_files
+from fabric_kernel.workspace.restore import restore_files
 
 MANY = {f"data/{number}.csv": str(number) for number in range(6)}
 YEAR_2400 = 13_569_465_600
@@ -122,6 +124,17 @@ async def test_what_is_ignored_after_it_was_sent_travels_no_further(bench):
     assert bench.user.said("older versions: patients.csv") and bench.host.read()["patients.csv"] == "22"
 
 
+async def test_a_store_that_fails_holds_back_only_what_would_replace_a_file(bench, fabric_home):
+    await bench.start({"labels": "mine"})
+    (fabric_home / "snapshots").write_text("not a folder")
+    async with bench.cell() as box:
+        box.write({"labels": "cell", "result": "r"})
+    assert [each["name"] for each in (await bench.copy.sync()).only_there] == ["labels"]
+    assert bench.host.read() == {"labels": "mine", "result": "r"}
+    (fabric_home / "snapshots").unlink()
+    assert (await bench.copy.sync()).received == ["labels"] and bench.recoverable("labels") == ["mine"]
+
+
 async def test_an_open_file_is_added_to_but_never_replaced(bench):
     await bench.start({"log": "1\n", "out": "old"})
     with open(bench.box / "log", "a", buffering=1) as log, open(bench.box / "out", "a"):
@@ -194,8 +207,8 @@ async def test_a_database_is_one_file_for_sync_and_restore(bench):
             assert set(bench.host.read()) == {"notes", "notes-journal", "runs.db"}
             assert rows(bench.host / "runs.db") == [1, 2][:number]
             if number == 1:
-                captured = await bench.workspace.capture(Store())
-        await bench.workspace.restore(Store(), captured.entries)
+                captured = await capture_files(bench.workspace, Store())
+        await restore_files(bench.workspace, Store(), captured.entries)
         await bench.copy.sync()
         assert not (bench.box / "runs.db-wal").exists()
     assert rows(bench.box / "runs.db") == rows(bench.host / "runs.db") == [1]
@@ -220,7 +233,7 @@ async def test_files_keep_what_a_local_write_would_and_odd_ones_block_nothing(be
         "hard link", "cut"
     )
     assert os.getxattr(bench.host / "cut", "user.tag") == b"red" and (bench.host / "late").exists()
-    assert len((await bench.workspace.capture(Store())).skipped) == 2
+    assert len((await capture_files(bench.workspace, Store())).skipped) == 2
 
 
 async def test_a_rename_sends_nothing_and_look_alikes_are_not_mixed_up(bench):
@@ -310,6 +323,8 @@ async def test_a_file_written_while_two_notebooks_run_cells_is_neithers(bench):
             box.write({"result": "1"})
         for copy in (bench.copy, other, bench.copy):
             await copy.sync()
-        assert (await bench.workspace.restore(Store(), [])).kept == ["result"] and not workspace.written
+        assert (await restore_files(bench.workspace, Store(), [])).kept == [
+            "result"
+        ] and not workspace.written
     finally:
         await other.close()
