@@ -1,5 +1,7 @@
 """Jobs beside a notebook that stays, in the kernel and in the extension."""
 
+import random
+
 import pytest
 
 from fabric_kernel.sandbox.lifetime.record import all_records
@@ -9,7 +11,6 @@ from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
 
 pytestmark = pytest.mark.slow
-BOTH = pytest.mark.parametrize("notebook", ["kernel", "extension"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -33,15 +34,14 @@ def printed(notebook, name):
     return notebook.fabric(f"logs {name}")["stdout"]
 
 
-@BOTH
 def test_jobs_run_side_by_side_with_their_inputs_as_they_were(notebook):
-    code = f"print('began', flush=True)\n{gate('go')}print('ended'); result = rates[:]"
-    notebook.run("rates = [1]; result = None")
+    code = f"print('began', flush=True)\n{gate('go')}print('ended'); result = rates[:], random.random()"
+    notebook.run("import random; random.seed(1); rates = [1]; result = None")
     cell = notebook.send(f"%%fabric --background first -o result\n{code}")
     assert "Job 'first' on subprocess is running" in notebook.finish(cell).shown
     notebook.run("rates.append(2)")
     second = start(notebook, "subprocess --background -o result", code)
-    assert (second["job"], second["inputs"]) == ("job-1", ["rates"])
+    assert (second["job"], sorted(second["inputs"])) == ("job-1", ["random", "rates"])
     notebook.run("rates.clear()")
     assert statuses(notebook) == {"first": "running", "job-1": "running"}
     assert "has not been seen to end" in notebook.error("%%fabric --background first\npass")
@@ -53,8 +53,9 @@ def test_jobs_run_side_by_side_with_their_inputs_as_they_were(notebook):
     assert notebook.finish(waiting).reply["status"] == "error"
     (notebook.folder / "go").touch()
     assert notebook.run("%fabric wait first").stdout == "began\nended\n"
-    assert notebook.value("result") == "[1]"
-    assert (notebook.fabric("wait job-1")["outputs"], notebook.value("result")) == (["result"], "[1, 2]")
+    assert notebook.value("result") == f"([1], {(drawn := random.Random(1).random())})"
+    assert notebook.fabric("wait job-1")["outputs"] == ["result"]
+    assert notebook.value(f"result[0], result[1] == {drawn}") == "([1, 2], False)"
     assert not [record for record in all_records() if record.job or record.id == second["sandbox_id"]]
     assert notebook.fabric("jobs --clear")["jobs"] == []
 
@@ -103,9 +104,10 @@ def test_cancel_leaves_time_for_a_checkpoint_and_then_kills(notebook):
 @pytest.mark.parametrize("notebook", ["extension"], indirect=True)
 def test_only_plain_data_comes_from_an_isolated_job_without_trust(notebook):
     need_program("bwrap")
-    start(notebook, "bubblewrap --background plain -o scores", "scores = {'a': [1.5]}")
+    start(notebook, "bubblewrap --background plain -o scores", "scores = {'a': [1.5]}; print('fitted'); 7")
     start(notebook, "bubblewrap --background code -o model", "class Model: size = 4\nmodel = Model()")
-    notebook.run("%fabric wait plain")
+    waited = notebook.run("%fabric wait plain")
+    assert waited.stdout == "fitted\n" and "7" in waited.shown.split("\n")
     assert notebook.value("scores") == "{'a': [1.5]}"
     assert "wait code --trust" in notebook.error("%fabric wait code")
     assert notebook.error("model").startswith("NameError")

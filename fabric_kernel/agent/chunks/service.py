@@ -134,6 +134,10 @@ class Service:
             self._pins[pin] = chunks
             await self._share(chunks)
 
+    def pin(self, pin: str, chunks: list[str]) -> None:
+        """Keep what an earlier agent of this sandbox saved."""
+        self._pins[pin] = chunks
+
     async def _on_autosave(self, newest: Autosave | None, keep_as: str | None) -> None:
         """Let go of the autosaves that were dropped, and leave the newest on the machine."""
         self._untidy = True

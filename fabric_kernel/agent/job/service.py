@@ -99,6 +99,8 @@ class Service:
 
     def _take_up(self) -> None:
         self._end = self._journal.read_end() or _LOST
+        if results := self._end["results"]:
+            self._agent.service("chunks").pin(_PIN, results["saved"]["chunks"])
         self._task = asyncio.ensure_future(self._leave())
 
     async def _run(self, order: Order) -> None:
