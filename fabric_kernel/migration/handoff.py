@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.requests import shell as shell_requests
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, KernelDiedError, SandboxError, SandboxTimeoutError
 from fabric_kernel.migration.delivery import Moved, check_trust, deliver, keep_what_failed
-from fabric_kernel.reporter import format_bytes
+from fabric_kernel.reporter import format_bytes, some_of
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.capture import Taken, take_snapshot
 from fabric_kernel.sandbox.live import LiveSandbox
@@ -19,6 +20,7 @@ from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import cancel, together
 
 BEFORE_HANDOFF = "before-handoff"
+_FAILED_IMPORT = re.compile("needs the module|ImportError|ModuleNotFoundError")
 
 
 class Arrival(NamedTuple):
@@ -84,6 +86,7 @@ async def hand_off(
         later = [] if importing or prepared else await source.operate(shell_requests.libraries)
         moved = await _load(session, taken, source, sandbox, later)
         await asyncio.gather(*importing, *sending)
+        _refuse_without_packages(sandbox, moved)
         if strict:
             refuse_losses(vars(moved))
         await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
@@ -114,6 +117,16 @@ async def _send_ahead(sandbox: LiveSandbox, stored: asyncio.Future[Taken]) -> No
         with contextlib.suppress(FabricError):
             await _check_room(sandbox, taken)
             await sandbox.hold(saved)
+
+
+def _refuse_without_packages(sandbox: LiveSandbox, moved: Moved) -> None:
+    """A missing package that no variable needs is only a notice."""
+    names = [entry["name"] for entry in moved.not_carried if _FAILED_IMPORT.search(entry["reason"])]
+    if names and sandbox.missing_packages:
+        raise SandboxError(
+            f"Nothing was moved to {sandbox.label}. {' '.join(sandbox.missing_packages[:5])} "
+            f"To move without it, first delete {some_of(names)}."
+        )
 
 
 async def _import_ahead(sandbox: LiveSandbox, libraries: list[str], is_saved: asyncio.Event) -> None:

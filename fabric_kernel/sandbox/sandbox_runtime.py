@@ -150,6 +150,11 @@ class SandboxRuntime(Runtime):
         if self._offered:
             await self._parts.packages.offer(self._offered)
 
+    @property
+    def missing_packages(self) -> list[str]:
+        """For each that the last state to come here needed in vain: its name, the reason and the fix."""
+        return self._parts.packages.missing
+
     async def offer(self, catalog: dict[str, Any]) -> None:
         """Install any of these packages when a cell first imports it."""
         self._offered = catalog

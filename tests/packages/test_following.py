@@ -7,6 +7,9 @@ from packaging.version import Version
 from fabric_kernel.common.packages import blocks
 from fabric_kernel.common.packages.archive import Member
 from fabric_kernel.common.packages.installer import fetched_into
+from fabric_kernel.config.target import Target
+from fabric_kernel.errors import SandboxError
+from fabric_kernel.migration.handoff import hand_off
 from fabric_kernel.packages import host_catalog, host_packages
 from fabric_kernel.packages.acquisition import by_nearness
 from fabric_kernel.snapshots import Store
@@ -240,3 +243,17 @@ def test_the_host_lists_its_own_packages():
 )
 def test_nearest_version(wanted, offered, nearest):
     assert by_nearness(offered.split(), Version(wanted))[0] == nearest
+
+
+async def test_a_handoff_stays_if_a_variable_needs_a_package_that_cannot_be_had(sandboxes):
+    source = await sandboxes.start("bubblewrap")
+    source.index.add("gone", "1.0")
+    await source.install("gone")
+    await source.run("import gone; total = 3")
+    target = Target("subprocess", env=sandboxes.new_index().options)
+    with pytest.raises(SandboxError, match=r"gone 1\.0 could not be installed: no package.*delete gone"):
+        await hand_off(source.sandbox.session, source.sandbox, target, trust=True)
+    assert await source.run("del gone; print(total)") == "3"
+    arrival = await hand_off(source.sandbox.session, source.sandbox, target, trust=True)
+    await arrival.sandbox.discard()
+    assert arrival.moved.carried == ["total"] and "gone 1.0 could not" in arrival.moved.notices[0]

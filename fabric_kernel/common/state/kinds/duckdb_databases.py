@@ -77,14 +77,17 @@ def _is_in_transaction(saving: Saving, connection: Any) -> bool:
         first, second = (connection.execute("select txid_current()").fetchall() for _ in range(2))
         return bool(first == second)
 
+    may_have_begun = any(_BEGINS.search(text) for _, text in saving.session.sources)
     if not fork.can_fork():
-        if not any(_BEGINS.search(text) for _, text in saving.session.sources):
+        if not may_have_begun:
             return False
         if unnoticed.is_required.get():
             raise Unmovable("a DuckDB connection that may be in a transaction, which autosave can't ask here")
     try:
         return bool(_aside(shares_one_id))
     except (OSError, sys.modules["duckdb"].Error) as error:
+        if isinstance(error, OSError) and not may_have_begun:
+            return False  # One of DuckDB's own threads held a lock at the moment of the copy.
         raise Unmovable(f"a DuckDB connection whose transaction can't be read ({error})") from None
 
 
