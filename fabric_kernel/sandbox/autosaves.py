@@ -89,8 +89,9 @@ class SandboxAutosaves:
 
     def note(self, owner: Owner, cell: int) -> dict[str, Any]:
         """For the manifest of an autosave."""
+        record = self._parts.record
         own = {"kernel_id": owner["kernel_id"], "connection": owner["connection"]}
-        return own | {"cell": cell, "target": self._parts.record.target.to_json()}
+        return own | {"cell": cell, "sandbox": record.id, "target": record.target.to_json()}
 
     async def bring_home(self, owner: Owner, autosave: Autosave) -> str:
         """Returns the snapshot's id."""

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from fabric_kernel.config.home import fabric_home
 from fabric_kernel.config.target import Target
-from fabric_kernel.errors import NotFoundError, SandboxTimeoutError
+from fabric_kernel.errors import FabricError, NotFoundError, SandboxTimeoutError
 from fabric_kernel.sandbox.autosaves import owner_of
+from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.record import Record, all_records
+from fabric_kernel.sandbox.recorded import end_recorded
 from fabric_kernel.sandbox.session import HostSession
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 BEFORE_RESTART = "before-restart"
 """Stands for the previous kernel's last autosave, which may still be on its way home."""
 _PATIENCE, _LOOK_EVERY = 120.0, 0.1
+# A watchdog that lives has begun the ending by then. None does after this computer has restarted.
+_WATCHDOG_SECONDS = 5.0
 
 
 @dataclass
@@ -56,8 +60,9 @@ def find_previous(session: HostSession, kernel_id: str) -> Previous | None:
         owner = owner_of(record)
         if not owner or owner["kernel_id"] == kernel_id or (record.owner_lives and not record.ending):
             continue
-        is_newer = autosave is None or autosave.is_older_than(record.created)
-        is_last = is_newer or (autosave and autosave.note.get("kernel_id") == owner["kernel_id"])
+        # Its kernel may have detached it, and gone on in another.
+        key, value = ("sandbox", record.id) if record.kept else ("kernel_id", owner["kernel_id"])
+        is_last = not autosave or autosave.is_older_than(record.created) or autosave.note.get(key) == value
         if connection and owner["connection"] == connection and (is_last or not own):
             sandbox, is_certain = record, True
         elif owner["notebook"] == session.notebook and is_last and not own:
@@ -72,27 +77,32 @@ def find_previous(session: HostSession, kernel_id: str) -> Previous | None:
     )
 
 
+async def _await_ending(session: HostSession, record: Record, waited: float) -> None:
+    if waited > _PATIENCE:
+        raise SandboxTimeoutError(
+            f"The previous kernel's last state has not come from sandbox {record.id} on "
+            f"{record.target.label} yet. Try again later."
+        )
+    if waited > _WATCHDOG_SECONDS and not record.ending:
+        await end_recorded(session, record, Reason.SHUTDOWN)
+    await session.clock.sleep(_LOOK_EVERY)
+
+
 async def last_state(session: HostSession, kernel_id: str) -> Manifest:
     """The previous kernel's state at its end. It waits for a sandbox that is still saving that."""
-    deadline = session.clock.now() + _PATIENCE
-    while (previous := await asyncio.to_thread(find_previous, session, kernel_id)) and (
-        record := previous.sandbox
-    ):
-        if record.kept:
+    began = session.clock.now()
+    while True:
+        previous = await asyncio.to_thread(find_previous, session, kernel_id)
+        if not (previous and (record := previous.sandbox)) or record.kept:
             break
-        if session.clock.now() > deadline:
-            older = previous.autosave
-            way_on = (
-                f", or go back to cell {older.note.get('cell')}: `%fabric restore {older.id}`"
-                if older
-                else ""
-            )
-            raise SandboxTimeoutError(
-                f"The previous kernel's last state has not come from sandbox {record.id} on "
-                f"{record.target.label} yet. Try again later{way_on}."
-            )
         session.reporter.progress(f"Waiting for the previous kernel's last save on {record.target.label}")
-        await session.clock.sleep(_LOOK_EVERY)
+        try:
+            await _await_ending(session, record, session.clock.now() - began)
+        except FabricError as error:
+            if older := previous.autosave:
+                way_on = f"`%fabric restore {older.id}` goes back to cell {older.note.get('cell')}."
+                raise type(error)(f"{error} {way_on}") from error
+            raise
     if not (previous and previous.autosave):
         raise NotFoundError("No earlier kernel of this notebook left an autosave. See `%fabric snapshots`.")
     return await asyncio.to_thread(session.store.find, session.root, previous.autosave.id)

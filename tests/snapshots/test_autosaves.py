@@ -1,5 +1,6 @@
 """The agent's autosaves: what they hold, and that the kernel never notices them."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -10,6 +11,7 @@ from fabric_kernel.agent.kernel.simple_cells import names_bound_by
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.requests import kernel as kernel_requests
 from tests.snapshots.kernels import kernel
+from tests.support.notebook import until
 
 ORDERS = itertools.count(1)
 MEDDLER = """
@@ -141,9 +143,24 @@ async def test_the_last_autosave_outlives_its_sandbox_and_one_over_the_limit_is_
         assert second.link.bytes_sent < 1 << 20
 
 
-async def test_the_last_save_has_no_limit(store, tmp_path):
+async def test_the_last_save_has_no_limit_and_outlives_the_host_that_asked(store, tmp_path):
+    saving, go = tmp_path / "saving", tmp_path / "go"
     async with kernel(tmp_path, store, local=True) as sandbox:
-        await sandbox.run("import os; weights = os.urandom(3 << 20)", step("large", disk_limit=1 << 20))
+        await sandbox.run(
+            f"""import os, time
+weights, kernel = os.urandom(3 << 20), os.getpid()
+class Slow:
+    def __reduce__(self):
+        while os.getpid() == kernel and not os.path.exists({str(go)!r}):
+            open({str(saving)!r}, "w").close(), time.sleep(0.01)
+        return int, ()
+slow = Slow()""",
+            step("large", disk_limit=1 << 20),
+        )
+        with sandbox.link.channel(chunks_requests.save_last, even_if_saved=False):
+            await asyncio.to_thread(until, saving.exists)
+        await sandbox.carrier.room()  # The agent has heard of the cancel.
+        go.touch()
         await sandbox.link.call(chunks_requests.save_last, even_if_saved=False)
         assert "weights" in (await sandbox.carrier.autosave_of(None))["saved"]["carried"]
 

@@ -57,6 +57,7 @@ class Autosaves:
         self._cell_ended = self._unsaved_seconds = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._capturing: asyncio.Task[None] | None = None
+        self._last_save: asyncio.Task[None] | None = None
         self._walk_deadline: float | None = None
         """While the live objects are being saved, until when a cell that follows at once waits for that."""
         self._walk_seconds = self._rest_until = self._no_copies_until = self._last_failure = 0.0
@@ -159,6 +160,17 @@ class Autosaves:
 
     async def save_last(self, save: Callable[[float], Awaitable[dict[str, Any]]], *, again: bool) -> None:
         """`save` gets the seconds for which it may make no progress. Afterwards nothing more is captured."""
+
+        async def work() -> None:
+            async with self._working():
+                await self._save_last(save, again)
+
+        # Jupyter may kill the host meanwhile, and its watchdog then waits for the same save.
+        if not self._last_save or self._last_save.done():
+            self._last_save = asyncio.ensure_future(work())
+        await asyncio.shield(self._last_save)
+
+    async def _save_last(self, save: Callable[[float], Awaitable[dict[str, Any]]], again: bool) -> None:
         silence = _LAST_SILENCE + memory_of(self.pid) * _LAST_SILENCE_PER_BYTE
         self._give_way()
         if self._capturing:
