@@ -33,10 +33,7 @@ class _Pending:
 
 
 class RemoteKernel:
-    def __init__(
-        self, link: Link, reporter: Reporter, bring_files_home: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
-        """With `bring_files_home`, output that points to a file waits for that."""
+    def __init__(self, link: Link, reporter: Reporter) -> None:
         self.running = False
         self.death: str | None = None
         """How the last kernel process ended, until another is started."""
@@ -54,7 +51,7 @@ class RemoteKernel:
         self._held: deque[Message] | None = deque()
         """The messages so far, until somebody first listens."""
         self._tasks = Tasks(reporter)
-        self._shown_files = bring_files_home and ShownFiles(bring_files_home, self._tasks)
+        self._shown_files: ShownFiles | None = None
         self._held_bytes = 0
         self._marked = asyncio.Event()
         self._failure: FabricError | None = None
@@ -74,6 +71,10 @@ class RemoteKernel:
             self._channel = self._link.channel(kernel_requests.attach)
             self._channel.listen(self._receive)
             self._watching = self._tasks.start(self._watch(self._channel), "Watching the kernel")
+
+    def hold_output_for(self, bring_files_home: Callable[[], Awaitable[None]]) -> None:
+        """From now on, output that points to a file waits for this."""
+        self._shown_files = self._shown_files or ShownFiles(bring_files_home, self._tasks)
 
     def listen(self, listener: Listener) -> Unsubscribe:
         """Get every message that no `request` claims, first those that came before anyone listened."""

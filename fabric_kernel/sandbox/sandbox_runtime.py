@@ -48,6 +48,8 @@ class SandboxRuntime(Runtime):
         self._parts = parts
         self._sending, self._is_stocked = asyncio.Lock(), asyncio.Event()
         self._import_ahead: list[str] = []
+        if not provider.local:
+            parts.kernel.hold_output_for(lambda: parts.files.bring_home_now())
         self._offered: dict[str, Any] | None = None
 
     @property

@@ -99,10 +99,12 @@ class RemoteCopy(Copy):
             async with self._foreground():
                 if missing:
                     await self._accept_absence(missing)
-                await self._sync_once(report, leaving)
-                if report.conflicts:  # Each side has yet to get the other's conflict copies.
+                try:
                     await self._sync_once(report, leaving)
-                await self._note_usage()
+                    if report.conflicts:  # Each side has yet to get the other's conflict copies.
+                        await self._sync_once(report, leaving)
+                finally:
+                    await self._note_usage()
         return report
 
     async def bring_home_now(self) -> None:
@@ -357,8 +359,7 @@ class RemoteCopy(Copy):
 
     async def _note_usage(self) -> None:
         if watchers := self._watchers:
-            staying = [stamp for stamp, _ in watchers.inbound.staying.values()]
-            await in_thread(usage.record, self._ledger, staying)
+            await in_thread(usage.record, self._ledger, watchers.inbound.waiting())
 
     def _on_news(self) -> None:
         self._news = True

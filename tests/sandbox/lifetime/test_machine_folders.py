@@ -13,10 +13,11 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.lifetime.ending import Reason
+from fabric_kernel.sandbox.lifetime.machine_folders import all_folders
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.testing.kernels import OFF_THE_INDEX, assert_nothing_is_left
 from tests.support import steps
-from tests.support.lifecycle import in_home
+from tests.support.lifecycle import assert_host_is_clean, in_home
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +102,17 @@ async def test_gc_frees_a_folder_only_when_it_is_unused_and_all_at_home(folder, 
     assert [layers["bytes"] > 0 for layers in planned.layers.values()] == [True]
     assert (await collect(folder)).freed and not there.parent.exists()
     assert machine_folders.describe_all() == [] and (folder / "data.csv").exists()
+
+
+@pytest.mark.engine
+async def test_gc_reaches_a_slurm_jobs_folder_through_the_login_node(folder, host):
+    (folder / "data.csv").write_text("rows")
+    sandbox = await start(folder, host.target)
+    await sandbox.end(Reason.STOP)
+    [noted] = all_folders()
+    dataclasses.replace(noted, target=dataclasses.replace(host.target, provider="slurm")).remember()
+    assert (await collect(folder)).freed and not Path(sandbox.workspace_path).exists()
+    assert_host_is_clean(host)
 
 
 async def test_a_folder_of_the_users_is_merged_with_and_loses_nothing(folder, target, tmp_path):
