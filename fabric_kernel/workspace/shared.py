@@ -101,6 +101,7 @@ class SharedCopy(Copy):
 
     async def _wait(self) -> None:
         while self._looking:
+            self.reporter.progress("Looking through the project's files")
             await asyncio.shield(self._looking)
 
     def _look_in_thread(self, cell: Span | None) -> None:

@@ -29,6 +29,8 @@ def test_a_notebook_goes_on_at_an_ssh_host(folder, host):
         outcome = notebook.run(f"%fabric handoff {host.words} --json")
         moved = json.loads(outcome.stdout)
         assert (moved["provider"], moved["isolated"]) == ("ssh", False) and moved["bytes_sent"] > 0
+        parts = moved["seconds_by_part"]
+        assert all(0 < parts[part] < moved["seconds"] for part in ("files", "packages", "variables"))
         assert {"frame", "same", "scale", "Scale", "factor", "pd"} <= set(moved["carried"])
         assert [(each["name"], each["cell"]) for each in moved["not_carried"]] == [("plug", made)]
         assert not outcome.of("comm_close") and not outcome.of("comm_open")

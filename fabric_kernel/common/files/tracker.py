@@ -14,6 +14,9 @@ from fabric_kernel.common.files.tree import Tree
 Changes = dict[str, tuple[Stamp | None, Stamp | None]]
 """By path, the stamp before and the stamp now."""
 
+# Without inotify, a limited tracker scans no more than a second's worth.
+_MAX_AT_EVERY_LOOK = 100_000
+
 
 class Tracker:
     """For one thread at a time."""
@@ -128,8 +131,9 @@ class Tracker:
         return path in self.known and self.known[path].is_folder
 
     def _scan(self, folder: str) -> dict[str, Stamp]:
-        found = dict(itertools.islice(walk(self._root, self._include, folder, self._watch), self._limit))
-        self.complete = self.complete and len(found) != self._limit
+        limit = self._limit if self._inotify or not self._limit else min(self._limit, _MAX_AT_EVERY_LOOK)
+        found = dict(itertools.islice(walk(self._root, self._include, folder, self._watch), limit))
+        self.complete = self.complete and len(found) != limit
         return found
 
     def _watch(self, folder: str) -> None:
