@@ -173,7 +173,8 @@ async def _connect(
     if not destination.package:
         request["digest"], code = bundle.bundle()
         if first:
-            request["code"] = code
+            # A billed machine is nearly always new. Any other asks, which costs less than half a megabyte.
+            request["code"] = code if provider.billed else ""
     # One line, so that every login shell passes it on whole.
     receiver = f"exec({bundle.RECEIVER!r})"
     argv = ["sh", "-c", FIND_PYTHON, "sh", receiver, destination.python]
@@ -190,6 +191,10 @@ async def _connect(
         try:
             async with asyncio.timeout(seconds):
                 hello = await connection.greeting(marker, provider.target.label)
+                if hello.get("lacks_code"):
+                    await writing
+                    await process.write(bundle.bundle()[1].encode() + b"\n")
+                    hello = await connection.greeting(marker, provider.target.label)
         except TimeoutError:
             raise _NoGreetingError from None
         _check_version(hello, machine.id)

@@ -29,7 +29,10 @@ if not package:
     code = os.path.join(home, "agent", request["digest"])
     package = os.path.join(code, "fabric_kernel")
     if not os.path.isdir(package):
-        if "code" not in request: sys.exit(98)
+        if request.get("code") == "":
+            print("\\n" + request["marker"], '{"lacks_code": true}', flush=True)
+            request["code"] = sys.stdin.buffer.readline()
+        if not request.get("code"): sys.exit(98)
         import base64, shutil, zlib
         draft = code + ".%d" % os.getpid()
         for name, text in json.loads(zlib.decompress(base64.b64decode(request["code"]))).items():
