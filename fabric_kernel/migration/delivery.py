@@ -132,6 +132,7 @@ async def put_back(
             manifest.written,
             files,
             partial=partial,
+            left_out=manifest.skipped_files,
             changed=paths,
         )
         changed = {kind: list(getattr(restored, kind)) for kind in ("restored", "added", "removed", "kept")}

@@ -44,10 +44,14 @@ async def take_snapshot(
     runtime: Runtime,
     *,
     files: bool = True,
+    brief: bool = False,
     on_saved: Callable[[], None] = lambda: None,
     **details: Any,
 ) -> Taken:
-    """Variables, packages and files. `details` are further fields of the manifest."""
+    """Variables, packages and files; with `brief`, not all of a large project's.
+
+    `details` are further fields of the manifest.
+    """
     from fabric_kernel.workspace.capture import capture_files
 
     session.reporter.progress("Saving variables")
@@ -57,7 +61,7 @@ async def take_snapshot(
         if not files:
             return await bring_home(session, runtime, saved, **details)
         await runtime.sync()
-        captured = await capture_files(runtime.workspace, session.store)
+        captured = await capture_files(runtime.workspace, session.store, brief=brief)
         details |= {"files": captured.entries, "skipped_files": captured.skipped}
         taken = await bring_home(
             session, runtime, saved, written=sorted(runtime.workspace.written), **details

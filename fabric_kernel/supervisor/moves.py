@@ -43,7 +43,7 @@ async def save_first(supervisor: Supervisor, name: str) -> Manifest | None:
         return None
     with_files = await sandbox.sync_before_leaving()
     taken = await sandbox.while_reachable(
-        take_snapshot(supervisor.session, sandbox, files=with_files, name=name, kind="safety")
+        take_snapshot(supervisor.session, sandbox, files=with_files, brief=True, name=name, kind="safety")
     )
     supervisor.saved_as(taken.manifest)
     return taken.manifest

@@ -139,7 +139,9 @@ class Upkeep:
         async def save() -> Taken:
             await sandbox.ready()  # After a crash, the sandbox may have the only copy of the last autosave.
             with_files = await sandbox.sync_before_leaving()
-            return await take_snapshot(sandbox.session, sandbox, files=with_files, name=name, kind="safety")
+            return await take_snapshot(
+                sandbox.session, sandbox, files=with_files, brief=True, name=name, kind="safety"
+            )
 
         if self._activity.in_cell:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ from fabric_kernel.common.chunks.addresses import CHUNK_SIZE, address
 from fabric_kernel.common.files.content import Content
 from fabric_kernel.common.files.receiver import DISK_FULL
 from fabric_kernel.common.files.sender import CREDENTIALS, OUTWARD, UNSTEADY, reason_of
-from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp
+from fabric_kernel.common.files.stamps import TOO_DEEP, Stamp, walk
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.files.tree import Tree
 from fabric_kernel.snapshots import ChunkWriter, FileEntry, Manifest, Store
@@ -23,7 +24,9 @@ from fabric_kernel.workspace.reports import CapturedFiles, skipped
 from fabric_kernel.workspace.workspace import Workspace
 
 T = TypeVar("T")
+MORE_FILES = "(more files)"
 _MAX_NAMED = 200
+_BRIEF_SIZE, _BRIEF_FILES = 2 * 1000**3, 50_000
 _SMALL_BATCH = 1 << 20
 _ASKED_AT_ONCE = 2000
 _DATABASE_ATTEMPTS = 5
@@ -51,7 +54,7 @@ class Archivist:
     """One piece of work on the store and the workspace, done in a thread that can be interrupted."""
 
     def __init__(self, workspace: Workspace, store: Store) -> None:
-        self.workspace, self.store = workspace, store
+        self.workspace, self.store, self.settings = workspace, store, workspace.settings
         self.open_files: set[str] = set()
         """Those read while open for writing. If they are mapped, they can change and keep their stamps."""
         self._stopped = threading.Event()
@@ -148,9 +151,24 @@ class Archivist:
         return manifest.id, stamps
 
 
-async def capture_files(workspace: Workspace, store: Store) -> CapturedFiles:
-    """Put the host's files in `store`. Files that have not changed since the last time are not read."""
+def names_folder_of(path: str) -> str:
+    """How a snapshot lists a file among too many skipped ones."""
+    return path[: path.rfind("/") + 1] + "*"
+
+
+async def capture_files(workspace: Workspace, store: Store, *, brief: bool = False) -> CapturedFiles:
+    """Put the host's files in `store`. Files that have not changed since the last time are not read.
+
+    `brief` is for a snapshot that nobody asked for, which must not copy all of a large project.
+    """
     job = _Capture(workspace, store)
+    if brief:
+        size, files = job.settings.max_workspace_size, job.settings.max_workspace_files
+        job.settings = dataclasses.replace(
+            job.settings,
+            max_workspace_size=min(size, _BRIEF_SIZE),
+            max_workspace_files=min(files, _BRIEF_FILES),
+        )
     with explained():
         return await job.run(job.capture, "Saving files")
 
@@ -213,15 +231,15 @@ class _Capture(Archivist):
 
     def _choose(self) -> tuple[dict[str, Stamp], dict[str, str]]:
         workspace, rules = self.workspace, self.workspace.rules()
-        stamps, complete = workspace.scan(rules)
+        stamps, complete = limits.gather(walk(str(workspace.root), rules.sends), self.settings)
         stamps |= workspace.carried_stamps(rules)
-        left_out = limits.overflow(stamps, workspace.settings)
+        left_out = limits.overflow(stamps, self.settings)
         for path in left_out:
             del stamps[path]
         if len(left_out) > _MAX_NAMED:
-            left_out = list({path.rpartition("/")[0] + "/*" if "/" in path else "*" for path in left_out})
+            left_out = list(set(map(names_folder_of, left_out)))
         problems = dict.fromkeys(left_out[:_MAX_NAMED], limits.OVER_THE_LIMIT)
         problems |= {path: TOO_DEEP for path, stamp in stamps.items() if stamp.hides_content(path)}
         if len(left_out) > _MAX_NAMED or not complete:
-            problems["(more files)"] = limits.OVER_THE_LIMIT
+            problems[MORE_FILES] = limits.OVER_THE_LIMIT
         return stamps, problems

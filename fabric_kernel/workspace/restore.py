@@ -21,7 +21,7 @@ from fabric_kernel.errors import NotFoundError, SnapshotError, did_you_mean
 from fabric_kernel.snapshots import FileEntry, Store
 from fabric_kernel.workspace import limits, memory
 from fabric_kernel.workspace.authorship import Write
-from fabric_kernel.workspace.capture import Archivist
+from fabric_kernel.workspace.capture import MORE_FILES, Archivist, names_folder_of
 from fabric_kernel.workspace.failures import explained
 from fabric_kernel.workspace.notices import printable
 from fabric_kernel.workspace.reports import RestoredFiles, skipped
@@ -37,6 +37,7 @@ async def restore_files(
     *,
     partial: bool = False,
     changed: list[str] | None = None,
+    left_out: Sequence[str | dict[str, Any]] = (),
 ) -> RestoredFiles:
     """Bring the host's files back to `entries`. What that replaces goes into a safety snapshot first.
 
@@ -44,6 +45,7 @@ async def restore_files(
     list: where the notebook has no name, only for these paths do an earlier kernel's writes count.
     A `partial` snapshot, as its note says, holds only files that were replaced. Nothing else is touched.
     Each path joins `changed` as it changes, so that a restore that is cut short can be undone.
+    `left_out` is the snapshot's list of skipped files, which were there although it lacks them.
     """
     if choice == "none":
         return RestoredFiles()
@@ -51,6 +53,7 @@ async def restore_files(
         choice = [entry.path for entry in entries]
     with explained():
         job = _Restore(workspace, store, entries, choice, [] if changed is None else changed)
+        job.left_out = {each if isinstance(each, str) else str(each.get("name")) for each in left_out}
         report = await job.run(lambda tree: job.restore(tree, set(written), partial), "Restoring files")
     workspace.notices.problems("Not restored", job.problems)
     workspace.notices.parted_links(job.parted_links)
@@ -73,6 +76,7 @@ class _Restore(Archivist):
             raise SnapshotError("The snapshot names a path outside the workspace. Use another.") from None
         self.problems: dict[str, str] = {}
         self.parted_links: list[str] = []
+        self.left_out: set[str] = set()
         self._changed = changed
         self._rules = workspace.rules()
         self._forced = choice != "cells"
@@ -178,7 +182,12 @@ class _Restore(Archivist):
         return False
 
     def _could_be_saved(self, tree: Tree, path: str, stamp: Stamp) -> bool:
-        """A snapshot holds no outward link and no key, so their absence from it says nothing."""
+        """A snapshot holds no outward link and no key, so their absence from it says nothing.
+
+        Nor does that of a file which it skipped, since the limits may have been lower then.
+        """
+        if not self.left_out.isdisjoint((path, names_folder_of(path), MORE_FILES)):
+            return False
         if stamp.is_link:
             return tree.inner_target(path, tree.read_link(path)) is not None
         return not stamp.is_file or not self._rules.withholds(path, tree.start_of(path))

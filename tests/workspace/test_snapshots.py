@@ -83,6 +83,17 @@ async def test_a_snapshot_skips_and_names_what_it_cannot_hold_and_a_restore_leav
     assert bench.host.read() == files
 
 
+@pytest.mark.parametrize("count", [1, 300])
+async def test_a_brief_snapshot_skips_large_files_and_its_restore_leaves_them(bench, monkeypatch, count):
+    monkeypatch.setattr("fabric_kernel.workspace.capture._BRIEF_SIZE", 10)
+    bench.host.write(files := {"small": "s"} | {f"data/{number}": "x" * 20 for number in range(count)})
+    captured = await capture_files(bench.workspace, Store(), brief=True)
+    assert [entry.path for entry in captured.entries] == ["data", "small"]
+    bench.host.write({"small": "edited", "later": "l"})
+    await restore_files(bench.workspace, Store(), captured.entries, (), "all", left_out=captured.skipped)
+    assert bench.host.read() == files
+
+
 async def test_an_imported_snapshot_writes_nothing_outside_or_protected(bench):
     bench.host.write({"x": "bad"})
     [file] = (await capture_files(bench.workspace, Store())).entries
