@@ -17,6 +17,8 @@ class Gone:
     cause: FabricError
     kept_id: str | None = None
     """Restores the last autosave on its machine, which may be newer than those that came home."""
+    last_snapshot: str | None = None
+    """The name of the snapshot that its ending takes, of variables that no other has."""
 
     def describe(self, history: History) -> str:
         way_on = f"`%fabric use {self.target.label}` starts a new one."
@@ -26,6 +28,8 @@ class Gone:
                 f"`%fabric restore {saved[-1].snapshot_id}` brings back {saved[-1]} in a new sandbox on "
                 f"{self.target.label}; add `--on TARGET` for another target."
             )
+        if self.last_snapshot:
+            way_on += f" Its very last variables are being saved: `%fabric restore {self.last_snapshot}`."
         if self.kept_id:
             way_on += f" The machine may have a later autosave: `%fabric restore {self.kept_id}`."
         return f"{self.cause} {way_on}"

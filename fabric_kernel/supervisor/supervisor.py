@@ -391,12 +391,13 @@ class Supervisor:
 
     def _retire(self, absence: Absence, reason: Reason) -> None:
         if sandbox := self._drop():
-            if isinstance(absence, Gone):
-                absence = Gone(absence.target, absence.cause, self.autosaver.point_to_machine(sandbox))
-            self._absence = absence
             present = self.history.present
-            is_unsaved = not (present.blank or present.snapshot_id)
-            ending = sandbox.retire(reason, snapshot=last_snapshot(sandbox.id) if is_unsaved else None)
+            snapshot = None if present.blank or present.snapshot_id else last_snapshot(sandbox.id)
+            if isinstance(absence, Gone):
+                kept_id = self.autosaver.point_to_machine(sandbox)
+                absence = Gone(absence.target, absence.cause, kept_id, snapshot["name"] if snapshot else None)
+            self._absence = absence
+            ending = sandbox.retire(reason, snapshot=snapshot)
             self._endings.start(ending, _stopping(sandbox))
 
     async def _after_crash(self, sandbox: LiveSandbox, cause: str) -> None:
