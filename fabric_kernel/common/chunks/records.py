@@ -20,7 +20,7 @@ from fabric_kernel.common.chunks.pieces import DIGEST_SIZE, LARGEST, Cutter, dig
 from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.files.threads import in_thread
 from fabric_kernel.common.wire import frames
-from fabric_kernel.common.wire.channel import WINDOW, Channel, decode_json
+from fabric_kernel.common.wire.channel import Channel, decode_json
 from fabric_kernel.common.wire.frames import ProtocolError
 
 OFFER, LACKING, BATCH = b"o", b"l", b"b"
@@ -32,7 +32,9 @@ _AHEAD, _BATCHES_AHEAD = 24 << 20, 64
 _WORTH_ASKING = 300 << 10
 _WORTH_A_DIGEST = 16 << 10
 # In bytes a second: what cutting and compressing manage, and what no home connection does.
-_ZSTD_RATE, _DEFLATE_RATE, _PROVEN_RATE = 150e6, 50e6, 15e6
+_ZSTD_RATE, _DEFLATE_RATE, _NOT_AT_HOME = 150e6, 50e6, 40e6
+# Coding this much takes a moment on any link.
+_ALWAYS_CODED = 16 << 20
 
 
 class Record(NamedTuple):
@@ -80,7 +82,7 @@ class Outlet:
         """`records` is run in a thread. `on_reply` hears whatever else the receiver says meanwhile."""
         waiting: deque[tuple[list[Record], int, bool]] = deque()
         ahead, has_more = 0, True
-        began, sent, waited = time.monotonic(), 0, 0.0
+        done, sent, waited, self._route.proven_rate = 0, 0, 0.0, 0.0
         try:
             while has_more or waiting:
                 if reads := has_more and ahead < _AHEAD and len(waiting) < _BATCHES_AHEAD:
@@ -92,7 +94,7 @@ class Outlet:
                     batch, size, is_offered = waiting.popleft()
                     answer = self._answers.popleft() if is_offered else None
                     channel.send_nowait(message := await in_thread(self._encode, batch, answer))
-                    sent, ahead = sent + len(message), ahead - size
+                    done, sent, ahead = done + size, sent + len(message), ahead - size
                     on_sent(size)
                 elif waiting and not reads:
                     await self._hear(channel, on_reply)
@@ -100,14 +102,17 @@ class Outlet:
                 while await channel.room_or_news():
                     await self._hear(channel, on_reply)
                 waited += time.monotonic() - paused
-                self._judge(sent, time.monotonic() - began, waited)
+                self._judge(done, sent, waited)
         finally:
             records.close()
 
-    def _judge(self, sent: int, elapsed: float, waited: float) -> None:
-        arrived = sent - WINDOW - _BATCH  # The rest may wait in buffers, and tells nothing of the link.
-        rate = _ZSTD_RATE if self._route.compressor else _DEFLATE_RATE
-        self._is_fast = self._route.local or arrived > max(elapsed * _PROVEN_RATE, waited * rate)
+    def _judge(self, done: int, sent: int, waited: float) -> None:
+        """A link is fast once it has shown so, while waiting for it costs less than coding would."""
+        route = self._route
+        keeps_up = sent > waited * (_ZSTD_RATE if route.compressor else _DEFLATE_RATE)
+        self._is_fast = route.local or (
+            done > _ALWAYS_CODED and route.proven_rate > _NOT_AT_HOME and keeps_up
+        )
 
     async def _hear(self, channel: Channel, on_reply: Callable[[bytes], None]) -> None:
         if (message := await channel.receive()) is None or len(self._answers) > _BATCHES_AHEAD:

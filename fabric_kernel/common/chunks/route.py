@@ -16,6 +16,8 @@ class Route:
         self.local = local
         """Both ends are on one computer, where data is best sent as it is."""
         self.compressor = zstd.find() if has_zstd and not local else None
+        self.proven_rate = 0.0
+        """The link has carried at least this many bytes a second since the last transfer began."""
         self.in_files = Holdings(folder and os.path.join(folder, f"pieces-of-files-{_FORMAT}.jsonl"))
         self.in_chunks = Holdings(folder and os.path.join(folder, f"pieces-of-chunks-{_FORMAT}.jsonl"))
         self.partials = folder and os.path.join(folder, "partial")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from fabric_kernel.common.chunks.addresses import Data
+if TYPE_CHECKING:
+    from fabric_kernel.common.chunks.addresses import Data
 
 
 class Compressor(Protocol):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 
-from fabric_kernel.common.chunks.addresses import Data
 from fabric_kernel.common.files.stamps import Stamp, stamp_of
 from fabric_kernel.common.files.tree import NO_FOLLOW, Tree, set_mode
 
@@ -41,12 +40,12 @@ class Draft:
         name, folder = self._tree.locate(self.path)
         with contextlib.suppress(OSError):  # That name is on another disk, or this one has no links.
             if self._named:
-                os.link(name, partial, src_dir_fd=folder, follow_symlinks=False)
+                os.link(name, partial, src_dir_fd=folder)
             else:
                 os.link(f"/proc/self/fd/{self._descriptor}", partial, dst_dir_fd=folder, follow_symlinks=True)
             self._partial = partial
 
-    def write(self, data: Data) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         assert self._descriptor is not None
         _write_all(self._descriptor, data)
 
@@ -158,6 +157,6 @@ class Draft:
                     os.fchown(new.fileno(), theirs.st_uid, -1)
 
 
-def _write_all(descriptor: int, data: Data) -> None:
+def _write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
     while data:
         data = data[os.write(descriptor, data) :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from fabric_kernel.common.wire.frames import HEADER, FrameReader, ProtocolError
 
 AnyChannel = TypeVar("AnyChannel", bound=Channel)
 
+_CLOCK_TICK = max(1e-4, time.get_clock_info("monotonic").resolution)
 _ACK_EVERY = 1 << 20
 _MAX_UNACKNOWLEDGED = 48 << 20
 
@@ -24,6 +26,7 @@ class _Sent(NamedTuple):
     number: int
     payload: bytes | memoryview
     message: bytes | None
+    sent_at: float
 
 
 class Session:
@@ -146,7 +149,7 @@ class Session:
         else:
             return None
         self._sent += 1
-        frame = _Sent(kind, number, self._sent, payload, message)
+        frame = _Sent(kind, number, self._sent, payload, message, time.monotonic())
         self._unacknowledged.append(frame)
         self._unacknowledged_size += len(payload) + FRAME_COST
         return frame
@@ -156,8 +159,15 @@ class Session:
             raise ProtocolError("a receipt for frames that were never sent")
         if self._unacknowledged_size > _MAX_UNACKNOWLEDGED:
             self.wake()
+        size, began = 0, 0.0
         while self._unacknowledged and self._unacknowledged[0].number <= count:
-            self._unacknowledged_size -= len(self._unacknowledged.popleft().payload) + FRAME_COST
+            frame = self._unacknowledged.popleft()
+            self._unacknowledged_size -= len(frame.payload) + FRAME_COST
+            if size or len(frame.payload) >= frames.MAX_PAYLOAD // 2:
+                size, began = size + len(frame.payload), began or frame.sent_at
+        if size:
+            rate = size / max(time.monotonic() - began, _CLOCK_TICK)
+            self.route.proven_rate = max(self.route.proven_rate, rate)
 
     def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
         if kind in (frames.OPEN, frames.CANCEL) and self._on_open is None:
