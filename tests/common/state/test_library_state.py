@@ -234,6 +234,20 @@ font_manager.fontManager.addfont('own.ttf')"""
     assert notebook.run(load(saved), check, needs=needs)[0]["notices"] == []
 
 
+def test_a_setting_keeps_the_markers_that_its_library_knows_by_identity(notebook):
+    (saved,) = notebook.run(
+        "import joblib; joblib.parallel_config('threading', n_jobs=3);", SAVE, needs=["joblib"]
+    )
+    notebook.run(load(saved), "assert joblib.Parallel().n_jobs == 3", needs=["joblib"])
+
+
+def test_finished_progress_bars_get_no_notice(notebook):
+    setup = "import gc\nfrom tqdm.notebook import tqdm\ntotal = sum(tqdm(range(3)))\ngc.collect();"
+    (saved,) = notebook.run(setup, SAVE, needs=["tqdm", "ipywidgets"])
+    report, _ = notebook.run(load(saved), SAVE, needs=["tqdm", "ipywidgets"])
+    assert report["notices"] == []
+
+
 def test_artifacts_of_a_project_that_is_elsewhere_go_into_the_workspace(tmp_path, monkeypatch):
     workspace, stored = tmp_path / "here", f"{tmp_path}/laptop/churn/notebooks/mlruns/1/a"
     workspace.mkdir()

@@ -9,6 +9,7 @@ import operator
 import re
 import sys
 import types
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -154,21 +155,27 @@ _MARKER = re.compile("sentinel|marker|missing|unset", re.IGNORECASE)
 
 
 def constants_of(saving: Saving, kind: type) -> dict[int, tuple[str, ...]]:
-    """By id, the instances that a library's class has in its own module: a name, and perhaps a key."""
+    """By id, the instances that a library keeps of its class: a module, a name, and perhaps a key."""
     key = ("constants", id(kind))
     if key not in saving.memo:
-        home = sys.modules[kind.__module__] if references.is_importable(kind.__module__) else None
+        module = kind.__module__
+        home = sys.modules[module] if references.is_importable(module) else None
         is_library = home is not None and not references.is_local_module(saving, home)
-        names = list(vars(home).items()) if is_library else []
-        found: dict[int, tuple[str, ...]] = {}
-        for name, held in names:
-            if type(held) is kind and not saving.session.has_configured(kind.__module__, name):
-                found[id(held)] = (name,)
-            elif type(held) is dict and _MARKER.search(kind.__name__):
-                markers = (item for item in list(held.items()) if tuple(map(type, item)) == (str, kind))
-                found = {id(marker): (name, entry) for entry, marker in markers} | found
+        found = dict(_markers_in_dicts(kind)) if is_library and _MARKER.search(kind.__name__) else {}
+        for name, held in list(vars(home).items()) if is_library else ():
+            if type(held) is kind and not saving.session.has_configured(module, name):
+                found[id(held)] = module, name
         saving.memo[key] = found
     return saving.memo[key]
+
+
+def _markers_in_dicts(kind: type) -> Iterator[tuple[int, tuple[str, ...]]]:
+    package = kind.__module__.partition(".")[0]
+    for module in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
+        for name, held in list(getattr(sys.modules[module], "__dict__", {}).items()):
+            for entry, marker in list(held.items()) if type(held) is dict else ():
+                if type(entry) is str and type(marker) is kind:
+                    yield id(marker), (module, name, entry)
 
 
 def _constant_name(saving: Saving, value: Any) -> Recipe | None:
@@ -177,9 +184,9 @@ def _constant_name(saving: Saving, value: Any) -> Recipe | None:
     if kind is object:
         found = references.search_modules(saving, value)
         return found and references.by_name(saving, *found)
-    name, *keys = constants_of(saving, kind).get(id(value), ("",))
+    module, name, *keys = constants_of(saving, kind).get(id(value), ("", ""))
     if keys:
-        return Recipe(call, operator.getitem, references.by_name(saving, kind.__module__, name), *keys)
+        return Recipe(call, operator.getitem, references.by_name(saving, module, name), *keys)
     if name and (name.isupper() or kind.__module__ == "typing" or not getattr(value, "__dict__", None)):
         return references.by_name(saving, kind.__module__, name)
     return None

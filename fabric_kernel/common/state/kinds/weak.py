@@ -21,6 +21,11 @@ def dead_reference() -> Any:
     return weakref.ref(set())
 
 
+@builder
+def dead_proxy() -> Any:
+    return weakref.proxy(set())
+
+
 @reducer("weakref.ReferenceType", "builtins.weakref", "weakref.WeakMethod")
 def _weak_reference(saving: Saving, reference: Any) -> Recipe:
     target = reference()
@@ -35,7 +40,10 @@ def _weak_reference(saving: Saving, reference: Any) -> Recipe:
 
 @reducer("weakref.ProxyType", "weakref.CallableProxyType", "builtins.weakproxy", "builtins.weakcallableproxy")
 def _weak_proxy(saving: Saving, proxy: Any) -> Recipe:
-    return Recipe(call, weakref.proxy, proxy.__repr__.__self__)
+    try:
+        return Recipe(call, weakref.proxy, proxy.__repr__.__self__)
+    except ReferenceError:
+        return Recipe(dead_proxy)
 
 
 @reducer("weakref.WeakValueDictionary", "weakref.WeakKeyDictionary")
