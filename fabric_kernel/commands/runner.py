@@ -9,7 +9,7 @@ from fabric_kernel.commands.bursts import BURST
 from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.commands.expansion import expand
 from fabric_kernel.commands.parser import first_word, parse
-from fabric_kernel.commands.spec import Call, Command, Execute
+from fabric_kernel.commands.spec import Call, Command, Execute, Result
 from fabric_kernel.commands.table import find_command
 from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
@@ -47,16 +47,22 @@ def _parse_line(name: str, rest: str, call: Call) -> Command:
     return command
 
 
-async def run_command(command: Command, call: Call) -> None:
-    frontend = call.supervisor.frontend
+async def result_of(command: Command, call: Call) -> Result:
     try:
-        await expand(command, call)
+        if not call.is_beside_a_cell:  # Variables can't be looked up while a cell runs.
+            await expand(command, call)
         with stopwatch.started():
-            result = await command.run(call)
+            return await command.run(call)
     except FabricError:
         raise
     except Exception as error:
         raise explain(error) from error
+
+
+async def run_command(command: Command, call: Call) -> None:
+    frontend = call.supervisor.frontend
+    try:
+        result = await result_of(command, call)
     finally:
         frontend.end_progress()
     if call.has("json"):

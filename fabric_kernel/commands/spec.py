@@ -73,6 +73,7 @@ class Call:
     body: str = ""
     """The rest of a `%%fabric` cell."""
     execute: Execute | None = None
+    is_beside_a_cell: bool = False
 
     @property
     def session(self) -> HostSession:
@@ -126,6 +127,8 @@ class Command:
     flags: tuple[Flag, ...] = ()
     takes_options: bool = False
     """Whether the options of a target may follow."""
+    only_looks: bool = False
+    """It changes nothing and needs no idle kernel, so it may run beside a cell."""
 
     @property
     def usage(self) -> str:

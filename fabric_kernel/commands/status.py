@@ -61,7 +61,13 @@ def runtime_facts(data: dict[str, Any]) -> dict[str, str | None]:
 async def _status(call: Call) -> Result:
     supervisor = call.supervisor
     data = await describe(supervisor)
-    if not (supervisor.current or supervisor.has_started or data["problem"] or data["billed"]):
+    if not (
+        supervisor.current
+        or supervisor.has_started
+        or data["problem"]
+        or data["billed"]
+        or call.is_beside_a_cell
+    ):
         with contextlib.suppress(FabricError):  # `describe` reports it.
             await supervisor.ready()
         data = await describe(supervisor)
@@ -116,9 +122,9 @@ async def _allow(call: Call) -> Result:
     return Result({"file": str(project.file), "accepted": accepted}, card)
 
 
-STATUS = Command("status", "where cells run now", _status)
+STATUS = Command("status", "where cells run now", _status, only_looks=True)
 COMMANDS = (
     STATUS,
-    Command("providers", "every provider, whether it is usable, and the fix", _providers),
+    Command("providers", "every provider, whether it is usable, and the fix", _providers, only_looks=True),
     Command("allow", "confirm this workspace's .fabric", _allow),
 )

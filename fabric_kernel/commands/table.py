@@ -53,8 +53,14 @@ async def _status_and_help(call: Call) -> Result:
 
 
 _MORE = "`%fabric help COMMAND` shows a command's options. Any command takes `--json`."
-_BARE = Command("status", status.STATUS.summary, _status_and_help)
-_HELP = Command("help", "these commands, or one's options", _help, (Argument("command", "command", True),))
+_BARE = Command("status", status.STATUS.summary, _status_and_help, only_looks=True)
+_HELP = Command(
+    "help",
+    "these commands, or one's options",
+    _help,
+    (Argument("command", "command", True),),
+    only_looks=True,
+)
 
 COMMANDS = {
     command.name: command

@@ -35,6 +35,7 @@ def main() -> None:
     sockets = Sockets(connection)
     console = Console(sockets)
     session = HostSession.of_this_kernel(console)
+    session.jupyter_environment["FABRIC_CONNECTION_FILE"] = Path(arguments[flag + 1]).name
     if sys.platform == "win32":
         asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
     asyncio.run(_serve(sockets, console, session))

@@ -9,9 +9,9 @@ from typing import Any
 from fabric_kernel.commands.cells import Code, Piece, split_cell
 from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
+from fabric_kernel.events import Event
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
-from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode, now
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -19,20 +19,23 @@ from fabric_kernel.supervisor.supervisor import Supervisor
 
 class Cell:
     def __init__(
-        self, request: Request, console: Console, supervisor: Supervisor, *, debugging: bool
+        self,
+        request: Request,
+        console: Console,
+        supervisor: Supervisor,
+        *,
+        debugging: bool,
+        from_editor: bool,
     ) -> None:
         self.request, self._console, self._supervisor = request, console, supervisor
         self._debugging = debugging
         content = self._content = request.message.read()
         self.code = str(content.get("code", ""))
         self.silent = bool(content.get("silent"))
-        self._store_history = bool(content.get("store_history", True)) and not self.silent
         self.stops_on_error = bool(content.get("stop_on_error", True)) and not self.silent
         self._allow_stdin = bool(content.get("allow_stdin"))
-        # nbval's cells differ from VS Code's own hidden code only in that they allow no input.
-        self.is_from_editor = self._allow_stdin and not (
-            self._store_history or content.get("stop_on_error", True)
-        )
+        self.is_from_editor = from_editor
+        self.on_sandbox_start: Event[[]] = Event()
         self.is_hidden = self.silent or self.is_from_editor
         self.reply: dict[str, Any] = {"status": "ok", "user_expressions": {}, "payload": []}
         self._started = now()
@@ -42,8 +45,9 @@ class Cell:
         self._interrupted = False
 
     @property
-    def is_in_sandbox(self) -> bool:
-        return self._running_in is not None
+    def running_in(self) -> LiveSandbox | None:
+        """Where its code runs now. None while Fabric's own work does."""
+        return self._running_in
 
     @property
     def ends_the_run(self) -> bool:
@@ -65,16 +69,9 @@ class Cell:
             self._interrupted = True
             self._task.cancel()
 
-    def send_input(self, reply: Message) -> None:
-        if self._running_in:
-            try:
-                self._running_in.send(reply)
-            except FabricError as error:
-                self._console.warn(f"Your input did not reach the sandbox. {error}")
-
-    async def run(self, count: int) -> int:
-        """Everything but the reply. Takes the last execution count, and returns the new one."""
-        console, number = self._console, count + 1
+    async def run(self, number: int, count: int) -> None:
+        """Everything but the reply, which bears `count`: `number`, unless the cell is not in the history."""
+        console = self._console
         self._task = asyncio.current_task()
         console.status("busy", self.request)
         if not self.silent:
@@ -98,8 +95,7 @@ class Cell:
                 pass
             self._task = self._running_in = None
             console.end_cell()
-        self.reply["execution_count"] = number if self._store_history and self.code.strip() else count
-        return self.reply["execution_count"]
+        self.reply["execution_count"] = count
 
     def finish(self) -> None:
         metadata = self._metadata or encode({"started": self._started, "status": self.reply["status"]})
@@ -151,6 +147,7 @@ class Cell:
         def on_start() -> None:
             console.end_progress()
             self._running_in, console.code_is_running = sandbox, True
+            self.on_sandbox_start.emit()
 
         try:
             reply = await supervisor.run_cell(sandbox, message, on_start, hidden=self.is_hidden)
@@ -171,8 +168,5 @@ class Cell:
         return "Interrupted."
 
     def _fail(self, name: str, text: str) -> None:
-        text = printable(text)
-        error = {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{name}\x1b[0m: {text}"]}
         self._console.end_progress()
-        self._console.publish("error", error, self.request.message.header)
-        self.reply, self._metadata = {"status": "error", "user_expressions": {}, "payload": [], **error}, None
+        self.reply, self._metadata = self._console.fail(self.request, name, text), None

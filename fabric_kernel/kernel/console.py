@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
@@ -18,7 +18,7 @@ from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
 from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.messages import Message, encode, now
 from fabric_kernel.supervisor.frontend import Frontend
 
 _MAX_BACKLOG = 64 << 20
@@ -35,7 +35,9 @@ class Console(Frontend):
         self._running: Request | None = None
         self._cell: Request | None = None
         self._last_cell: dict[str, Any] = {}
-        self._known_parents: dict[str, None] = {}
+        self._known_parents: dict[str, str | None] = {}
+        """The id of each request that output may answer, and the subshell that the page sent it to."""
+        self._beside: dict[str, Request] = {}
         self._allow_stdin = False
         self._forwarded: dict[str, Request] = {}
         self._held_notices: deque[str] = deque(maxlen=50)
@@ -61,6 +63,29 @@ class Console(Frontend):
             self.reply(request, content)
         self.status("idle", request)
 
+    def fail(self, request: Request, name: str, text: str) -> dict[str, Any]:
+        """Show an error of Fabric's own in a cell, and return the content of that cell's reply."""
+        text = printable(text)
+        error = {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{name}\x1b[0m: {text}"]}
+        self.publish("error", error, request.message.header)
+        return {"status": "error", "user_expressions": {}, "payload": [], **error}
+
+    def abort(self, request: Request) -> None:
+        """The whole exchange for a cell that was queued behind one that failed."""
+        self.status("busy", request)
+        self.reply(request, {"status": "aborted"}, encode({"started": now(), "status": "aborted"}))
+        self.status("idle", request)
+
+    @contextlib.contextmanager
+    def beside(self, request: Request) -> Iterator[None]:
+        """Surrounds a cell that runs beside the notebook's own, so that it gets its output and prompts."""
+        self.expect(request.message)
+        self._beside[request.message.id] = request
+        try:
+            yield
+        finally:
+            del self._beside[request.message.id]
+
     def begin_cell(self, request: Request, *, allow_stdin: bool, visible: bool) -> None:
         """Notices, progress and questions go to this cell, unless it is one that the user never sees."""
         self.expect(request.message)
@@ -76,9 +101,9 @@ class Console(Frontend):
 
     def expect(self, request: Message) -> None:
         """Output with this parent has a cell of this kernel to go to."""
-        self._known_parents[request.id] = None
+        self._known_parents[request.id] = request.header.get("subshell_id")
         if len(self._known_parents) > 2 * _REMEMBERED_CELLS:
-            self._known_parents = dict.fromkeys(list(self._known_parents)[-_REMEMBERED_CELLS:])
+            self._known_parents = dict(list(self._known_parents.items())[-_REMEMBERED_CELLS:])
 
     def await_reply(self, request: Request) -> None:
         """The sandbox answers this request itself. If it never does, the host will."""
@@ -145,15 +170,15 @@ class Console(Frontend):
             await asyncio.sleep(0.02)
 
     def relay(self, message: Message) -> None:
+        if subshell := self._known_parents.get(message.parent_id):
+            message.parent["subshell_id"] = subshell  # The sandbox's kernel knows it by another id.
         if message.socket == "iopub":
             shown = self.on_debug_event(message) if message.kind == "debug_event" else message
             if shown:
                 self._relay_output(self.comms.follow(shown))
         elif message.socket == "stdin":
-            if self._running:
-                self._sockets.send(
-                    message._replace(parent=self._running.message.header), self._running.sender
-                )
+            if asker := self._beside.get(message.parent_id, self._running):
+                self._sockets.send(message._replace(parent=asker.message.header), asker.sender)
         elif (request := self._forwarded.get(message.parent_id)) and request.message.socket == message.socket:
             del self._forwarded[message.parent_id]
             self._sockets.send(message, request.sender)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import time
 from collections import deque
 from collections.abc import Container
+from typing import cast
 
 from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.kernel.cell import Cell
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.debugger import Debugger
-from fabric_kernel.kernel.editors import EditorSetup
+from fabric_kernel.kernel.editors import Editors
 from fabric_kernel.kernel.replies import empty_reply, kernel_info
 from fabric_kernel.kernel.sockets import Request
+from fabric_kernel.kernel.subshells import CONTROL_REQUESTS, Subshell, Subshells, for_main_shell
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.messages import encode, now
+from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 # What the sandbox's kernel answers. Like ipykernel, the host says only busy and idle to any other.
@@ -25,6 +29,8 @@ _QUESTIONS = frozenset(
 _COMM_MESSAGES = frozenset({"comm_open", "comm_msg", "comm_close"})
 # Cells that were sent together with a failing one may still be on their way when it fails.
 _STRAGGLER_SECONDS = 0.01
+# A look that comes this long after a cell began was not sent along with it, as by Run All.
+_SENT_APART_SECONDS = 1.0
 # Jupyter interrupts a kernel just before it shuts it down.
 _SHUTDOWN_FOLLOWS_WITHIN = 0.3
 
@@ -34,11 +40,16 @@ class Dispatcher:
         self.stopping = asyncio.Event()
         self._console, self._supervisor = console, supervisor
         supervisor.on_new_kernel.subscribe(console.close_lost_comms)
-        self._editor = EditorSetup(supervisor)
+        self._editors = Editors(supervisor)
+        self._subshells = Subshells(console, supervisor)
         self._debugger = Debugger(console, supervisor)
         self._queue: deque[Request] = deque()
         self._arrived = asyncio.Event()
         self._cell: Cell | None = None
+        self._cell_began = 0.0
+        self._cell_moved_on = asyncio.Event()
+        """Set when the cell's code starts in a sandbox, and when the cell ends."""
+        self._between_cells = asyncio.Lock()
         self._count = 0
         self._worker: asyncio.Task[None] | None = None
 
@@ -47,9 +58,13 @@ class Dispatcher:
         if message.socket == "control":
             self._control(request)
         elif message.socket == "stdin":
-            if not self._console.take_input(message) and self._cell:
-                self._cell.send_input(message)
-        elif message.kind in _COMM_MESSAGES and self._cell and self._cell.is_in_sandbox:
+            if not self._console.take_input(message):
+                self._send_input(message)
+        elif message.header.get("subshell_id"):
+            self._subshells.receive(request, self._serve_in_subshell)
+        elif self._may_overtake(message):
+            self._supervisor.tasks.start(self._overtake(request), "A command")
+        elif message.kind in _COMM_MESSAGES and self._cell and self._cell.running_in:
             # The cell may be awaiting this very answer. Earlier ones go first.
             for each in (*self._take_queued(_COMM_MESSAGES), request):
                 self._forward(each, self._supervisor.sandbox)
@@ -91,7 +106,7 @@ class Dispatcher:
         self._console.answer(request, content | {"execution_count": self._count} if takes_reply else None)
 
     async def close(self) -> None:
-        if self._worker and not (self._cell and self._cell.is_in_sandbox):
+        if self._worker and not (self._cell and self._cell.running_in):
             self._worker.cancel()  # A handoff that is under way removes its target.
             await asyncio.wait([self._worker])
         await self._supervisor.close()
@@ -101,31 +116,100 @@ class Dispatcher:
             cell.interrupt()
 
     async def _execute(self, request: Request) -> None:
-        cell = self._cell = Cell(request, self._console, self._supervisor, debugging=self._debugger.is_on)
+        cell = Cell(
+            request,
+            self._console,
+            self._supervisor,
+            debugging=self._debugger.is_on,
+            from_editor=self._editors.recognise(request.message),
+        )
+        cell.on_sandbox_start.subscribe(self._cell_moved_on.set)
+        async with self._between_cells:
+            self._cell, self._cell_began = cell, time.monotonic()
         before = self._supervisor.sandbox
         try:
-            self._count = await cell.run(self._count)
+            await cell.run(self._count + 1, self._count_in(request.message))
         finally:
             self._cell = None
+            self._cell_moved_on.set()
         if (sandbox := self._supervisor.sandbox) and sandbox is not before:
             self._count = max(self._count, sandbox.inherited_count)
-        self._editor.note(cell)
+        if cell.is_from_editor:
+            self._editors.remember(cell.code)
         aborting = cell.ends_the_run
         if aborting:
             await asyncio.sleep(_STRAGGLER_SECONDS)
         cell.finish()
         if aborting:
-            self._abort_queued_cells()
+            for queued in self._take_queued({"execute_request"}):
+                self._console.abort(queued)
         if cell.wants_exit:
             self.stopping.set()
 
-    def _abort_queued_cells(self) -> None:
-        for request in self._take_queued({"execute_request"}):
-            self._console.status("busy", request)
-            self._console.reply(
-                request, {"status": "aborted"}, encode({"started": now(), "status": "aborted"})
-            )
-            self._console.status("idle", request)
+    def _count_in(self, cell: Message) -> int:
+        """The execution count once this cell has begun. All subshells share it."""
+        content = cell.read()
+        if content.get("store_history", True) and not content.get("silent"):
+            self._count += bool(str(content.get("code", "")).strip())
+        return self._count
+
+    def _send_input(self, reply: Message) -> None:
+        if sandbox := (self._cell and self._cell.running_in) or self._supervisor.sandbox:
+            try:
+                sandbox.send(reply)
+            except FabricError as error:
+                self._console.warn(f"Your input did not reach the sandbox. {error}")
+
+    def _may_overtake(self, message: Message) -> bool:
+        """Whether it is a cell such as `%fabric status`, typed while the user waits for a long cell."""
+        is_waiting = (
+            self._cell and not self._queue and time.monotonic() - self._cell_began > _SENT_APART_SECONDS
+        )
+        if not (is_waiting and message.kind == "execute_request" and b"%fabric" in message.content):
+            return False
+        from fabric_kernel.kernel import side_cell
+
+        return side_cell.only_looks(self._supervisor, str(message.read().get("code", "")))
+
+    async def _overtake(self, request: Request) -> None:
+        await self._run_beside(request, Subshell())
+        if self._cell:
+            self._console.status("busy", self._cell.request)  # Or the page would show an idle kernel.
+
+    async def _serve_in_subshell(self, request: Request, subshell: Subshell) -> None:
+        message = request.message
+        if message.kind == "execute_request":
+            if not await self._run_beside(request, subshell) and message.read().get("stop_on_error", True):
+                subshell.failures += 1
+        elif not self._answer_here(request):
+            # Between cells the main shell serves, so that a widget's callback never runs during a save.
+            if sandbox := self._cell and self._cell.running_in:
+                try:
+                    self._forward(request, sandbox, await self._subshells.address(message, subshell, sandbox))
+                except FabricError:
+                    self._forward(request, None)
+            else:
+                self._queue.append(request)
+                self._arrived.set()
+
+    async def _run_beside(self, request: Request, subshell: Subshell) -> bool:
+        from fabric_kernel.kernel import side_cell
+
+        execute = functools.partial(self._execute_in_subshell, subshell)
+        count = self._count_in(request.message)
+        return await side_cell.run(request, self._console, self._supervisor, count, execute)
+
+    async def _execute_in_subshell(self, subshell: Subshell, message: Message) -> Message:
+        # While a command such as a handoff runs, what the code changed could be left behind.
+        while self._cell and not self._cell.running_in:
+            self._cell_moved_on.clear()
+            await self._cell_moved_on.wait()
+        sandbox = self._supervisor.sandbox
+        if not (self._cell and sandbox):
+            async with self._between_cells:
+                sandbox = cast(LiveSandbox, await self._supervisor.ready())
+        self._supervisor.touched(may_change=True)
+        return await sandbox.run_cell(await self._subshells.address(message, subshell, sandbox))
 
     def _take_queued(self, kinds: Container[str]) -> list[Request]:
         taken = [request for request in self._queue if request.message.kind in kinds]
@@ -137,6 +221,8 @@ class Dispatcher:
         if request.message.kind == "interrupt_request":
             self._console.answer(request, {"status": "ok"})
             self.interrupt()
+        elif request.message.kind in CONTROL_REQUESTS:
+            self._subshells.control(request)
         elif request.message.kind == "debug_request":
             self._supervisor.tasks.start(self._debugger.serve(request), "The debugger")
         elif not self._answer_here(request):
@@ -173,14 +259,17 @@ class Dispatcher:
             self._console.answer(request, {"status": "ok", "matches": found.matches, "metadata": {}, **span})
         return found is not None
 
-    def _forward(self, request: Request, sandbox: LiveSandbox | None) -> None:
+    def _forward(
+        self, request: Request, sandbox: LiveSandbox | None, addressed: Message | None = None
+    ) -> None:
+        """`addressed` is the request's message for a subshell of the sandbox's kernel."""
         message, console = request.message, self._console
         takes_reply = message.kind in _QUESTIONS
         if sandbox and sandbox.has_kernel and not (takes_reply and sandbox.trouble):
             if message.socket == "shell":
                 self._supervisor.activity.touch()
             try:
-                sandbox.send(message)
+                sandbox.send(addressed or for_main_shell(message))
             except FabricError as error:
                 console.warn(
                     f"A widget's or an editor's message did not reach the sandbox. {error} "

@@ -11,7 +11,6 @@ from fabric_kernel.sandbox.messages import Message
 
 
 def kernel_info(python: str | None) -> dict[str, Any]:
-    """Subshells are not offered: a frontend would keep using their ids after a handoff."""
     python = python or sys.version.split()[0]
     return {
         "status": "ok",
@@ -30,7 +29,7 @@ def kernel_info(python: str | None) -> dict[str, Any]:
         "banner": f"Python {python} on Fabric {__version__}. Cells run in a sandbox; %fabric says where.\n",
         "help_links": [{"text": "Python Reference", "url": "https://docs.python.org/3/"}],
         "debugger": True,
-        "supported_features": ["debugger"],
+        "supported_features": ["debugger", "kernel subshells"],
     }
 
 

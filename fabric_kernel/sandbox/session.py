@@ -58,6 +58,8 @@ class HostSession:
         self.notebook = str(self.folder)
         """Whose autosaves these are: the notebook's path, or its folder where the frontend can't tell."""
         self.is_interactive = False
+        self.jupyter_environment: dict[str, str] = {}
+        """What cells may know of the notebook and its kernel, in every sandbox."""
         """Whether a person's notebook or shell has it, and not a program."""
         self.connection = ""
         """Tells the kernel's connection to its frontend, which a restart keeps, from all others."""
@@ -77,6 +79,7 @@ class HostSession:
         session.is_interactive = True
         if name := os.environ.get("JPY_SESSION_NAME"):
             session.notebook = str(session.folder / os.path.basename(name))
+            session.jupyter_environment["JPY_SESSION_NAME"] = name
         session.connection = _connection_mark()
         return session
 

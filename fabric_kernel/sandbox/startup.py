@@ -186,7 +186,8 @@ def environment_for(session: HostSession, target: Target) -> tuple[dict[str, str
     """The sandbox's variables, and the names of those that are the host's secrets."""
     secrets = Secrets(session.root)
     env = {each.name: secrets.require(each.name) if each.value is None else each.value for each in target.env}
-    return env | placeholders(target, secrets), [each.name for each in target.env if each.value is None]
+    env = session.jupyter_environment | env | placeholders(target, secrets)
+    return env, [each.name for each in target.env if each.value is None]
 
 
 def _is_plain(target: Target) -> bool:

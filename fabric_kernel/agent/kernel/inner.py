@@ -79,6 +79,11 @@ class RelayedKernel(IPythonKernel):
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Every cell gets one reply, wherever an interrupt lands."""
+        if parent["header"].get("subshell_id"):
+            # The notebook's own cell may be running, and the observers of files and names are its own.
+            self._continue_at(parent["metadata"].pop("fabric")["count"])
+            await super().execute_request(stream, ident, parent)
+            return
         try:
             _on_interrupt(signal.default_int_handler)
             if self.operations.was_interrupted(parent["header"]["msg_id"]):
@@ -158,7 +163,9 @@ class RelayedKernel(IPythonKernel):
         if request.get("header", {}).get("msg_type") != "execute_request":
             super()._publish_status(status, channel, parent)
         elif status != "busy":
-            names, self._simply_bound = self._simply_bound, None
+            names = None
+            if not request["header"].get("subshell_id"):
+                names, self._simply_bound = self._simply_bound, None
             bindings = None if names is None else simple_cells.bindings_of(names, self.shell.user_ns)
             self.session.send(
                 self.iopub_socket,
@@ -184,6 +191,14 @@ def _misplaced_magic(line: str, cell: str | None = None) -> NoReturn:
         "%fabric runs only in a notebook, with its %, on a line of its own at the top level of a cell. Move "
         "it out of any block, function or other magic; in place of run_code, use the Sandbox's methods."
     )
+
+
+def _connect_info(line: str) -> None:
+    """Says how to connect another client. The sandbox's own sockets can't be reached from outside it."""
+    if name := os.environ.get("FABRIC_CONNECTION_FILE"):
+        print(f"On the computer where Jupyter runs, connect with:\n    jupyter <app> --existing {name}")
+    else:
+        print("Only a Fabric kernel that Jupyter has started takes other clients.")
 
 
 def _await_setup() -> dict[str, Any]:
@@ -214,6 +229,7 @@ def main() -> None:
     shell = app.shell
     packages_kernel.set_up(shell)
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
+    shell.register_magic_function(_connect_info, "line", "connect_info")
     app.kernel.operations = Operations(shell, layout, setup["progress"])
     app.kernel.witness = Witness(layout)
     if layout.may_be_purged:

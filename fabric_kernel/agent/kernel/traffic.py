@@ -23,7 +23,9 @@ class Traffic:
         if parts[0] != b"shell":
             return
         header = parts[1]
-        if b'"execute_request"' in header:
+        if b'"execute_request"' in header and json.loads(header).get("subshell_id"):
+            self._autosaves.on_request(may_change=True)
+        elif b'"execute_request"' in header:
             self._last_cell = json.dumps(json.loads(header).get("msg_id")).encode()
             self._autosaves.on_cell_start(json.loads(parts[3]).get("fabric", {}).get("step"))
         elif _AUTOSAVES_OWN not in bytes(parts[4][:200]):
