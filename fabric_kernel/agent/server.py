@@ -34,6 +34,7 @@ SERVICES = {
     "job": "fabric_kernel.agent.job.service",
     "git": "fabric_kernel.agent.git",
     "profile": "fabric_kernel.agent.profile",
+    "usage": "fabric_kernel.agent.usage",
     "ports": "fabric_kernel.agent.ports",
     "cluster": "fabric_kernel.agent.cluster.service",
 }

@@ -169,7 +169,7 @@ STOP = Command(
     ),
 )
 COMMANDS = (
-    Command("list", "the live sandboxes, strays, and projects' folders on machines", _list),
+    Command("list", "the live sandboxes, strays, and projects' folders on machines", _list, only_looks=True),
     DETACH,
     Command(
         "attach",

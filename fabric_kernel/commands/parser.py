@@ -95,6 +95,10 @@ def _fix_for_extra(word: str, before: list[str], flags: dict[str, Flag]) -> str:
         return "An option begins with two plain hyphens: retype its dash."
     if (spelling := f"--{word.partition('=')[0]}") in flags:
         return f"For the option, write {spelling}."
+    with_values = {flag for flag in flags.values() if flag.metavar}
+    if len(with_values) == 1 and not before:
+        (only,) = with_values
+        return f"Did you mean `--{only.name} {word[:80]}` ({only.help})?"
     if before[-1:] == ["ssh"]:
         return f"For an SSH host write ssh://{word[:80]}."
     if len(before) > 1 and (flag := flags.get(before[-2])) and flag.metavar:

@@ -10,9 +10,10 @@ from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.commands.expansion import expand
 from fabric_kernel.commands.parser import first_word, parse
 from fabric_kernel.commands.spec import Call, Command, Execute, Result
-from fabric_kernel.commands.table import find_command
+from fabric_kernel.commands.table import COMMANDS, find_command
 from fabric_kernel.config.log import explain
-from fabric_kernel.errors import FabricError
+from fabric_kernel.errors import FabricError, UsageError
+from fabric_kernel.providers.registry import provider_names
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 
@@ -26,6 +27,11 @@ def read_line(line: Line | Burst, call: Call) -> Command:
     """Fill `call`, and return the command that it is for."""
     name, rest = first_word(line.text)
     if isinstance(line, Burst):
+        if name.lower() in COMMANDS and name.lower() not in provider_names():
+            raise UsageError(
+                f"`{name}` is a command, so it takes one percent sign: `%fabric {line.text[:80]}`. "
+                "`%%fabric TARGET` runs a cell elsewhere."
+            )
         command, call.body = BURST, line.body
         parse(command, line.text, call)
     else:

@@ -248,7 +248,7 @@ async def _import(call: Call) -> Result:
 
 COMMANDS = (
     Command("snapshot", "save the variables, files and packages", _snapshot, (_OPTIONAL_NAME,)),
-    Command("snapshots", "list this workspace's snapshots", _snapshots),
+    Command("snapshots", "list this workspace's snapshots", _snapshots, only_looks=True),
     Command(
         "restore",
         "go back to a snapshot",

@@ -6,14 +6,18 @@ import asyncio
 import contextlib
 from typing import Any
 
-from fabric_kernel.commands.cards import Card, Table, facts
+from fabric_kernel.commands.cards import Card, Table, counted, facts
 from fabric_kernel.commands.spec import Call, Command, Result
+from fabric_kernel.common.requests import usage as usage_requests
+from fabric_kernel.common.requests.usage import Usage
 from fabric_kernel.errors import FabricError
 from fabric_kernel.providers.registry import load_provider, provider_names
-from fabric_kernel.reporter import format_duration
+from fabric_kernel.reporter import format_bytes, format_duration
 from fabric_kernel.sandbox.targets import open_provider, why_unusable
 from fabric_kernel.supervisor.previous import find_previous
 from fabric_kernel.supervisor.supervisor import Supervisor
+
+_USAGE_SECONDS = 8.0
 
 
 async def describe(supervisor: Supervisor) -> dict[str, Any]:
@@ -76,10 +80,46 @@ async def _status(call: Call) -> Result:
         title = f"No sandbox is running{'' if notes else '; the next cell starts one on ' + data['target']}"
     else:
         title = f"Cells run on {data['target']}{', which is reconnecting' * (data['status'] != 'running')}"
+    data["usage"] = usage = await _usage(supervisor)
     data["previous_state"] = previous = await _previous_state(supervisor)
     if previous:
         notes.append(f"`{previous['command']}` brings back the previous kernel's variables.")
-    return Result(data, Card(title, [facts(**runtime_facts(data), workspace=data["workspace"])], notes))
+    shown = runtime_facts(data) | (_usage_facts(usage) if usage else {})
+    return Result(data, Card(title, [facts(**shown, workspace=data["workspace"])], notes))
+
+
+async def _usage(supervisor: Supervisor) -> Usage | None:
+    if (sandbox := supervisor.sandbox) and sandbox.is_connected:
+        with contextlib.suppress(FabricError, TimeoutError):  # The rest of the status must still show.
+            return await asyncio.wait_for(sandbox.call(usage_requests.measure), _USAGE_SECONDS)
+    return None
+
+
+def _usage_facts(usage: Usage) -> dict[str, str | None]:
+    def share(part: int | None, words: str, whole: int | None) -> str | None:
+        return None if part is None or not whole else f"{format_bytes(part)} {words} {format_bytes(whole)}"
+
+    def listed(*parts: str | None) -> str:
+        return ", ".join(filter(None, parts))
+
+    def busy(percent: int | None) -> str | None:
+        return None if percent is None else f"{percent}% busy"
+
+    kernel = usage["kernel_memory"]
+    return {
+        "CPU": listed(counted(usage["cpus"] or 1, "core"), busy(usage["cpu_percent"])),
+        "memory": listed(
+            share(usage["memory_free"], "free of", usage["memory_total"]),
+            f"this kernel has {format_bytes(kernel)}" if kernel else None,
+        ),
+        "disk": share(usage["disk_free"], "free of", usage["disk_total"]),
+        "GPU": "; ".join(
+            listed(
+                gpu["name"], busy(gpu["percent"]), share(gpu["memory_used"], "used of", gpu["memory_total"])
+            )
+            for gpu in usage["gpus"]
+        ),
+    }
 
 
 async def _previous_state(supervisor: Supervisor) -> dict[str, str | None] | None:
@@ -122,7 +162,7 @@ async def _allow(call: Call) -> Result:
     return Result({"file": str(project.file), "accepted": accepted}, card)
 
 
-STATUS = Command("status", "where cells run now", _status, only_looks=True)
+STATUS = Command("status", "where cells run now, and how busy that machine is", _status, only_looks=True)
 COMMANDS = (
     STATUS,
     Command("providers", "every provider, whether it is usable, and the fix", _providers, only_looks=True),

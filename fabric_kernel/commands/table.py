@@ -75,7 +75,7 @@ def find_command(name: str) -> Command:
         return command
     if name.lower() in FOR_TERMINALS:
         raise UsageError(f"'{name}' is a command for a terminal. Run `fabric {name.lower()}` there.")
-    if name.lower() in ("local", *provider_names()) or name.startswith("ssh://"):
+    if name.lower() in ("local", *provider_names()) or "://" in name:
         raise UsageError(
             f"'{name[:80]}' is a target, not a command. Put `handoff` or `use` before it, "
             "or write %%fabric for one cell."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import posixpath
 import re
@@ -37,9 +38,9 @@ def parse_provider(text: str) -> tuple[str, str | None]:
     if not separator and provider != "ssh":
         return provider, None
     if provider not in ("ssh", "slurm"):
-        raise UsageError(
-            f"Only ssh:// and slurm:// targets have an address. Write '{provider}' alone, or ssh://host."
-        )
+        meant = difflib.get_close_matches(provider, ("ssh", "slurm"), 1)
+        fix = f"{meant[0]}://{address[:80]}" if meant else f"'{provider}' alone, or ssh://host"
+        raise UsageError(f"Only ssh:// and slurm:// targets have an address. Write {fix}.")
     address = address.removesuffix("/")
     if re.match(r"[^@:]*:.*@", address):
         raise UsageError(

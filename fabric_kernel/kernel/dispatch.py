@@ -208,7 +208,7 @@ class Dispatcher:
         if not (self._cell and sandbox):
             async with self._between_cells:
                 sandbox = cast(LiveSandbox, await self._supervisor.ready())
-        self._supervisor.touched(may_change=True)
+        self._supervisor.activity.touch()
         return await sandbox.run_cell(await self._subshells.address(message, subshell, sandbox))
 
     def _take_queued(self, kinds: Container[str]) -> list[Request]:

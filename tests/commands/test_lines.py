@@ -11,6 +11,7 @@ from fabric_kernel.commands.expansion import expand_shell, expand_word
 from fabric_kernel.commands.runner import read_line
 from fabric_kernel.commands.spec import Call
 from fabric_kernel.commands.table import COMMANDS
+from fabric_kernel.config.options import make_target
 from fabric_kernel.errors import UsageError
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -105,6 +106,8 @@ def test_words_flags_and_comments():
         ("restore ''", "NAME is empty"),
         ("snapshot two words", "Put quotes around"),
         ("doctor", "Run `fabric doctor` there"),
+        ("undo 2", "Did you mean `--to 2`"),
+        ("slurm://login", "is a target, not a command"),
         ("e2b", "is a target, not a command"),
         ("handoff —dry-run local", "two plain hyphens"),
         ("handoff local network=false", "write --network"),
@@ -120,6 +123,14 @@ def test_words_flags_and_comments():
 def test_a_bad_line_names_its_fault(line, message):
     with pytest.raises(UsageError, match=message):
         read(line)
+
+
+def test_a_command_with_two_percent_signs_and_a_misspelt_scheme_get_their_fix(folder):
+    with pytest.raises(UsageError, match="one percent sign: `%fabric restore clean`"):
+        read_line(Burst("restore clean", ""), Call(None))
+    for typed, meant in [("shh://lab", "ssh://lab"), ("slrum://login", "slurm://login")]:
+        with pytest.raises(UsageError, match=f"Write {meant}"):
+            make_target(typed, [], folder)
 
 
 FRAGMENTS = ["%fabric ", "%%fabric ", "\n", "\r\n", " ", "\\", "'", '"', "'''", "#", "(", ")", "--", "=", ":"]

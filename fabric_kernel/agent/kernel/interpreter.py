@@ -15,7 +15,7 @@ from fabric_kernel.common.layout import Layout
 
 _LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 # Nothing that is read while Python and ipykernel start.
-_READ_LATER = ("PIP_", "UV_", "PATH", "IPYTHONDIR", "MPLCONFIGDIR")
+_READ_LATER = ("PIP_", "UV_", "PATH", "IPYTHONDIR", "MPLCONFIGDIR", "JPY_SESSION_NAME", "FABRIC_")
 # With one hash seed in every kernel, `hash` and the order of sets mean the same after any move or restore.
 _DEFAULTS = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYTHONHASHSEED": "0"}
 
