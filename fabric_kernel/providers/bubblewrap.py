@@ -120,11 +120,10 @@ class BubblewrapProvider(KeptProvider):
             return await super().create(request)
         return machine
 
-    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> bool:
-        if not (inside := descendants(self._keeper(machine.id) or -1)):
-            return False
-        command = [sys.executable, "-I", "-S", str(_LATE_MOUNT), str(inside[0]), source, *paths]
-        return not (await asyncio.to_thread(subprocess.run, command, capture_output=True, env={})).returncode
+    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> None:
+        if (keeper := self._keeper(machine.id)) and (inside := descendants(keeper)):
+            command = [sys.executable, "-I", "-S", str(_LATE_MOUNT), str(inside[0]), source, *paths]
+            await asyncio.to_thread(subprocess.run, command, capture_output=True, env={})
 
     def _named_ports(self) -> set[tuple[str, int]]:
         """The loopback ports to which the user's settings send cells: a proxy, an index, a URL in `--env`."""

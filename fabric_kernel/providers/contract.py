@@ -202,9 +202,8 @@ class Provider(ABC):
         """Stop the bill and keep the memory. Called only where `pausable`."""
         raise NotImplementedError
 
-    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> bool:
+    async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> None:  # noqa: B027
         """For a `local` provider: mount the sandbox's file `source` over `paths` there, if it can."""
-        return False
 
     def way_to_disk(self, machine: Machine) -> tuple[Target, Machine]:
         """How `gc` reaches a disk that lasts, without `create`, after the sandbox on `machine` has ended."""

@@ -91,6 +91,7 @@ class LiveSandbox(SandboxRuntime):
         """
         await self.ready()
         async with self._using_files(str(request.read().get("code", ""))):
+            self._parts.check_keys_hidden()
             reply = self._parts.kernel.request(request, on_output)
             try:
                 on_start()
@@ -162,6 +163,7 @@ class LiveSandbox(SandboxRuntime):
         """Run a program with the host's latest files. Cancelling kills it and all that it started."""
         link = self._parts.link
         async with self._using_files(" ".join(argv)):
+            self._parts.check_keys_hidden()
             try:
                 return await shell.run_command(
                     link, argv, on_output, cwd=cwd, env=env, stdin=stdin, terminal=terminal

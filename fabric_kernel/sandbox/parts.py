@@ -31,6 +31,7 @@ from fabric_kernel.sandbox.lifetime.machine_folders import state_folder_for
 from fabric_kernel.sandbox.phase import Lifecycle, Phase
 from fabric_kernel.sandbox.remote_kernel import RemoteKernel
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.sandbox.shell import run_command
 from fabric_kernel.sandbox.tasks import Tasks, cancel
 from fabric_kernel.workspace import Copy, dotenv, open_copy
 from fabric_kernel.workspace.git_mirror import GitMirror
@@ -112,17 +113,22 @@ class Parts:
         self._proxy = Tasks(reporter).start(server.serve(), "The proxy")
 
     async def hide_keys(self) -> None:
-        """Keep the `.env` that an isolated local sandbox sees up to date, and free of the host's keys."""
-        if self._dotenv and (keys := self._dotenv.refresh()):
-            shown = [Mount(str(self.workspace.root), each) for each in (WORKSPACE, self.link.workspace)]
-            paths = self._dotenv.paths_in([*shown, *self.record.target.mount])
-            is_covered = await self.provider.cover(self.record.machine, dotenv.COPY, paths)
-            if self._dotenv.is_replaced and not is_covered:
-                self.workspace.notices.about(
-                    keys,
-                    "Cells can read ",
-                    " in .env, which was made or replaced since the start. Restart the kernel to hide keys.",
-                )
+        """Update the `.env` that an isolated local sandbox sees, and cover the real one again if need be."""
+        if not (self._dotenv and self._dotenv.refresh()):
+            return
+        shown = [Mount(str(self.workspace.root), each) for each in (WORKSPACE, self.link.workspace)]
+        paths = self._dotenv.paths_in([*shown, *self.record.target.mount])
+        await self.provider.cover(self.record.machine, dotenv.COPY, paths)
+        if not await run_command(self.link, ["sh", "-c", dotenv.IS_COVERED, "sh", *paths], lambda *_: None):
+            self._dotenv.exposed = []
+
+    def check_keys_hidden(self) -> None:
+        """For cells and commands. A load goes on, since recovery comes before the handoff that mends this."""
+        if self._dotenv and (keys := self._dotenv.exposed):
+            raise SandboxError(
+                f"Nothing was run, because it could read {', '.join(keys)} in .env, which was made or "
+                "replaced since this sandbox started. `%fabric handoff --new` goes on in one that can't."
+            )
 
     def update_phase(self) -> None:
         """Bring the phase of a sandbox that is in use in line with its link and its kernel."""

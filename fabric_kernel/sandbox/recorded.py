@@ -104,6 +104,8 @@ async def end_recorded(
             if not is_watchdog:
                 with contextlib.suppress(OSError):  # A full disk must not keep a bill running.
                     machine.take_over_ending(kept=False, ending=note)
+            with contextlib.suppress(FabricError, OSError):  # Only exit handlers would miss it.
+                await parts.start_proxy()
             await ending.end(parts, LiveSandbox(parts), note)
             return not record.kept
         machine.note_agent_ended()

@@ -16,6 +16,8 @@ from fabric_kernel.errors import ConfigError
 
 COPY = f"{OWN_FOLDER}/dotenv"
 """Where the sandbox always sees the copy, so that it can be mounted over a later `.env` too."""
+IS_COVERED = f'for path; do [ "$(cat "$path")" = "$(cat {COPY})" ] || exit 1; done'
+"""A shell script that fails unless each of its arguments shows the copy."""
 _KEY_NAME = re.compile(r"\b[A-Z][A-Z0-9_]*(?:KEY|TOKEN|SECRET|PASSWORD)[A-Z_]*\b")
 # Keys that are not named after their provider.
 _OTHER_PREFIXES = ("AZURE_CLIENT_", "CF_API_")
@@ -27,19 +29,19 @@ class DotenvView:
     def __init__(self, root: Path, private: Path) -> None:
         self._real, self._copy = root / ".env", private.with_name("dotenv")
         self._note = private.with_name("dotenv.json")
-        self.is_replaced = False
-        self._seen: tuple[int, ...] = ()
+        self._seen: list[int] = []
+        self.exposed: list[str] = []
 
     def cover(self, mounts: Sequence[Mount], placeholders: Mapping[str, str] | None = None) -> list[Mount]:
         """`mounts`, with the copy over each path at which one of them shows the real file.
 
         In the copy, `placeholders` stand in for the values of those names.
         """
-        inode = self._real.stat().st_ino if self._real.is_file() else None
-        self._note.write_text(json.dumps({"version": 1, "inode": inode, "placeholders": placeholders or {}}))
+        note = {"version": 1, "covered": self._version(), "placeholders": placeholders or {}}
+        self._note.write_text(json.dumps(note))
         self._copy.touch(0o600)
         real, covered = self._real.resolve(), [Mount(str(self._copy), COPY, read_only=True)]
-        if inode is None:
+        if not note["covered"]:
             return [*covered, *mounts]
         self.refresh()
         for mount in mounts:
@@ -48,25 +50,29 @@ class DotenvView:
         return list(dict.fromkeys(reversed(covered)))[::-1]
 
     def refresh(self) -> list[str]:
-        """Bring the user's edits into the copy. After an edit, returns the keys that it left out.
+        """Bring the user's edits into the copy. Returns the keys that the sandbox may have come to see.
 
         A mount covers one file, so a `.env` that was made or replaced after the start lies open.
         """
-        try:
-            status = os.stat(self._real)
-        except OSError:
+        if not ((version := self._version()) and self._note.exists()):
+            self.exposed = []
             return []
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if version == self._seen or not (self._real.is_file() and self._note.exists()):
-            return []
+        if version == self._seen:
+            return self.exposed
         self._seen, note = version, json.loads(self._note.read_bytes())
         try:
             text, removed = self._filtered(read_text(self._real), note["placeholders"])
         except ConfigError:
             text, removed = "", []  # The host can't read it either, and says so when it needs a key.
         self._copy.write_text(text, encoding="utf-8")  # In place, since the mount is of this very file.
-        self.is_replaced = note["inode"] != status.st_ino
-        return removed
+        self.exposed = [] if version == note["covered"] else removed
+        return self.exposed
+
+    def _version(self) -> list[int]:
+        if not os.path.isfile(self._real):
+            return []
+        status = self._real.stat()
+        return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     def paths_in(self, mounts: Sequence[Mount]) -> list[str]:
         """Where these mounts show the real file."""

@@ -13,7 +13,7 @@ import threading
 import pytest
 
 from fabric_kernel import Sandbox
-from fabric_kernel.errors import UsageError
+from fabric_kernel.errors import SandboxError, UsageError
 from tests.support.engines import KERNEL_IMAGE, point_at, private_podman
 from tests.support.internet import PRIVATE_SERVER, SERVER, THIS_COMPUTER, offline_server
 from tests.support.notebook import Notebook, until
@@ -286,14 +286,24 @@ def test_the_command_line_serves_a_sandbox_that_it_visits(folder, monkeypatch):
         fabric("stop")
 
 
-def test_a_container_with_a_list_and_a_secret(monkeypatch):
+def test_a_container_with_a_list_and_a_secret(monkeypatch, folder):
     monkeypatch.setenv("API_KEY", VALUE)
     with private_podman() as environment:
         point_at(monkeypatch, environment)
         with Sandbox.create(
-            "podman", image=KERNEL_IMAGE, network=["cdn.wild.test"], secret="API_KEY@api.test"
+            "podman",
+            workspace=folder,
+            image=KERNEL_IMAGE,
+            network=["cdn.wild.test"],
+            secret="API_KEY@api.test",
         ) as sandbox:
             urls = [URL, "https://cdn.wild.test/zeros?mb=0", "https://other.test/seen"]
             lines = sandbox.run_code(f"{HELPERS}for url in {urls}: print(get(url))").stdout.splitlines()
             assert lines[:2] == [SEEN, ""]
             assert "add other.test to --network" in lines[2]
+            (folder / ".env").write_text(f"API_KEY={VALUE}")
+            for _ in range(2):
+                with pytest.raises(SandboxError, match=r"could read API_KEY in \.env"):
+                    sandbox.exec("cat .env")
+            with sandbox.handoff("podman", image=KERNEL_IMAGE) as new:
+                assert new.exec("cat .env").stdout == new.exec("echo API_KEY=$API_KEY").stdout
