@@ -159,8 +159,9 @@ class SandboxRuntime(Runtime):
 
     async def offer(self, catalog: dict[str, Any]) -> None:
         """Install any of these packages when a cell first imports it."""
-        self._offered = catalog
-        await self._parts.packages.offer(catalog)
+        if catalog != self._offered:
+            await self._parts.packages.offer(catalog)
+            self._offered = catalog
 
     def shares_packages_with(self, target: Target) -> bool:
         """Whether a new sandbox of this session on `target` has all the packages that this one has."""
