@@ -32,3 +32,13 @@ def test_each_write_that_will_vanish_is_named_once(tmp_path, monkeypatch, capsys
     with tempfile.NamedTemporaryFile(dir="/tmp") as file:
         assert not told("library(folder='/tmp')", file.name)
         assert file.name in told(f"save(Path('/tmp') / {os.path.basename(file.name)!r})", file.name)
+
+
+def test_fabrics_cache_above_the_project_is_not_a_cells_write(tmp_path, capsys):
+    (workspace := tmp_path / "fabric/projects/name/project").mkdir(parents=True)
+    writes = OutsideWrites(str(workspace), (str(tmp_path / "fabric"),))
+    (tmp_path / "fabric/chunks").mkdir()
+    (workspace.parent / "model.bin").touch()
+    writes.tell()
+    said = capsys.readouterr().err
+    assert "model.bin" in said and "chunks" not in said

@@ -17,7 +17,8 @@ _CLOCK_TICK = 10**7
 class OutsideWrites:
     """Looks at the paths that a cell names, the home folder, those above the project and a few usual ones."""
 
-    def __init__(self, workspace: str) -> None:
+    def __init__(self, workspace: str, own: tuple[str, ...] = ()) -> None:
+        """What appears directly in the `own` folders is Fabric's, such as its cache of variables."""
         self._workspace, self._code, self._began = workspace, "", 0
         self._told: set[str] = set()
         folders = {os.path.expanduser("~"), *(each for each in _USUAL_FOLDERS if not os.path.ismount(each))}
@@ -26,6 +27,7 @@ class OutsideWrites:
             # Everybody expects /tmp to be emptied, but not that of `..`.
             if above != "/tmp" or above == os.path.dirname(workspace):
                 folders.add(above)
+        folders -= set(own)
         inside = os.path.join(workspace, "")
         self._seen = {each: _list(each) for each in folders if not os.path.join(each, "").startswith(inside)}
 

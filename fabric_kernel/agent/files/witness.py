@@ -29,7 +29,8 @@ class Witness:
         self._fanotify: Fanotify | None = None
         self._watched_version: tuple[int, int] | None = None
         self._children_before = 0
-        self._outside = OutsideWrites(layout.workspace) if layout.temporary_disk else None
+        own = (layout.cache, layout.data, os.path.join(layout.data, "projects"))
+        self._outside = OutsideWrites(layout.workspace, own) if layout.temporary_disk else None
 
     def of_cell(self, code: str) -> Witness:
         if self._outside:
