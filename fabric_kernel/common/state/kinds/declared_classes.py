@@ -12,10 +12,9 @@ from fabric_kernel.common.state.cells import parse
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds.code import LAZY_ANNOTATIONS
 from fabric_kernel.common.state.kinds.layouts import native_base
+from fabric_kernel.common.state.library.uses import KEEP_REGISTRIES
 from fabric_kernel.common.state.recipes import Recipe, attribute, builder
 from fabric_kernel.common.state.session import NO_FILE
-
-KEEP_REGISTRIES = ("sqlalchemy", "django")
 
 
 def _package(kind: type) -> str:

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.state.cells import parse
-from fabric_kernel.common.state.kinds.declared_classes import KEEP_REGISTRIES
 from fabric_kernel.common.state.library.evidence import value_of
 from fabric_kernel.common.state.library.paths import Path, Step, dotted, find
 
@@ -45,6 +44,8 @@ KEEPS_A_HANDLE = REACHES_THE_LIBRARY | {
     "disable",
 }
 ARITHMETIC = frozenset({"add", "append", "insert", "remove"})
+# Their classes are declared again at a load, which fills their registries.
+KEEP_REGISTRIES = ("sqlalchemy", "django")
 # Their objects keep their settings to themselves.
 SELF_CONTAINED = frozenset({"matplotlib", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"})
 # `process` carries these settings in ways of its own.
