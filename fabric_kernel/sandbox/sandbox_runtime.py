@@ -46,6 +46,7 @@ class SandboxRuntime(Runtime):
         self.kernels_started = 0
         self.autosaves = SandboxAutosaves(parts, self)
         self._parts = parts
+        self._users_of_files = 0
         self._sending, self._is_stocked = asyncio.Lock(), asyncio.Event()
         self._import_ahead: list[str] = []
         if not provider.local:
@@ -284,8 +285,11 @@ class SandboxRuntime(Runtime):
         """Surrounds a cell, a command or a load: it sees the host's edits, and its writes come home."""
         await self._parts.hide_keys()
         await self._parts.files.before_cell(code)
-        await self._parts.update_git()
+        self._users_of_files += 1  # Subshells and commands run beside a cell.
         try:
+            await self._parts.update_git()
             yield
         finally:
-            self._parts.files.after_cell()
+            self._users_of_files -= 1
+            if not self._users_of_files:
+                self._parts.files.after_cell()
