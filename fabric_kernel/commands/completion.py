@@ -92,6 +92,8 @@ def _values(supervisor: Supervisor, kind: Kind, typed: str) -> list[str]:
             return ["stop", *(name for name in _values(supervisor, "target", typed) if name != "host")]
         case "snapshot":
             return [summary.name for summary in reversed(session.store.list(session.root))]
+        case "cell":
+            return [str(cell.number) for cell in supervisor.frontend.outputs.newest_first()]
         case "job":
             return [job.name for job in reversed(all_jobs(session.root))]
         case "sandbox":

@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import re
 import shlex
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fabric_kernel.commands.cards import Card, Table, facts
+from fabric_kernel.commands.replay import COLOURS, Replay
 from fabric_kernel.commands.spec import TRUST, Argument, Call, Command, Flag, Result
 from fabric_kernel.config.log import explain
 from fabric_kernel.config.options import make_target
@@ -24,14 +24,11 @@ from fabric_kernel.jobs.results import assign_results, remove_job
 from fabric_kernel.reporter import format_duration, some_of
 from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.shell import KeptOutput
-from fabric_kernel.sandbox.tasks import cancel, together
+from fabric_kernel.sandbox.tasks import together
 
 GRACE_SECONDS = 30.0
 _KEPT_SECONDS = 30 * 24 * 3600.0
-_SHOW_EVERY = 0.1
 _CARD_EVERY = 1.0
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _JOB = Argument("job", "job")
 
 
@@ -95,7 +92,7 @@ def _card(job: Job) -> Card:
     table = facts(
         time=format_duration(data["seconds"]),
         limit=left and f"in {format_duration(max(left, 0))}",
-        output=_COLOURS.sub("", last_line(job))[:200].replace("`", "'"),
+        output=COLOURS.sub("", last_line(job))[:200].replace("`", "'"),
         why=job.reason,
     )
     if not job.has_ended:
@@ -155,52 +152,7 @@ async def tidy_jobs(call: Call) -> None:
 def _remark(job: Job) -> str:
     if job.status == "done":
         return "" if job.collected or not job.outputs else f"`%fabric wait {job.name}` assigns its variables"
-    return (job.reason or _COLOURS.sub("", last_line(job)))[:100].replace("`", "'")
-
-
-class _Display:
-    """Shows a job's output once and in order. For `--json` it keeps it instead."""
-
-    def __init__(self, call: Call, job: Job) -> None:
-        self._frontend, self._keeps = call.supervisor.frontend, call.has("json")
-        self._reader, self._kept = OutputReader(job), KeptOutput()
-        self._results: list[dict[str, Any]] = []
-        self._error: dict[str, Any] | None = None
-
-    async def catch_up(self) -> None:
-        for kind, content in self._reader.new():
-            if not self._keeps:
-                self._frontend.end_progress()
-                await self._frontend.replay(kind, content)
-            elif kind == "stream":
-                self._kept.add(content["name"], content["text"])
-            elif kind == "error":
-                self._error = content
-            elif kind == "display_data" and self._kept.make_room(len(str(content))):
-                self._results.append(content["data"])
-
-    async def during(self, work: Awaitable[None]) -> None:
-        task = asyncio.ensure_future(work)
-        try:
-            await self.catch_up()
-            while not task.done():
-                await asyncio.wait([task], timeout=_SHOW_EVERY)
-                await self.catch_up()
-            task.result()
-        finally:
-            await cancel(task)
-
-    @property
-    def traceback(self) -> str:
-        return _COLOURS.sub("", "\n".join(self._error["traceback"])) if self._error else ""
-
-    def data(self) -> dict[str, Any]:
-        kept = {
-            "results": self._results,
-            "traceback": self.traceback or None,
-            "truncated": self._kept.truncated,
-        }
-        return {**self._kept.texts(), **kept}
+    return (job.reason or COLOURS.sub("", last_line(job)))[:100].replace("`", "'")
 
 
 def _tell_notices(call: Call, job: Job) -> None:
@@ -210,7 +162,7 @@ def _tell_notices(call: Call, job: Job) -> None:
 
 async def _logs(call: Call) -> Result:
     job = find_job(call.session.root, call["job"])
-    display = _Display(call, job)
+    display = Replay(call, OutputReader(job).new)
     if call.has("follow"):
         await display.during(call.supervisor.jobs.wait(job))
     else:
@@ -225,7 +177,7 @@ async def _logs(call: Call) -> Result:
 
 async def _wait(call: Call) -> Result:
     supervisor, job = call.supervisor, find_job(call.session.root, call["job"])
-    display = _Display(call, job)
+    display = Replay(call, OutputReader(job).new)
     call.session.reporter.progress(f"Waiting for job '{job.name}'. An interrupt ends only the wait")
     await display.during(supervisor.jobs.wait(job))
     _tell_notices(call, job)

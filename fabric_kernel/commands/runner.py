@@ -66,7 +66,7 @@ async def result_of(command: Command, call: Call) -> Result:
 
 
 async def run_command(command: Command, call: Call) -> None:
-    frontend = call.supervisor.frontend
+    frontend = call.frontend
     try:
         result = await result_of(command, call)
     finally:

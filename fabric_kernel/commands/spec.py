@@ -13,10 +13,21 @@ from fabric_kernel.errors import UsageError
 from fabric_kernel.sandbox.following import follow
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.supervisor.frontend import Frontend
 from fabric_kernel.supervisor.supervisor import Supervisor
 
 Kind = Literal[
-    "word", "target", "cluster", "snapshot", "host-path", "sandbox-path", "sandbox", "job", "command", "shell"
+    "word",
+    "target",
+    "cluster",
+    "snapshot",
+    "host-path",
+    "sandbox-path",
+    "sandbox",
+    "job",
+    "cell",
+    "command",
+    "shell",
 ]
 """Says how a value completes, and whether `{name}` expands in it. `shell` takes the rest of the line."""
 
@@ -73,7 +84,18 @@ class Call:
     body: str = ""
     """The rest of a `%%fabric` cell."""
     execute: Execute | None = None
-    is_beside_a_cell: bool = False
+    beside: Frontend | None = None
+    """Shows the result of a command that runs beside another cell."""
+    may_wait: bool = True
+    """False in a subshell, which is there to answer at once."""
+
+    @property
+    def is_beside_a_cell(self) -> bool:
+        return self.beside is not None
+
+    @property
+    def frontend(self) -> Frontend:
+        return self.beside or self.supervisor.frontend
 
     @property
     def session(self) -> HostSession:

@@ -7,6 +7,7 @@ from fabric_kernel.commands import (
     files,
     jobs,
     lifetimes,
+    output,
     ports,
     prepare,
     rebuild,
@@ -64,7 +65,19 @@ _HELP = Command(
 
 COMMANDS = {
     command.name: command
-    for group in (status, targets, prepare, rebuild, files, snapshots, jobs, lifetimes, ports, clusters)
+    for group in (
+        status,
+        output,
+        targets,
+        prepare,
+        rebuild,
+        files,
+        snapshots,
+        jobs,
+        lifetimes,
+        ports,
+        clusters,
+    )
     for command in group.COMMANDS
 } | {"help": _HELP}
 FOR_TERMINALS = ("setup", "doctor", "init", "config", "create", "run", "shell", "gc")

@@ -30,7 +30,7 @@ class Cell:
             with contextlib.ExitStack() as turns:
                 for index, piece in enumerate(pieces):
                     if extension := self._find_extension():
-                        turns.enter_context(extension.turn(self._number))
+                        turns.enter_context(extension.turn(self._number, self._result.info))
                     if await self._run_piece(extension, piece, pieces[index + 1 :]):
                         return True
         except (Exception, KeyboardInterrupt) as error:

@@ -19,6 +19,7 @@ from fabric_kernel.extension.failures import from_error, from_reply
 from fabric_kernel.extension.host import HostRuntime
 from fabric_kernel.extension.imports import ImportGuard
 from fabric_kernel.extension.screen import Screen
+from fabric_kernel.sandbox.lifetime.record import read_record
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.session import HostSession
@@ -84,14 +85,14 @@ class Extension:
         return self._may_be_away
 
     @contextlib.contextmanager
-    def turn(self, number: int) -> Iterator[None]:
-        """Surrounds a cell. One that runs within another shares its turn."""
+    def turn(self, number: int, info: Any = None) -> Iterator[None]:
+        """Surrounds a cell, which `info` describes. One that runs within another shares its turn."""
         if self._is_in_cell:
             yield
             return
         try:
             self._is_in_cell = True
-            self.bridge.wait(self._begin_turn(number))
+            self.bridge.wait(self._begin_turn(number, info))
             yield
         except FabricError as error:
             raise self.supervisor.explain(error) from None
@@ -172,7 +173,9 @@ class Extension:
         self.bridge.close()
         self._guard.remove()
 
-    async def _begin_turn(self, number: int) -> None:
+    async def _begin_turn(self, number: int, info: Any) -> None:
+        if info and info.store_history:
+            self._turn.enter_context(self._screen.keeping_output(number, info.raw_cell))
         self._screen.begin_cell()
         self._turn.callback(self._screen.end_cell)
         await self._turn.enter_async_context(self.supervisor.turn(number))
@@ -204,7 +207,7 @@ class Extension:
 
         def on_start() -> None:
             self._screen.end_progress()
-            self._screen.running_in = sandbox
+            self._screen.code_begins(sandbox)
 
         try:
             return (await self.supervisor.run_cell(sandbox, request, on_start, hidden=silent)).read()
@@ -224,8 +227,9 @@ class Extension:
 
         if sandbox := self.supervisor.sandbox:
             notes = way_back(await moves.stop(self.supervisor))
+            state = "still runs" if read_record(sandbox.id) else "is stopped"
             self._screen.notice(
-                " ".join([f"Sandbox {sandbox.id} is stopped, and cells run on the host.", *notes])
+                " ".join([f"Sandbox {sandbox.id} {state}, and cells run on the host.", *notes])
             )
 
     async def _end_everything(self, seconds: float) -> None:

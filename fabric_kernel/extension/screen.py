@@ -11,7 +11,7 @@ import os
 import shutil
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
@@ -20,7 +20,7 @@ from fabric_kernel.errors import FabricError
 from fabric_kernel.extension.bridge import Bridge
 from fabric_kernel.reporter import printable
 from fabric_kernel.sandbox.live import LiveSandbox
-from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.sandbox.messages import Message, encode
 from fabric_kernel.sandbox.tasks import Tasks
 from fabric_kernel.supervisor.frontend import Frontend
 
@@ -43,6 +43,9 @@ class Screen(Frontend):
         self._progress_drawn = False
         self._tasks = Tasks(self)
         self._posted = self._drawn = 0
+        self._kept_as = ""
+        self._prompt: Message | None = None
+        """From a cell that an earlier owner sent. The next cell asks it."""
         self._dropping = self._told_of_widgets = False
 
     def begin_cell(self) -> None:
@@ -53,6 +56,24 @@ class Screen(Frontend):
     def end_cell(self) -> None:
         self.end_progress()
         self._in_cell = False
+
+    @contextlib.contextmanager
+    def keeping_output(self, number: int, code: str) -> Iterator[None]:
+        self._kept_as = str(number)
+        kept = self.outputs.begin(self._kept_as, number, code)
+        try:
+            yield
+        finally:
+            self._kept_as = ""
+            kept.ended.set()
+
+    def code_begins(self, sandbox: LiveSandbox) -> None:
+        self.running_in, prompt, self._prompt = sandbox, self._prompt, None
+        if prompt:
+            self.relay(prompt)
+
+    def kernel_changed(self) -> None:
+        self._prompt = None
 
     def notice(self, text: str) -> None:
         if self._in_cell:
@@ -109,10 +130,14 @@ class Screen(Frontend):
     def relay(self, message: Message) -> None:
         if message.kind == "input_request" and self.running_in:
             self._tasks.start(self._answer(self.running_in, message), "Reading your input")
+        elif message.kind in ("input_request", "execute_reply"):
+            self._prompt = message if message.kind == "input_request" else None
         elif message.kind == "error" and self.running_in:
-            return  # The reply has it too, and fails the cell.
+            self.outputs.add(
+                self._kept_as, "error", message.content
+            )  # The reply shows it, and fails the cell.
         elif message.socket == "iopub":
-            self._post(message.kind, message.read(), len(message.content))
+            self._post(message.kind, message.read(), len(message.content), message.content)
 
     async def _answer(self, sandbox: LiveSandbox, request: Message) -> None:
         content = request.read()
@@ -136,11 +161,12 @@ class Screen(Frontend):
         else:
             self._bridge.post(functools.partial(self._draw_line, content["data"].get("text/plain", "")))
 
-    def _post(self, kind: str, content: dict[str, Any], size: int = 0) -> None:
+    def _post(self, kind: str, content: dict[str, Any], size: int = 0, encoded: bytes = b"") -> None:
         if isinstance(data := content.get("data"), dict) and data.pop(_WIDGET, None):
             if not self._told_of_widgets:
                 self.notice("A sandbox's widgets need the Fabric kernel. Here they show as text.")
             self._told_of_widgets = True
+        self.outputs.add(self._kept_as, kind, encoded or encode(content))
         flooded = self._posted - self._drawn > _MAX_BACKLOG and kind != "execute_result"
         if flooded and not self._dropping:
             text = "\nFabric: Some output was left out here, because it came faster than it was shown.\n"

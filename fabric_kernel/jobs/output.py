@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.requests import job as job_requests
@@ -45,21 +45,7 @@ class OutputReader:
         self._path, self._offset = job.folder / "output", offset
 
     def new(self) -> Iterator[Output]:
-        """Prints that follow each other are joined, since Jupyter drops messages that come too fast."""
-        name, size = "", 0
-        texts: list[str] = []
-        for output in self._outputs():
-            is_stream = output.kind == "stream"
-            if texts and not (is_stream and output.content["name"] == name and size < _JOINED):
-                yield Output("stream", {"name": name, "text": "".join(texts)})
-                texts, size = [], 0
-            if is_stream:
-                name, size = output.content["name"], size + len(output.content["text"])
-                texts.append(output.content["text"])
-            else:
-                yield output
-        if texts:
-            yield Output("stream", {"name": name, "text": "".join(texts)})
+        return joined(self._outputs())
 
     def _outputs(self) -> Iterator[Output]:
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
@@ -68,6 +54,24 @@ class OutputReader:
                 self._offset += len(line)
                 if output := _decode(line):
                     yield output
+
+
+def joined(outputs: Iterable[Output]) -> Iterator[Output]:
+    """Prints that follow each other become one, since Jupyter drops messages that come too fast."""
+    name, size = "", 0
+    texts: list[str] = []
+    for output in outputs:
+        is_stream = output.kind == "stream"
+        if texts and not (is_stream and output.content["name"] == name and size < _JOINED):
+            yield Output("stream", {"name": name, "text": "".join(texts)})
+            texts, size = [], 0
+        if is_stream:
+            name, size = output.content["name"], size + len(output.content["text"])
+            texts.append(output.content["text"])
+        else:
+            yield output
+    if texts:
+        yield Output("stream", {"name": name, "text": "".join(texts)})
 
 
 def last_line(job: Job) -> str:
@@ -81,18 +85,23 @@ def last_line(job: Job) -> str:
 
 
 def _decode(line: bytes) -> Output | None:
-    """A sandbox wrote it, so it may be anything."""
     try:
         kind, content = json.loads(line.decode(errors="replace"))
     except (ValueError, TypeError, RecursionError):
         return None
+    if (output := checked(kind, content)) and output.kind in _DISPLAYS:
+        output.content["data"].pop(_WIDGET, None)  # Its kernel is not there to answer.
+    return output
+
+
+def checked(kind: Any, content: Any) -> Output | None:
+    """A message as it is shown again. A sandbox wrote it, so it may be anything."""
     match kind, content:
         case ("stream", {"name": "stdout" | "stderr", "text": str()}) | ("clear_output", dict()):
             return Output(kind, content)
         case "error", {"ename": str(), "evalue": str(), "traceback": list() as lines}:
             return Output(kind, content | {"traceback": list(map(str, lines))})
-        case _, {"data": dict() as data} if kind in _DISPLAYS:
-            data.pop(_WIDGET, None)  # Its kernel is not there to answer.
+        case _, {"data": dict()} if kind in _DISPLAYS:
             shown = {key: content.get(key) or {} for key in ("data", "metadata", "transient")}
             return Output("display_data" if kind == "execute_result" else kind, shown)
     return None

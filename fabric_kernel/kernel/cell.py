@@ -78,6 +78,8 @@ class Cell:
             announced = {"code": self.code, "execution_count": number}
             console.publish("execute_input", announced, self.request.message.header)
         console.begin_cell(self.request, allow_stdin=self._allow_stdin, visible=not self.is_hidden)
+        is_kept = self.code.strip() and not self.is_hidden
+        kept = console.outputs.begin(self.request.message.id, number, self.code) if is_kept else None
         try:
             pieces = split_cell(self.code)
             async with self._supervisor.turn(number):
@@ -95,6 +97,8 @@ class Cell:
                 pass
             self._task = self._running_in = None
             console.end_cell()
+            if kept:
+                kept.ended.set()
         self.reply["execution_count"] = count
 
     def finish(self) -> None:

@@ -14,6 +14,7 @@ from fabric_kernel.commands.progress import ProgressLine
 from fabric_kernel.common.wire.jupyter import FLOODING
 from fabric_kernel.events import Event
 from fabric_kernel.kernel.comms import Comms
+from fabric_kernel.kernel.prompts import Prompts
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
 from fabric_kernel.reporter import printable
@@ -23,6 +24,8 @@ from fabric_kernel.supervisor.frontend import Frontend
 
 _MAX_BACKLOG = 64 << 20
 _REMEMBERED_CELLS = 10_000
+# An answer may still be on its way when the next cell begins.
+_ASK_AGAIN_AFTER = 0.5
 
 
 class Console(Frontend):
@@ -42,11 +45,16 @@ class Console(Frontend):
         self._forwarded: dict[str, Request] = {}
         self._held_notices: deque[str] = deque(maxlen=50)
         self._answer: asyncio.Future[str] | None = None
+        self._prompts = Prompts(sockets)
+        self._prompt_cell: Request | None = None
+        """The cell that shows prompts which have no cell of their own here."""
+        self._followers: list[Request] = []
+        """Cells that show the running cell's output, for a page that has lost that one."""
         self._progress = ProgressLine(self._publish_in_cell)
         self._dropping = False
 
     def publish(self, kind: str, content: Any, parent: dict[str, Any]) -> None:
-        self._sockets.send(Message.new("iopub", kind, content, parent))
+        self._send_output(Message.new("iopub", kind, content, parent))
 
     def status(self, state: str, request: Request) -> None:
         self.publish("status", {"execution_state": state}, request.message.header)
@@ -77,14 +85,37 @@ class Console(Frontend):
         self.status("idle", request)
 
     @contextlib.contextmanager
-    def beside(self, request: Request) -> Iterator[None]:
-        """Surrounds a cell that runs beside the notebook's own, so that it gets its output and prompts."""
+    def beside(self, request: Request, number: int | None) -> Iterator[None]:
+        """Surrounds a cell that runs beside the notebook's own, so that it gets its output and prompts.
+
+        The output is kept under `number`, if there is one.
+        """
+        cell, content, kept = request.message.id, request.message.read(), None
         self.expect(request.message)
-        self._beside[request.message.id] = request
+        self._beside[cell] = request
+        if number and content.get("store_history", True) and not content.get("silent"):
+            kept = self.outputs.begin(cell, number, str(content.get("code", "")), is_main=False)
         try:
             yield
         finally:
-            del self._beside[request.message.id]
+            del self._beside[cell]
+            self._prompts.withdraw(cell)
+            if kept:
+                kept.ended.set()
+
+    @contextlib.contextmanager
+    def prompting_in(self, follower: Request) -> Iterator[None]:
+        """The page that sent the running cell gets its prompts as before. A new page gets them here."""
+        is_new_page = self._running and self._running.client != follower.client
+        if not (is_new_page and follower.message.read().get("allow_stdin")):
+            yield
+            return
+        self._followers.append(follower)
+        try:
+            self._prompts.move(follower)
+            yield
+        finally:
+            self._followers.remove(follower)
 
     def begin_cell(self, request: Request, *, allow_stdin: bool, visible: bool) -> None:
         """Notices, progress and questions go to this cell, unless it is one that the user never sees."""
@@ -94,9 +125,15 @@ class Console(Frontend):
             self._cell, self._last_cell, self._allow_stdin = request, request.message.header, allow_stdin
             while self._held_notices:
                 self.notice(self._held_notices.popleft())
+            if allow_stdin:
+                self._prompt_cell = request
+                if self._prompts:
+                    asyncio.get_running_loop().call_later(_ASK_AGAIN_AFTER, self._ask_again, request)
 
     def end_cell(self) -> None:
         self.end_progress()
+        if self._running:
+            self._prompts.withdraw(self._running.message.id)
         self._cell = self._running = None
 
     def expect(self, request: Message) -> None:
@@ -112,6 +149,7 @@ class Console(Frontend):
 
     def take_input(self, message: Message) -> bool:
         """Returns False if it is not Fabric that asked."""
+        self._prompts.answered(message)
         if self._answer is None or self._answer.done():
             return False
         self._answer.set_result(str(message.read().get("value", "")))
@@ -149,7 +187,7 @@ class Console(Frontend):
             return await super().ask(prompt, secret=secret)
         self._answer = asyncio.get_running_loop().create_future()
         content = {"prompt": prompt, "password": secret}
-        self._sockets.send(Message.new("stdin", "input_request", content, self._last_cell), self._cell.sender)
+        self._put_prompt(Message.new("stdin", "input_request", content, self._last_cell))
         return await self._answer
 
     def write(self, stream: str, text: str) -> None:
@@ -165,6 +203,10 @@ class Console(Frontend):
 
     async def replay(self, kind: str, content: dict[str, Any]) -> None:
         self._publish_in_cell(kind, content)
+        await self.until_read()
+
+    async def until_read(self) -> None:
+        """Waits while the page is far behind."""
         await asyncio.sleep(0)
         while self._sockets.backlog > _MAX_BACKLOG // 2:
             await asyncio.sleep(0.02)
@@ -177,14 +219,16 @@ class Console(Frontend):
             if shown:
                 self._relay_output(self.comms.follow(shown))
         elif message.socket == "stdin":
-            if asker := self._beside.get(message.parent_id, self._running):
-                self._sockets.send(message._replace(parent=asker.message.header), asker.sender)
+            self._put_prompt(message)
+        elif message.kind == "execute_reply":  # To a cell that an earlier owner sent.
+            self._prompts.withdraw(message.parent_id)
         elif (request := self._forwarded.get(message.parent_id)) and request.message.socket == message.socket:
             del self._forwarded[message.parent_id]
             self._sockets.send(message, request.sender)
 
     def kernel_changed(self) -> None:
         self.on_kernel_changed.emit()
+        self._prompts.withdraw_all()
         forwarded, self._forwarded = self._forwarded, {}
         for request in forwarded.values():
             self.reply(request, empty_reply(request.message))
@@ -193,6 +237,20 @@ class Console(Frontend):
     async def close_lost_comms(self, sandbox: LiveSandbox) -> None:
         for comm_id in await self.comms.drop_lost(sandbox):
             self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
+
+    def _put_prompt(self, prompt: Message) -> None:
+        own = self._running if self._running and self._running.message.id == prompt.parent_id else None
+        follower = self._followers[-1] if self._followers else None
+        self._prompts.put(prompt, self._beside.get(prompt.parent_id) or follower or own or self._prompt_cell)
+
+    def _ask_again(self, cell: Request) -> None:
+        """A cell waits behind an earlier one's prompt, which the page may have dropped or never shown."""
+        if cell is self._running:
+            self._prompts.move(cell)
+
+    def _send_output(self, message: Message) -> None:
+        self.outputs.add(message.parent_id, message.kind, message.content)
+        self._sockets.send(message)
 
     def _publish_in_cell(self, kind: str, content: Any) -> None:
         self.publish(kind, content, self._last_cell)
@@ -207,8 +265,10 @@ class Console(Frontend):
         if kind in FLOODING and self._sockets.backlog > _MAX_BACKLOG:
             if not self._dropping:
                 text = "\nFabric: Some output was left out here, because it came faster than it was read.\n"
-                self.publish("stream", {"name": "stderr", "text": text}, message.parent)
+                notice = Message.new("iopub", "stream", {"name": "stderr", "text": text}, message.parent)
+                self._sockets.send(notice)
             self._dropping = True
+            self.outputs.add(message.parent_id, kind, message.content)
         else:
             self._dropping = self._dropping and kind not in FLOODING
-            self._sockets.send(message)
+            self._send_output(message)

@@ -62,7 +62,7 @@ class Dispatcher:
                 self._send_input(message)
         elif message.header.get("subshell_id"):
             self._subshells.receive(request, self._serve_in_subshell)
-        elif self._may_overtake(message):
+        elif self._may_overtake(request):
             self._supervisor.tasks.start(self._overtake(request), "A command")
         elif message.kind in _COMM_MESSAGES and self._cell and self._cell.running_in:
             # The cell may be awaiting this very answer. Earlier ones go first.
@@ -160,12 +160,14 @@ class Dispatcher:
             except FabricError as error:
                 self._console.warn(f"Your input did not reach the sandbox. {error}")
 
-    def _may_overtake(self, message: Message) -> bool:
+    def _may_overtake(self, request: Request) -> bool:
         """Whether it is a cell such as `%fabric status`, typed while the user waits for a long cell."""
-        is_waiting = (
-            self._cell and not self._queue and time.monotonic() - self._cell_began > _SENT_APART_SECONDS
-        )
-        if not (is_waiting and message.kind == "execute_request" and b"%fabric" in message.content):
+        message = request.message
+        if not (self._cell and message.kind == "execute_request" and b"%fabric" in message.content):
+            return False
+        is_sent_along = time.monotonic() - self._cell_began < _SENT_APART_SECONDS
+        ahead = [self._cell.request, *self._queue] if is_sent_along else self._queue
+        if any(each.client == request.client and each.message.kind == "execute_request" for each in ahead):
             return False
         from fabric_kernel.kernel import side_cell
 

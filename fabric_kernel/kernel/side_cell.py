@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fabric_kernel.commands.cells import Burst, Code, Line, split_cell
-from fabric_kernel.commands.runner import read_line, result_of
+from fabric_kernel.commands.runner import read_line, run_command
 from fabric_kernel.commands.spec import Call
 from fabric_kernel.commands.table import COMMANDS
 from fabric_kernel.config.log import explain
@@ -15,7 +15,27 @@ from fabric_kernel.errors import FabricError, UsageError
 from fabric_kernel.kernel.console import Console
 from fabric_kernel.kernel.sockets import Request
 from fabric_kernel.sandbox.messages import Message, encode, now
+from fabric_kernel.supervisor.frontend import Frontend
 from fabric_kernel.supervisor.supervisor import Supervisor
+
+
+class _SideFrontend(Frontend):
+    def __init__(self, console: Console, request: Request) -> None:
+        self._console, self._request = console, request
+
+    def write(self, stream: str, text: str) -> None:
+        self._console.publish("stream", {"name": stream, "text": text}, self._request.message.header)
+
+    def show(self, bundle: dict[str, Any]) -> None:
+        content = {"data": bundle, "metadata": {}, "transient": {}}
+        self._console.publish("display_data", content, self._request.message.header)
+
+    async def replay(self, kind: str, content: dict[str, Any]) -> None:
+        self._console.publish(kind, content, self._request.message.header)
+        await self._console.until_read()
+
+    def taking_prompts(self) -> contextlib.AbstractContextManager[None]:
+        return self._console.prompting_in(self._request)
 
 
 def only_looks(supervisor: Supervisor, code: str) -> bool:
@@ -45,14 +65,14 @@ async def run(
     if not content.get("silent"):
         console.publish("execute_input", {"code": code, "execution_count": count}, message.header)
     try:
-        with console.beside(request):
+        with console.beside(request, None if only_looks(supervisor, code) else count):
             for piece in split_cell(code):
                 if isinstance(piece, Code):
                     asked = content | {"code": piece.source, "stop_on_error": False}
                     wishes = encode({"fabric": {"count": count}})
                     reply = (await execute(message._replace(metadata=wishes, content=encode(asked)))).read()
                 else:
-                    console.publish(*await _look(supervisor, piece), message.header)
+                    await _look(supervisor, piece, console, request)
                 if reply.get("status") != "ok":
                     break
     except Exception as error:
@@ -64,13 +84,11 @@ async def run(
     return status == "ok"
 
 
-async def _look(supervisor: Supervisor, line: Line | Burst) -> tuple[str, dict[str, Any]]:
-    """The kind and content of the message that shows the command's result."""
-    command = read_line(line, call := Call(supervisor, is_beside_a_cell=True))
+async def _look(supervisor: Supervisor, line: Line | Burst, console: Console, request: Request) -> None:
+    is_in_subshell = bool(request.message.header.get("subshell_id"))
+    call = Call(supervisor, beside=_SideFrontend(console, request), may_wait=not is_in_subshell)
+    command = read_line(line, call)
     if not command.only_looks:
         allowed = ", ".join(name for name, each in COMMANDS.items() if each.only_looks)
         raise UsageError(f"Run `{command.magic}` in the notebook itself. A subshell takes only {allowed}.")
-    data, card = await result_of(command, call)
-    if call.has("json") or card is None:
-        return "stream", {"name": "stdout", "text": json.dumps(data) + "\n"}
-    return "display_data", {"data": card.bundle(), "metadata": {}, "transient": {}}
+    await run_command(command, call)

@@ -27,6 +27,11 @@ class Request(NamedTuple):
     message: Message
     sender: Sequence[bytes]
 
+    @property
+    def client(self) -> str:
+        """A page gets a new one when it is reloaded."""
+        return str(self.message.header.get("session"))
+
 
 class Sockets:
     def __init__(self, connection: dict[str, Any]) -> None:

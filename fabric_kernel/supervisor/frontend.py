@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
+from fabric_kernel.supervisor.outputs import Outputs
 
 
 class Frontend(Reporter):
+    @functools.cached_property
+    def outputs(self) -> Outputs:
+        """A frontend with cells puts here all that it shows."""
+        return Outputs()
+
     def write(self, stream: str, text: str) -> None:
         """Print to the cell's "stdout" or "stderr"."""
 
@@ -33,6 +41,10 @@ class Frontend(Reporter):
             case "display_data", {"data": {"text/plain": str() as text}}:
                 self.write("stdout", f"{text}\n")
         await asyncio.sleep(0)
+
+    def taking_prompts(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, the cell that this one runs beside asks for input here."""
+        return contextlib.nullcontext()
 
     def end_progress(self) -> None:
         """Take away the progress line, if one is showing."""

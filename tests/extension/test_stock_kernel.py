@@ -75,6 +75,13 @@ def test_errors_fail_the_cell_with_no_frame_of_fabrics(away):
         assert outcome.error.startswith(start) and len(outcome.reply["traceback"]) == 1
 
 
+def test_a_cells_output_is_shown_again(away):
+    away.attempt("print('kept'); display({'text/html': '<b>b</b>'}, raw=True); 1 / 0")
+    again = away.run("%fabric output")
+    assert again.stdout == "kept\n" and "ZeroDivisionError" in again.stderr
+    assert again.of("display_data")[0]["data"] == {"text/html": "<b>b</b>"}
+
+
 def test_input_and_interrupts(away):
     request = away.send("import getpass; input('name? '), getpass.getpass('key? ')", allow_stdin=True)
     for prompt, secret in (("name? ", False), ("key? ", True)):

@@ -21,6 +21,8 @@ class Output:
         self._waiting = asyncio.Event()
         self._released = asyncio.Event()
         self._dropping = False
+        self._prompts: dict[str, bytes] = {}
+        """The unanswered `input_request` of each cell. Every host that attaches gets them."""
 
     def add(self, parts: list[bytes]) -> None:
         message = frames.pack(parts)
@@ -30,6 +32,8 @@ class Output:
             if parts[0] == b"iopub" and b'"error"' not in parts[1]:
                 return
             message = frames.pack([*parts[:3], b"{}", _short_error(parts[4])])  # A request awaits it.
+        elif parts[0] == b"stdin":
+            self._prompts[json.loads(parts[2]).get("msg_id")] = message
         kept = self._add(message, essential=not any(kind in parts[1] for kind in _DISPENSABLE))
         if not kept and not self._dropping:
             self.event(notice="Some output was left out here: the sandbox had no room to hold it for you.")
@@ -38,6 +42,11 @@ class Output:
     def event(self, **what: Any) -> None:
         """Tell the host something of Fabric's own, in its place among the output."""
         self._add(frames.pack([b"event", json.dumps(what).encode()]), essential=True)
+
+    def withdraw_prompt(self, cell: str | None = None) -> None:
+        """That cell's, else the oldest, which the kernel gives any answer to."""
+        if prompt := self._prompts.pop(cell or next(iter(self._prompts), ""), None):
+            self._spool.discard(prompt)
 
     def skip_backlog(self) -> None:
         """After an interrupt, nobody wants to wait for the rest of a flood."""
@@ -48,6 +57,9 @@ class Output:
         if self._channel:
             self._take_back(self._channel)
         self.release()
+        for prompt in self._prompts.values():
+            self._spool.discard(prompt)
+            self._add(prompt, essential=True)
         self._channel, self._released = channel, asyncio.Event()
         jobs = (self._pump(channel), channel.receive(), self._released.wait())
         tasks = [asyncio.ensure_future(job) for job in jobs]

@@ -206,7 +206,9 @@ class Service:
             self._output.event(died="is not running")
             return
         self._process.send(parts)
-        if b'"execute_request"' in parts[1]:
+        if parts[0] == b"stdin":
+            self._output.withdraw_prompt()
+        elif b'"execute_request"' in parts[1]:
             self._cells.append(json.loads(parts[1]).get("msg_id"))
             self._count = json.loads(parts[3]).get("fabric", {}).get("count", self._count)
             self._idle.clear()
@@ -231,6 +233,7 @@ class Service:
             self._output.add(parts)
 
     def _on_cell_end(self, cell: str) -> None:
+        self._output.withdraw_prompt(cell)
         if cell in self._cells:
             self._cells.remove(cell)
         if cell in self._interrupted:  # The parts of a cell that `%fabric` lines split share its id.
@@ -244,6 +247,8 @@ class Service:
             channel.send_nowait(text)
 
     def _on_end(self, process: KernelProcess) -> None:
+        for cell in self._cells:
+            self._output.withdraw_prompt(cell)
         self._cells.clear()
         self._idle.set()
         if process is self._process:

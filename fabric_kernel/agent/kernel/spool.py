@@ -53,6 +53,12 @@ class Spool:
         self._release_file()
         return entry
 
+    def discard(self, essential: bytes) -> None:
+        if essential in self._entries:
+            self._entries.remove(essential)
+            self._in_memory -= len(essential)
+            self.size -= len(essential)
+
     def drop_spilled(self) -> int:
         """Forget what is on disk, none of which is essential, and return its size."""
         self._entries = deque(entry for entry in self._entries if isinstance(entry, bytes))
