@@ -34,7 +34,7 @@ _FLAGS = ("private", "editable", "installed", "dependency")
 
 @dataclass(frozen=True)
 class Entry:
-    """docs/packages.md says what each field means."""
+    """docs/formats.md says what each field means."""
 
     name: str
     version: str = ""

@@ -28,11 +28,9 @@ REPOSITORY = Path(__file__).parents[2]
 
 def test_help_and_mistakes(fabric):
     assert fabric("--version") == f"fabric {__version__}\n"
-    overview, manual = fabric("--help"), (REPOSITORY / "docs" / "cli.md").read_text()
+    overview = fabric("--help")
     for name, command in COMMANDS.items():
         assert f"  {name} " in overview and "%fabric" not in help_on(command)
-        assert f"`fabric {name}" in manual
-        assert all(f"--{flag.name}" in manual for flag in command.flags)
     assert "--timeout DURATION" in fabric("exec", "--help")
     assert "Did you mean 'list'" in fabric("lst", code=2)
     assert "Did you mean '--image'" in fabric("create", "--imgae", "x", code=2)

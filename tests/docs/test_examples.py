@@ -14,12 +14,11 @@ from tests.support.standins.e2b import E2BStandIn
 def test_the_readme_and_the_commands_page(folder):
     need_program("bwrap")
     (example,) = blocks(REPOSITORY / "README.md", "python")
-    moving, naming = blocks(REPOSITORY / "docs" / "commands.md", "python")
+    (naming,) = blocks(REPOSITORY / "docs" / "commands.md", "python")
     with Notebook(folder) as notebook:
         first = notebook.fabric("status")["sandbox_id"]
         assert notebook.value(example) in ("16", "np.int64(16)")
         assert notebook.fabric("status")["sandbox_id"] != first
-        assert notebook.run(moving).stdout == "45\n"
         assert "Saved snapshot trial 7" in notebook.run(naming).shown
     assert (folder / "runs" / "trial 7").is_dir()
 

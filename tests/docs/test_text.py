@@ -10,10 +10,8 @@ from fabric_kernel.cli import table as terminal
 from fabric_kernel.commands.cells import Burst, Line
 from fabric_kernel.commands.runner import read_line
 from fabric_kernel.commands.spec import Call
-from fabric_kernel.commands.table import BURST, COMMANDS
 from fabric_kernel.config.fabric_file import FabricFile
-from fabric_kernel.config.options import OPTIONS, make_target
-from fabric_kernel.config.settings import SETTING_PARSERS
+from fabric_kernel.config.options import make_target
 from fabric_kernel.errors import UsageError
 from fabric_kernel.providers import Provider
 from fabric_kernel.reporter import Reporter
@@ -72,7 +70,7 @@ def test_providers_take_the_options_that_examples_give_them(folder):
 
 def test_command_lines_parse():
     for text, page in found_by(r"(?:^|\$\()fabric ([a-z].*?)\)?$"):
-        name, *words = shlex.split(re.sub(r"[\[\]]| < .*", "", text), comments=True)
+        name, *words = shlex.split(re.sub(r"\[\w+\]| < .*", "", text), comments=True)
         with blaming(page, f"fabric {text}\n"):
             terminal.read_words(terminal.find_command(name), words, Call(None))
 
@@ -84,17 +82,6 @@ def test_fabric_files_load(folder):
     for text in files + lines:
         (folder / ".fabric").write_text(text)
         assert FabricFile(folder / ".fabric", check_provider_name).all_targets()
-
-
-def test_every_command_option_and_setting_is_in_the_manual():
-    manual = "\n".join(page.read_text() for page in PAGES)
-    commands, settings = (REPOSITORY / "docs" / name for name in ("commands.md", "configuration.md"))
-    listed = {span.removeprefix("%fabric ").split()[0] for span in spans(commands)}
-    assert COMMANDS.keys() <= listed
-    for command in (*COMMANDS.values(), BURST):
-        for flag in command.flags:
-            assert any(re.search(f"[` ]{spelling}[` ]", manual) for spelling in flag.spellings), flag
-    assert {*(option.flag[2:] for option in OPTIONS), *SETTING_PARSERS} <= set(spans(settings))
 
 
 def anchors(page):

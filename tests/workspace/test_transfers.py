@@ -1,4 +1,4 @@
-"""The rows are those of the table in docs/workspace.md."""
+"""The cases of the table in docs/workspace.md, and their errors."""
 
 import pytest
 

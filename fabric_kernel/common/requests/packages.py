@@ -28,7 +28,7 @@ class Inspection(TypedDict):
 
 
 class Package(TypedDict, total=False):
-    """One distribution. docs/packages.md says what each key means; false and empty values are left out."""
+    """One distribution. docs/formats.md says what each key means; false and empty values are left out."""
 
     name: str
     version: str
