@@ -11,7 +11,7 @@ from typing import Any
 OWNER_FILE = "owner"
 # Every folder that Fabric keeps there. A new one must be added, or it may be shown to a sandbox.
 _FOLDERS = (
-    *("allowed", "empty", "files", "jobs", "logs", "machines", "packages", "pythons"),
+    *("allowed", "empty", "files", "firecracker", "jobs", "logs", "machines", "packages", "pythons"),
     *("rescued", "sandboxes", "scratch", "services", "snapshots", "ssh", "workspaces"),
 )
 
