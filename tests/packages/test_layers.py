@@ -36,9 +36,13 @@ async def test_installs_go_to_a_layer_that_lasts_and_that_subprocess_never_sees(
             {f"{name.replace('-', '_')}.py": "def main(): print('ran')"},
             scripts={name: f"{name.replace('-', '_')}:main"},
         )
+    drawing = "charts-1.0.data/data/share/jupyter/labextensions/charts/package.json"
+    index.add("charts", "1.0", {"charts.py": "", drawing: "{}"})
     first, twin = await asyncio.gather(*(sandboxes.start("bubblewrap", "my work", index) for _ in range(2)))
     assert not installs(first)
-    await first.run("%pip install by-pip\n%uv pip install by-uv")
+    said = await first.run("%pip install by-pip\n%uv pip install by-uv charts")
+    assert "JupyterLab needs its own copy of charts to draw" in said
+    assert "JupyterLab" not in await first.run("%uv pip install charts")
     assert await twin.run("import by_pip, by_uv, pytest; by_uv.main()") == "ran"
     assert await first.shell("by-pip; python -c 'import by_uv; by_uv.main()'") == "ran\nran"
     assert await first.run("open('/fabric/base/x', 'w')") == "OSError"

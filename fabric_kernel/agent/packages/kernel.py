@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fabric_kernel.agent.packages import finder
+from fabric_kernel.agent.packages import finder, lab_extensions
 from fabric_kernel.common.requests import packages as packages_requests
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def set_up(shell: Any) -> None:
     """Call it once, as the kernel starts."""
     finder.note_path_files()
+    lab_extensions.watch(shell)
     if os.path.exists(os.path.join(sys.base_prefix, "conda-meta", "history")):
         for name in ("conda", "mamba", "micromamba"):
             if magic := shell.find_line_magic(name):
