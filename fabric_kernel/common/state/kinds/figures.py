@@ -14,6 +14,8 @@ from fabric_kernel.common.state.kinds.instances import (
     reduce_instance,
     set_state,
 )
+from fabric_kernel.common.state.kinds.live_figures import keep_canvas
+from fabric_kernel.common.state.kinds.widgets import is_open_widget
 from fabric_kernel.common.state.recipes import Recipe, attribute, builder, reducer
 
 FILE_BACKENDS = tuple(f"matplotlib.backends.backend_{name}" for name in ("agg", "pdf", "ps", "svg"))
@@ -51,7 +53,9 @@ def attach_canvas(figure: Any, kind: Any) -> None:
 def _figure(saving: Saving, figure: Any) -> Recipe:
     recipe, canvas = reduce_instance(saving, figure), figure.canvas
     pyplot = sys.modules.get("matplotlib._pylab_helpers")
-    if pyplot and canvas.manager in pyplot.Gcf.figs.values():
+    if saving.whole and is_open_widget(canvas):
+        keep_canvas(figure, recipe)
+    elif pyplot and canvas.manager in pyplot.Gcf.figs.values():
         recipe.steps.append((number_figure, canvas.manager.num))
     elif type(canvas).__module__ in FILE_BACKENDS:
         recipe.steps.append((attach_canvas, type(canvas)))

@@ -19,6 +19,13 @@ def live_widgets() -> dict[str, Any]:
     return getattr(module, "_instances", {})
 
 
+def is_open_widget(value: Any) -> bool:
+    module = sys.modules.get("ipywidgets")
+    return bool(
+        module and isinstance(value, module.Widget) and vars(value).get("_trait_values", {}).get("comm")
+    )
+
+
 def silence_widget(widget: Any) -> None:
     """Retires a widget without telling the frontend, whose model goes on serving its successor."""
     if comm := widget._trait_values.get("comm"):
@@ -29,17 +36,17 @@ def silence_widget(widget: Any) -> None:
 @builder
 def open_widget(loading: Loading, widget: Any, model_id: str) -> None:
     vars(widget)[_UNOPENED] = model_id
-    loading.later(lambda: _open(widget))
+    loading.later(lambda: open_loaded(widget))
 
 
-def _open(value: Any) -> None:
+def open_loaded(value: Any) -> None:
     """Opens the loaded widgets in `value`, each after those that its state names."""
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            _open(item)
-    elif isinstance(value, sys.modules["ipywidgets"].Widget) and _UNOPENED in vars(value):
+            open_loaded(item)
+    elif isinstance(value, getattr(sys.modules.get("ipywidgets"), "Widget", ())) and _UNOPENED in vars(value):
         model_id = vars(value).pop(_UNOPENED)
-        _open([value._trait_values.get(key) for key in value.keys])
+        open_loaded([value._trait_values.get(key) for key in value.keys])
         # Under its old id, the views that are already on the page still reach it.
         if predecessor := live_widgets().pop(model_id, None):
             silence_widget(predecessor)

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
+from fabric_kernel.common.state.kinds.live_figures import close_figures
 from fabric_kernel.common.state.process.aspect import Aspect
 
 INLINE_SETTINGS = ("figure_formats", "print_figure_kwargs", "close_figures")
@@ -104,7 +105,7 @@ def _apply_backend(loading: Loading, saved: tuple[str | None, bool, dict[str, An
     backend, is_started, settings = saved
     matplotlib = import_module("matplotlib")
     if loading.replace and "matplotlib.pyplot" in sys.modules:
-        sys.modules["matplotlib.pyplot"].close("all")
+        close_figures()
     if backend and is_started and any(name in backend for name in ("inline", "ipympl", "widget")):
         loading.shell.enable_matplotlib("inline" if "inline" in backend else "widget")
     elif backend:
