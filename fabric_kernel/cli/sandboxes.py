@@ -190,7 +190,8 @@ async def _stop(call: Call) -> Result:
         return results[0]
     cards = [result.card.text() for result in results if result.card]
     title = "\n".join(cards) or "This workspace has no sandbox to stop"
-    return Result({"stopped": [name for result in results for name in result.data["stopped"]]}, Card(title))
+    data = {key: [name for each in results for name in each.data[key]] for key in ("stopped", "stopping")}
+    return Result(data, Card(title))
 
 
 COMMANDS = (

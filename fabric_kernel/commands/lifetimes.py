@@ -19,10 +19,12 @@ from fabric_kernel.reporter import format_duration
 from fabric_kernel.sandbox.lifetime.ending import Reason, stays_running
 from fabric_kernel.sandbox.lifetime.inventory import Inventory, describe_record, take_inventory
 from fabric_kernel.sandbox.lifetime.machine import time_when_detached
-from fabric_kernel.sandbox.lifetime.record import Record, find_record
+from fabric_kernel.sandbox.lifetime.record import Record, find_record, read_record
 from fabric_kernel.sandbox.phase import Phase
 from fabric_kernel.sandbox.recorded import end_recorded
 from fabric_kernel.supervisor import moves
+
+_KEEPS_TRYING = "Fabric keeps trying, even after this kernel ends. `%fabric list` shows what is still there."
 
 
 def time_to_keep(target: Target, stated: str | None) -> float:
@@ -106,11 +108,38 @@ def _stopped(
     call: Call, sandbox_id: str, target: Target, notes: list[str], *, persistent: bool, kept: bool
 ) -> Result:
     """`kept` says that the sandbox had the only copy of a file, of which a notice has told."""
+    status, state = ("detached", "is kept, for its files") if kept else ("stopped", "is stopped")
+    if not kept and _still_runs(sandbox_id):
+        status, state, notes = "stopping", "could not be reached, so it still runs", [_KEEPS_TRYING, *notes]
     if persistent and not (kept or call.has("delete")):
         notes = [stays_running(sandbox_id, target), *notes]
-    data = {"stopped": [] if kept else [sandbox_id], "id": sandbox_id, "provider": target.provider}
-    title = f"Sandbox {sandbox_id} on {target.label} is {'kept, for its files' if kept else 'stopped'}"
-    return Result(data | {"status": "detached" if kept else "stopped"}, Card(title, notes=notes))
+    data = {key: [sandbox_id] * (key == status) for key in ("stopped", "stopping")}
+    card = Card(f"Sandbox {sandbox_id} on {target.label} {state}", notes=notes)
+    return Result({**data, "id": sandbox_id, "provider": target.provider, "status": status}, card)
+
+
+def _still_runs(sandbox_id: str) -> bool:
+    """A record is removed last, once nothing of its sandbox can be left."""
+    return read_record(sandbox_id) is not None
+
+
+def _with_others(result: Result | None, others: list[str]) -> Result:
+    """Adds the sandboxes beside the notebook's that were told to end."""
+    stopped = [each for each in others if not _still_runs(each)]
+    # A notice has told of any that is kept, for its files.
+    running = [each for each in others if (record := read_record(each)) and not record.kept]
+    said = [f"Stopped {', '.join(stopped)}"] * bool(stopped)
+    said += [f"Could not be stopped yet: {', '.join(running)}"] * bool(running)
+    if result is None:
+        title = said.pop(0) if said else "No sandbox is running for this notebook"
+        result = Result({"stopped": [], "stopping": []}, Card(title))
+    assert result.card
+    result.data["stopped"] += stopped
+    result.data["stopping"] += running
+    result.card.notes += [f"{each}." for each in said]
+    if running and _KEEPS_TRYING not in result.card.notes:
+        result.card.notes.append(_KEEPS_TRYING)
+    return result
 
 
 def _reason(call: Call) -> Reason:
@@ -131,8 +160,8 @@ async def stop_other(call: Call, record: Record) -> Result:
 async def _stop(call: Call) -> Result:
     supervisor = call.supervisor
     if any(each.id == call.get("id") and not each.sandbox for each in supervisor.prepared.values()):
-        stopped = await supervisor.stop_prepared(call["id"])  # It may not even be on record yet.
-        return Result({"stopped": stopped}, Card(f"Stopped {call['id']}"))
+        # It may not even be on record yet.
+        return _with_others(None, await supervisor.stop_prepared(call["id"]))
     sandbox, named = await supervisor.started(), find_record(call["id"]) if call.has("id") else None
     only = named.id if named else None
     warm = [] if only and call.has("delete") else await supervisor.bursts.stop(only, _reason(call))
@@ -143,12 +172,10 @@ async def _stop(call: Call) -> Result:
         result = _stopped(
             call, sandbox.id, sandbox.target, way_back(before), persistent=sandbox.is_persistent, kept=kept
         )
-        result.data["stopped"] += warm
-        return result
+        return _with_others(result, warm)
     if named and not warm:
         return await stop_other(call, named)
-    title = f"Stopped {', '.join(warm)}" if warm else "No sandbox is running for this notebook"
-    return Result({"stopped": warm}, Card(title))
+    return _with_others(None, warm)
 
 
 DETACH = Command(

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fabric_kernel.commands.progress import ProgressLine
@@ -18,7 +18,6 @@ from fabric_kernel.kernel.prompts import Prompts
 from fabric_kernel.kernel.replies import empty_reply
 from fabric_kernel.kernel.sockets import Request, Sockets
 from fabric_kernel.reporter import printable
-from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode, now
 from fabric_kernel.supervisor.frontend import Frontend
 
@@ -43,6 +42,7 @@ class Console(Frontend):
         self._beside: dict[str, Request] = {}
         self._allow_stdin = False
         self._forwarded: dict[str, Request] = {}
+        self._awaiting_idle: dict[str, Request] = {}
         self._held_notices: deque[str] = deque(maxlen=50)
         self._answer: asyncio.Future[str] | None = None
         self._prompts = Prompts(sockets)
@@ -50,11 +50,11 @@ class Console(Frontend):
         """The cell that shows prompts which have no cell of their own here."""
         self._followers: list[Request] = []
         """Cells that show the running cell's output, for a page that has lost that one."""
-        self._progress = ProgressLine(self._publish_in_cell)
+        self._progress = ProgressLine(self.publish_in_cell)
         self._dropping = False
 
-    def publish(self, kind: str, content: Any, parent: dict[str, Any]) -> None:
-        self._send_output(Message.new("iopub", kind, content, parent))
+    def publish(self, kind: str, content: Any, parent: dict[str, Any], buffers: Sequence[bytes] = ()) -> None:
+        self._send_output(Message.new("iopub", kind, content, parent)._replace(buffers=tuple(buffers)))
 
     def status(self, state: str, request: Request) -> None:
         self.publish("status", {"execution_state": state}, request.message.header)
@@ -147,6 +147,12 @@ class Console(Frontend):
         self.expect(request.message)
         self._forwarded[request.message.id] = request
 
+    def await_idle(self, request: Request) -> None:
+        """As `await_reply`, for a comm's message. Until its end, that widget sends no other."""
+        self.expect(request.message)
+        self.comms.follow(request.message)
+        self._awaiting_idle[request.message.id] = request
+
     def take_input(self, message: Message) -> bool:
         """Returns False if it is not Fabric that asked."""
         self._prompts.answered(message)
@@ -194,7 +200,7 @@ class Console(Frontend):
         self._relay_output(Message.new("iopub", "stream", {"name": stream, "text": text}, self._last_cell))
 
     def show(self, bundle: dict[str, Any]) -> None:
-        self._publish_in_cell("display_data", {"data": bundle, "metadata": {}, "transient": {}})
+        self.publish_in_cell("display_data", {"data": bundle, "metadata": {}, "transient": {}})
 
     def show_live(self, bundle: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
         cell, rest = self._last_cell, {"metadata": {}, "transient": {"display_id": os.urandom(8).hex()}}
@@ -202,7 +208,7 @@ class Console(Frontend):
         return lambda newer: self.publish("update_display_data", {"data": newer, **rest}, cell)
 
     async def replay(self, kind: str, content: dict[str, Any]) -> None:
-        self._publish_in_cell(kind, content)
+        self.publish_in_cell(kind, content)
         await self.until_read()
 
     async def until_read(self) -> None:
@@ -215,6 +221,8 @@ class Console(Frontend):
         if subshell := self._known_parents.get(message.parent_id):
             message.parent["subshell_id"] = subshell  # The sandbox's kernel knows it by another id.
         if message.socket == "iopub":
+            if message.kind == "status" and b"idle" in message.content:
+                self._awaiting_idle.pop(message.parent_id, None)
             shown = self.on_debug_event(message) if message.kind == "debug_event" else message
             if shown:
                 self._relay_output(self.comms.follow(shown))
@@ -233,10 +241,13 @@ class Console(Frontend):
         for request in forwarded.values():
             self.reply(request, empty_reply(request.message))
             self.status("idle", request)
+        while self._awaiting_idle:
+            self.status("idle", self._awaiting_idle.popitem()[1])
 
-    async def close_lost_comms(self, sandbox: LiveSandbox) -> None:
-        for comm_id in await self.comms.drop_lost(sandbox):
-            self._publish_in_cell("comm_close", {"comm_id": comm_id, "data": {}})
+    def forget_finished_cells(self) -> None:
+        """In a sandbox that this kernel comes back to, one may still run. The page has ended it."""
+        running = {*self._beside, *([self._running.message.id] if self._running else [])}
+        self._known_parents = {cell: self._known_parents.get(cell) for cell in running}
 
     def _put_prompt(self, prompt: Message) -> None:
         own = self._running if self._running and self._running.message.id == prompt.parent_id else None
@@ -252,7 +263,7 @@ class Console(Frontend):
         self.outputs.add(message.parent_id, message.kind, message.content)
         self._sockets.send(message)
 
-    def _publish_in_cell(self, kind: str, content: Any) -> None:
+    def publish_in_cell(self, kind: str, content: Any) -> None:
         self.publish(kind, content, self._last_cell)
 
     def _relay_output(self, message: Message) -> None:
@@ -261,6 +272,10 @@ class Console(Frontend):
             # From before this kernel attached, or from loading a snapshot: no cell here waits for it.
             if kind in ("status", "execute_input"):
                 return
+            if kind == "comm_msg" and b'"msg_id"' in bytes(message.content[:300]):
+                # An `Output` widget takes the output of the request that it names.
+                ids = (encode(parent.get("msg_id", "")) for parent in (message.parent, self._last_cell))
+                message = message._replace(content=bytes(message.content).replace(next(ids), next(ids)))
             message = message._replace(parent=self._last_cell)
         if kind in FLOODING and self._sockets.backlog > _MAX_BACKLOG:
             if not self._dropping:

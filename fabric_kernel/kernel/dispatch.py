@@ -18,6 +18,7 @@ from fabric_kernel.kernel.editors import Editors
 from fabric_kernel.kernel.replies import empty_reply, kernel_info
 from fabric_kernel.kernel.sockets import Request
 from fabric_kernel.kernel.subshells import CONTROL_REQUESTS, Subshell, Subshells, for_main_shell
+from fabric_kernel.kernel.widgets import Widgets
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor.supervisor import Supervisor
@@ -39,7 +40,8 @@ class Dispatcher:
     def __init__(self, console: Console, supervisor: Supervisor) -> None:
         self.stopping = asyncio.Event()
         self._console, self._supervisor = console, supervisor
-        supervisor.on_new_kernel.subscribe(console.close_lost_comms)
+        supervisor.on_switch.subscribe(lambda runtime: console.forget_finished_cells() if runtime else None)
+        self._widgets = Widgets(console, supervisor)
         self._editors = Editors(supervisor)
         self._subshells = Subshells(console, supervisor)
         self._debugger = Debugger(console, supervisor)
@@ -60,6 +62,8 @@ class Dispatcher:
         elif message.socket == "stdin":
             if not self._console.take_input(message):
                 self._send_input(message)
+        elif self._widgets.restore_page(request, is_busy=bool(self._cell)):
+            self._say_busy()
         elif message.header.get("subshell_id"):
             self._subshells.receive(request, self._serve_in_subshell)
         elif self._may_overtake(request):
@@ -175,8 +179,12 @@ class Dispatcher:
 
     async def _overtake(self, request: Request) -> None:
         await self._run_beside(request, Subshell())
+        self._say_busy()
+
+    def _say_busy(self) -> None:
+        """After an answer that overtook the cell, the page would show an idle kernel."""
         if self._cell:
-            self._console.status("busy", self._cell.request)  # Or the page would show an idle kernel.
+            self._console.status("busy", self._cell.request)
 
     async def _serve_in_subshell(self, request: Request, subshell: Subshell) -> None:
         message = request.message
@@ -277,11 +285,10 @@ class Dispatcher:
                     f"A widget's or an editor's message did not reach the sandbox. {error} "
                     "`%fabric upload` sends a file of any size."
                 )
+                console.answer(request, empty_reply(message) if takes_reply else None)
             else:
-                if takes_reply:
-                    console.await_reply(request)
-                else:
-                    console.expect(message)
-                    console.comms.follow(message)
-                return
-        console.answer(request, empty_reply(message) if takes_reply else None)
+                (console.await_reply if takes_reply else console.await_idle)(request)
+        elif message.kind.startswith("comm_"):
+            self._widgets.stand_in(request)
+        else:
+            console.answer(request, empty_reply(message))

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,9 @@ from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 
 from tests.browser.lab import open_lab
+from tests.support.lifecycle import gate
 from tests.support.notebook import until
+from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
 
 pytestmark = pytest.mark.timeout(900)
@@ -29,6 +33,12 @@ def project(tmp_path_factory):
 def lab(project, tmp_path_factory, module_home):
     with open_lab(project, tmp_path_factory.mktemp("lab")) as lab:
         yield lab
+
+
+@pytest.fixture(autouse=True)
+def fabric_home(module_home):
+    """Other kernels and commands must find the shared kernel's sandboxes."""
+    return module_home
 
 
 def move_slider(cell, to):
@@ -130,10 +140,84 @@ def test_a_new_notebook_survives_a_reload_in_mid_cell(lab, project):
     lab.wait_for_kernel()
     expect(lab.run(SLIDER)).to_contain_text("square 25")
     cell = lab.write(
-        "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\nend = 6 * 7"
+        "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
+        "for line in range(100): print('line', line)\nend = int(input('Answer? '))\n1 / 0"
     )
     expect(lab.start(cell).locator(".jp-OutputArea")).to_contain_text("waiting")
     lab.reload("Untitled.ipynb")
+    expect(lab.cells.nth(1).locator(".widget-readout")).to_have_text("5")
+    following = lab.start(lab.write("%fabric output"))
+    expect(following.locator(".jp-OutputArea")).to_contain_text("waiting")
     (project / "go").touch()
+    answer(lab, "42")
+    lines = "".join(f"line {line}\n" for line in range(100))
+    expect(lab.finish(following)).to_contain_text(re.compile(f"{lines}.*ZeroDivisionError", re.DOTALL))
     expect(lab.run("end")).to_contain_text("42")
     move_slider(lab.cells.nth(1), 3)
+
+
+def new_notebook(lab):
+    """Returns its name."""
+    lab.page.evaluate(
+        "jupyterapp.commands.execute('notebook:create-new', {kernelName: 'fabric'}).then(() => {})"
+    )
+    lab.wait_for_kernel()
+    return lab.page.evaluate("jupyterapp.shell.currentWidget.context.path")
+
+
+def answer(lab, text):
+    lab.panel.locator(".jp-Stdin-input").fill(text)
+    lab.panel.locator(".jp-Stdin-input").press("Enter")
+
+
+def test_the_page_and_the_sandbox_come_and_go(lab):
+    with Sshd() as host, Proxy(host.port) as proxy:
+        name, gates = new_notebook(lab), host.new_folder()
+        used = lab.run(f"%fabric use {host.through(proxy).words} --json")
+        sandbox = re.search(r'"sandbox_id": "(.*?)"', used.inner_text())[1]
+        shown = lab.run(
+            "from ipywidgets import interact, IntSlider\nslider = IntSlider(max=10)\n"
+            "interact(lambda n: print('square', n * n), n=slider);"
+        )
+        move_slider(shown, 1)
+
+        lab.run("%fabric detach")
+        shown.locator(".noUi-handle").press("ArrowRight")
+        lab.run(f"%fabric attach {sandbox}")
+        expect(shown).to_contain_text("square 9")
+        expect(shown.locator(".widget-readout")).to_have_text("3")
+        expect(lab.run("slider.value")).to_contain_text("3")
+
+        # The cell runs on to its prompt while nobody is attached, and asks again once somebody is.
+        asking = lab.write(
+            f"print('begun', flush=True)\n{gate(gates / 'ask')}first = input('First? ')\n"
+            f"{gate(gates / 'again')}print('Hello', first, input('Last? '))"
+        )
+        expect(lab.start(asking).locator(".jp-OutputArea")).to_contain_text("begun")
+        subprocess.run([sys.executable, "-m", "fabric_kernel", "detach", sandbox], check=True)
+        expect(lab.finish(asking)).to_contain_text("detached")
+        (gates / "ask").touch()
+        attached = lab.run(f"%fabric attach {sandbox}")
+        answer(lab, "Ada")
+        expect(attached).to_contain_text("First?  Ada")
+        (gates / "again").touch()
+        answer(lab, "Lovelace")
+        expect(attached).to_contain_text("Hello Ada Lovelace")
+
+        lab.run("%fabric detach")
+        lab.restart_kernel()
+        lab.run(f"%fabric attach {sandbox}")
+        expect(lab.run("slider").locator(".widget-readout")).to_have_text("3")
+
+        proxy.refuse()
+        until(lambda: "reconnecting" in lab.run("%fabric status").inner_text())
+        lab.reload(name)
+        expect(lab.panel.locator(".widget-readout")).to_have_text(["3", "3"])
+        proxy.mend()
+        move_slider(lab.cells.nth(2), 6)
+
+        proxy.refuse()
+        expect(lab.run("%fabric stop").locator(".fabric-card")).to_contain_text("still runs")
+        assert host.processes()
+        proxy.mend()
+        until(lambda: not host.processes())

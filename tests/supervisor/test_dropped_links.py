@@ -1,6 +1,7 @@
 """A real sshd behind a proxy that cuts, stalls and delays."""
 
 import hashlib
+import json
 import random
 
 import pytest
@@ -87,7 +88,10 @@ def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(noteb
     assert notebook.finish(later).value == "'spared'"
 
     proxy.refuse()
-    assert "once it can be reached" in notebook.run("%fabric stop").stderr
+    stopping = notebook.run("%fabric stop --json")
+    assert "once it can be reached" in stopping.stderr
+    data = json.loads(stopping.stdout)
+    assert (data["status"], data["stopped"], data["stopping"]) == ("stopping", [], [data["id"]])
     proxy.mend()
 
 

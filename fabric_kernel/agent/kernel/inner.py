@@ -31,6 +31,7 @@ from fabric_kernel.agent.kernel.throttle import pace
 from fabric_kernel.agent.packages import kernel as packages_kernel
 from fabric_kernel.common import fork, state
 from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.wire.jupyter import ANNOUNCE_WIDGETS
 
 
 class RelayedKernel(IPythonKernel):
@@ -44,6 +45,7 @@ class RelayedKernel(IPythonKernel):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shell_handlers[REQUEST] = self._operate
+        self.control_handlers[ANNOUNCE_WIDGETS] = self._announce_widgets
         # The debugger steps over these, as it does over ipykernel's own.
         getattr(self, "_kernel_modules", []).append(str(Path(__file__).parents[2] / "**"))
 
@@ -64,6 +66,13 @@ class RelayedKernel(IPythonKernel):
         except KeyboardInterrupt:
             outcome = {"error": "The work was interrupted."}
         self.session.send(stream, "fabric_reply", outcome, request, ident)
+
+    async def _announce_widgets(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+        if "ipywidgets" in sys.modules:
+            from fabric_kernel.agent.kernel.widgets import announce_widgets
+
+            announce_widgets()
+        self.session.send(stream, "fabric_reply", {}, request, ident)
 
     def finish_metadata(self, *arguments: Any) -> Any:
         """The reply follows. ipykernel puts its own handler back after that."""
