@@ -19,11 +19,12 @@ def live_widgets() -> dict[str, Any]:
     return getattr(module, "_instances", {})
 
 
+def _is_widget(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("ipywidgets"), "Widget", ()))
+
+
 def is_open_widget(value: Any) -> bool:
-    module = sys.modules.get("ipywidgets")
-    return bool(
-        module and isinstance(value, module.Widget) and vars(value).get("_trait_values", {}).get("comm")
-    )
+    return _is_widget(value) and vars(value).get("_trait_values", {}).get("comm") is not None
 
 
 def silence_widget(widget: Any) -> None:
@@ -44,7 +45,7 @@ def open_loaded(value: Any) -> None:
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             open_loaded(item)
-    elif isinstance(value, getattr(sys.modules.get("ipywidgets"), "Widget", ())) and _UNOPENED in vars(value):
+    elif _is_widget(value) and _UNOPENED in vars(value):
         model_id = vars(value).pop(_UNOPENED)
         open_loaded([value._trait_values.get(key) for key in value.keys])
         # Under its old id, the views that are already on the page still reach it.
