@@ -21,6 +21,7 @@ import stat
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -55,7 +56,9 @@ def note_kernels_own() -> None:
     global _own_threads
     if not _own_descriptors and can_fork():
         _own_descriptors.update(users_descriptors())
-        _own_threads = len(sys._current_frames())
+        # A page may have made a subshell already. That runs the user's code, and may be deleted.
+        subshells = sum(type(each).__name__ == "SubshellThread" for each in threading.enumerate())
+        _own_threads = len(sys._current_frames()) - subshells
 
 
 def users_descriptors() -> set[str]:

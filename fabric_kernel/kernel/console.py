@@ -31,6 +31,7 @@ class Console(Frontend):
     def __init__(self, sockets: Sockets) -> None:
         self.code_is_running = False
         self.comms = Comms()
+        self.ports = sockets.ports
         self.on_kernel_changed: Event[[]] = Event()
         self.on_debug_event: Callable[[Message], Message | None] = lambda message: message
         self._sockets = sockets

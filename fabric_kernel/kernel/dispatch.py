@@ -233,6 +233,8 @@ class Dispatcher:
             self.interrupt()
         elif request.message.kind in CONTROL_REQUESTS:
             self._subshells.control(request)
+        elif request.message.kind == "execute_request":
+            self._subshells.receive(request, self._serve_in_subshell)
         elif request.message.kind == "debug_request":
             self._supervisor.tasks.start(self._debugger.serve(request), "The debugger")
         elif not self._answer_here(request):
@@ -245,6 +247,8 @@ class Dispatcher:
         message, sandbox = request.message, self._supervisor.sandbox
         if message.kind == "kernel_info_request":
             self._console.answer(request, kernel_info(sandbox.python if sandbox else None))
+        elif message.kind == "connect_request":
+            self._console.answer(request, {"status": "ok", **self._console.ports})
         elif message.kind == "shutdown_request":
             content = {"status": "ok", "restart": bool(message.read().get("restart"))}
             self._console.publish("shutdown_reply", content, message.header)

@@ -85,7 +85,7 @@ async def run(
 
 
 async def _look(supervisor: Supervisor, line: Line | Burst, console: Console, request: Request) -> None:
-    is_in_subshell = bool(request.message.header.get("subshell_id"))
+    is_in_subshell = request.message.socket == "control" or request.message.header.get("subshell_id")
     call = Call(supervisor, beside=_SideFrontend(console, request), may_wait=not is_in_subshell)
     command = read_line(line, call)
     if not command.only_looks:

@@ -37,6 +37,7 @@ class Sockets:
     def __init__(self, connection: dict[str, Any]) -> None:
         self.session = os.urandom(16).hex()
         self._connection = connection
+        self.ports = {name: port for name, port in connection.items() if name.endswith("_port")}
         self._key = connection.get("key", "").encode()
         self._scheme = connection.get("signature_scheme", "hmac-sha256").removeprefix("hmac-")
         self._sockets: dict[str, zmq.Socket[bytes]] = {}

@@ -74,6 +74,27 @@ def test_a_subshell_gets_its_own_prompts_and_stops_at_its_own_errors(notebook):
     assert notebook.finish(queued).reply["status"] == "aborted"
 
 
+def test_a_subshell_has_its_thread_from_its_creation_to_its_deletion(notebook):
+    count = "len(__import__('threading').enumerate())"
+    before = int(notebook.value(count))
+    subshell = control(notebook, "create")["subshell_id"]
+    assert int(notebook.value(count)) == before + 1
+    control(notebook, "delete", subshell_id=subshell)
+    assert int(notebook.value(count)) == before
+
+
+def test_the_control_channel_runs_code_in_order_beside_a_cell_and_names_the_ports(notebook):
+    cell = block(notebook)
+    first, second = (
+        notebook.request("execute_request", {"code": code}, "control")
+        for code in ("import time; time.sleep(0.1); order = 1", "print(order); released.set()")
+    )
+    assert notebook.finish(second, "control").stdout == "1\n"
+    assert notebook.finish(first, "control").reply["status"] == notebook.finish(cell).reply["status"] == "ok"
+    ports = notebook.finish(notebook.request("connect_request", {})).reply
+    assert (ports["shell_port"], ports["hb_port"]) == (notebook.manager.shell_port, notebook.manager.hb_port)
+
+
 def test_status_answers_while_a_cell_runs_and_shows_the_machines_use(notebook):
     notebook.run("import threading; released = threading.Event()")
     cell = notebook.send(f"import time; time.sleep(1.1); {BLOCK}")
