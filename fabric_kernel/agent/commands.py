@@ -5,17 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shutil
 import subprocess
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent import descriptors
 from fabric_kernel.agent.files.removal_log import RemovalLog
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.processes import adopt_orphans, kill_tree
 from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.common.wire.channel import Channel
-from fabric_kernel.common.wire.commands import RESIZE, SIZE, STDERR, STDOUT
+from fabric_kernel.common.wire.commands import IN_SHELL, RESIZE, SIZE, STDERR, STDOUT
 
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
@@ -40,17 +43,18 @@ class Service:
         removals = RemovalLog(self._agent.layout) if self._agent.layout.may_be_purged else None
         if removals:
             removals.note_named_in(" ".join(argv), folder)
+        env = {**self._agent.env, **(env or {})}
+        command, how = _how_to_start(argv, env, bool(terminal))
         stdin, outputs, theirs = _open_terminal(terminal) if terminal else _open_pipes()
         try:
             child = subprocess.Popen(
-                argv,
+                command,
                 stdin=theirs[0],
                 stdout=theirs[1],
                 stderr=theirs[2],
                 cwd=folder,
-                env={**self._agent.env, **(env or {})},
-                start_new_session=True,
-                preexec_fn=_take_terminal if terminal else adopt_orphans,
+                env=env,
+                **how,
             )
         except OSError as error:
             for descriptor in (stdin, *outputs.values()):
@@ -82,6 +86,22 @@ class Service:
             os.unlink(file)
             for line in figures:
                 await channel.send(line)
+
+
+def _how_to_start(
+    argv: list[str], env: dict[str, str], in_terminal: bool
+) -> tuple[list[str] | str, dict[str, Any]]:
+    if sys.platform != "win32":
+        return argv, {
+            "start_new_session": True,
+            "preexec_fn": _take_terminal if in_terminal else adopt_orphans,
+        }
+    if in_terminal:
+        raise AgentError("A sandbox on Windows has no terminal. Give one command, or use SSH.", "usage")
+    if argv[:-1] == IN_SHELL:
+        return argv[-1], {"shell": True}
+    # Windows would look along the agent's own PATH.
+    return [shutil.which(argv[0], path=env["PATH"]) or argv[0], *argv[1:]], {}
 
 
 def _open_pipes() -> tuple[int, dict[bytes, int], list[int]]:
@@ -117,8 +137,8 @@ async def _converse(
     threading.Thread(
         target=lambda: loop.call_soon_threadsafe(ended.set_result, child.wait()), daemon=True
     ).start()
-    for descriptor in (stdin, *outputs.values()):
-        os.set_blocking(descriptor, False)
+    stdin = descriptors.writable(stdin)
+    outputs = {tag: descriptors.readable(pipe) for tag, pipe in outputs.items()}
     jobs = [_feed(channel, stdin), *(_forward(channel, tag, source) for tag, source in outputs.items())]
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
@@ -131,10 +151,8 @@ async def _converse(
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         for tag, source in outputs.items():
-            # A pipe holds at most this much of what the command itself wrote.
-            for _ in range(64):
-                if data := _read(source):
-                    channel.send_nowait(tag + data)
+            for data in descriptors.last_output(source):
+                channel.send_nowait(tag + data)
             loop.add_reader(source, _discard, source)
     return code if code >= 0 else 128 - code
 
@@ -142,7 +160,7 @@ async def _converse(
 def _read(descriptor: int) -> bytes | None:
     """b"" at the end, None if there is nothing yet."""
     try:
-        return os.read(descriptor, 1 << 16)
+        return descriptors.read(descriptor, 1 << 16)
     except BlockingIOError:
         return None
     except OSError:
@@ -153,7 +171,7 @@ def _discard(descriptor: int) -> None:
     """A server in the background would die at its next print if nobody read it."""
     if _read(descriptor) == b"":
         asyncio.get_running_loop().remove_reader(descriptor)
-        os.close(descriptor)
+        descriptors.close(descriptor)
 
 
 async def _until_ready(descriptor: int, add: Callable[..., Any], remove: Callable[[int], Any]) -> None:
@@ -186,6 +204,6 @@ async def _feed(channel: Channel, stdin: int) -> None:
             while data:
                 await _until_ready(stdin, loop.add_writer, loop.remove_writer)
                 with contextlib.suppress(BlockingIOError):
-                    data = data[os.write(stdin, data) :]
+                    data = data[descriptors.write(stdin, data) :]
     finally:
-        os.close(stdin)
+        descriptors.close(stdin)

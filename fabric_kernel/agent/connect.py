@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import sys
 from typing import Any
 
 from fabric_kernel.common.errors import AgentError
@@ -24,21 +25,34 @@ def main(request: dict[str, Any]) -> None:
         os.write(1, greeting(request, error=f"Fabric's agent could not start: {error}.", kind="sandbox"))
     else:
         request.pop("code", None)
+        if sys.platform == "win32":
+            from fabric_kernel.agent.windows.daemon import carry
+
+            return carry(daemon, request)
         socket.send_fds(daemon, [json.dumps(request).encode()], [0, 1])
         daemon.recv(1)
 
 
 def _reach_daemon(layout: Layout, start: Start) -> socket.socket:
-    daemon = socket.socket(socket.AF_UNIX)
     try:
         layout.check_sockets_are_ours()
-        daemon.connect(layout.agent_socket)
+        return _dial(layout.agent_socket)
     except (FileNotFoundError, ConnectionRefusedError):
         if start == "never":
             raise AgentError("Its processes have ended.", "gone") from None
+    if sys.platform == "win32":
+        from fabric_kernel.agent.windows.daemon import start_daemon
+    else:
         from fabric_kernel.agent.daemon import start_daemon
+    start_daemon(layout, start)
+    return _reach_daemon(layout, "never")
 
-        daemon.close()
-        start_daemon(layout, start)
-        return _reach_daemon(layout, "never")
-    return daemon
+
+def _dial(address: str) -> socket.socket:
+    if sys.platform == "win32":
+        from fabric_kernel.agent.windows.door import knock
+
+        return knock(address)
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.connect(address)
+        return daemon.dup()

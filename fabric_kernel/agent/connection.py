@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import binascii
-import contextlib
-import fcntl
-import os
 import socket
+import sys
 import time
 
+from fabric_kernel.agent import descriptors
 from fabric_kernel.common.wire.frames import ProtocolError
 from fabric_kernel.common.wire.session import Session
 
@@ -30,13 +29,9 @@ class Connection:
         self._unwritten = memoryview(greeting)
         self._flushing = False
         self._loop = asyncio.get_running_loop()
-        for descriptor in (stdin, stdout):
-            os.set_blocking(descriptor, False)
-            os.set_inheritable(descriptor, False)
-            with contextlib.suppress(OSError, AttributeError):
-                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIECE)
         self._loop.add_reader(stdin, self._read)
-        self._loop.add_reader(carrier, self.close)
+        if sys.platform != "win32":  # There the descriptors are the carrier itself.
+            self._loop.add_reader(carrier, self.close)
         session.wake = self._wake
         self._wake()
 
@@ -47,13 +42,13 @@ class Connection:
         self._loop.remove_reader(self._stdin)
         self._loop.remove_reader(self._carrier)
         self._loop.remove_writer(self._stdout)
-        os.close(self._stdin)
-        os.close(self._stdout)
+        descriptors.close(self._stdin)
+        descriptors.close(self._stdout)
         self._carrier.close()
 
     def _read(self) -> None:
         try:
-            data = os.read(self._stdin, _PIECE)
+            data = descriptors.read(self._stdin, _PIECE)
             self._session.feed(data)
         except BlockingIOError:
             return
@@ -74,7 +69,7 @@ class Connection:
             return
         data = self._unwritten or memoryview(self._encode(self._session.take(_PIECE)))
         try:
-            self._unwritten = data[os.write(self._stdout, data) if data else 0 :]
+            self._unwritten = data[descriptors.write(self._stdout, data) if data else 0 :]
         except BlockingIOError:
             self._unwritten = data
         except OSError:

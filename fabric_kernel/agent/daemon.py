@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import socket
+from collections.abc import Callable
+from typing import Any
 
 from fabric_kernel.common.layout import Layout
 from fabric_kernel.common.processes import adopt_orphans, kill_descendants
 from fabric_kernel.common.wire.greeting import Start
+
+Admit = Callable[[socket.socket], tuple[dict[str, Any], int, int]]
+"""Gives a caller's request, and the descriptors that the agent reads and writes for it."""
+_PIPE_SIZE = 1 << 20
 
 
 def start_daemon(layout: Layout, start: Start) -> None:
@@ -42,7 +49,7 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     parent = os.getpid()
     if not (agent := os.fork()):
-        _serve(layout, listener, parent, start)
+        serve(layout, listener, parent, start, _admit)
     adopt_orphans()  # Beside the agent's start, and long before a cell could leave one.
     listener.close()
     # Imported after the fork, so that the agent's start does not wait for it.
@@ -54,7 +61,19 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
     kill_descendants(parent)
 
 
-def _serve(layout: Layout, listener: socket.socket, parent: int, start: Start) -> None:
+def _admit(caller: socket.socket) -> tuple[dict[str, Any], int, int]:
+    data, (stdin, stdout), _, _ = socket.recv_fds(caller, 1 << 16, 2)
+    for descriptor in (stdin, stdout):
+        os.set_blocking(descriptor, False)
+        os.set_inheritable(descriptor, False)
+        with contextlib.suppress(OSError, AttributeError):
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+    return json.loads(data), stdin, stdout
+
+
+def serve(layout: Layout, listener: socket.socket, parent: int, start: Start, admit: Admit) -> None:
     try:
         from fabric_kernel.agent.kernel.interpreter import start_ahead
 
@@ -66,7 +85,8 @@ def _serve(layout: Layout, listener: socket.socket, parent: int, start: Start) -
 
         gc.freeze()
         gc.enable()  # The receiver turned it off: imports make no garbage worth looking for.
-        asyncio.run(Agent(layout, parent, spare, revived=start == "again").serve(listener))
+        asyncio.set_event_loop(loop := asyncio.SelectorEventLoop())  # Windows's default can't watch ZeroMQ.
+        loop.run_until_complete(Agent(layout, parent, spare, revived=start == "again").serve(listener, admit))
     except BaseException:
         import traceback
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
 import subprocess
@@ -55,6 +54,8 @@ class Service:
 
     def _update_in_turn(self, outline: Outline, index: bytes, pack: bytes, digest: str) -> None:
         """Sandboxes of one project share the folder, and git refuses a second writer of the index."""
+        import fcntl  # Windows lacks it, and its sandboxes use the host's own repository.
+
         os.makedirs(self._folder, exist_ok=True)
         with open(os.path.join(self._folder, _MARKER), "a") as marker:
             with contextlib.suppress(OSError):  # Some clusters' file systems have no locks.

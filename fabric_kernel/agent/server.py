@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-import json
 import os
 import shutil
 import socket
@@ -13,6 +12,7 @@ import time
 from typing import Any
 
 from fabric_kernel.agent.connection import Connection
+from fabric_kernel.agent.daemon import Admit
 from fabric_kernel.agent.kernel.interpreter import Interpreter
 from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.errors import AgentError, describe_failure
@@ -111,19 +111,18 @@ class Agent:
         heard = [client.connection.heard for client in self._clients.values() if client.connection]
         return time.monotonic() - max(heard, default=self._born)
 
-    async def serve(self, listener: socket.socket) -> None:
-        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+    async def serve(self, listener: socket.socket, admit: Admit) -> None:
+        asyncio.get_running_loop().add_reader(listener, self._accept, listener, admit)
         self.service("agent")
         await self.stopping.wait()
         shutil.rmtree(self.layout.sockets, ignore_errors=True)
         os._exit(0)  # Threads that are busy with a scan or a hash must not hold the sandbox open.
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket, admit: Admit) -> None:
         carrier = listener.accept()[0]
         carrier.settimeout(5)
         try:
-            data, (stdin, stdout), _, _ = socket.recv_fds(carrier, 1 << 16, 2)
-            request = json.loads(data)
+            request, stdin, stdout = admit(carrier)
         except (OSError, ValueError):
             carrier.close()
             return

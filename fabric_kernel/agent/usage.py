@@ -8,6 +8,7 @@ import csv
 import os
 import shutil
 import subprocess
+import sys
 import time
 from typing import TYPE_CHECKING
 
@@ -35,16 +36,35 @@ class Service:
         disk = None
         with contextlib.suppress(OSError):  # The folder has been removed.
             disk = shutil.disk_usage(self._agent.layout.workspace)
+        measure = _from_proc if sys.platform == "linux" else _from_psutil
+        cpu_percent, memory_free, memory_total, kernel_memory = measure(kernel)
         return {
             "cpus": os.cpu_count(),
-            "cpu_percent": _cpu_percent(),
-            "memory_free": available_memory(),
-            "memory_total": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            "kernel_memory": memory_of(kernel) or None,
+            "cpu_percent": cpu_percent,
+            "memory_free": memory_free,
+            "memory_total": memory_total,
+            "kernel_memory": kernel_memory or None,
             "disk_free": disk and disk.free,
             "disk_total": disk and disk.total,
             "gpus": _gpus(self._agent.env),
         }
+
+
+def _from_proc(kernel: int | None) -> tuple[int | None, int | None, int, int]:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return _cpu_percent(), available_memory(), total, memory_of(kernel)
+
+
+def _from_psutil(kernel: int | None) -> tuple[int | None, int | None, int, int]:
+    import psutil  # ipykernel needs it too.
+
+    memory, used = psutil.virtual_memory(), 0
+    with contextlib.suppress(psutil.Error):
+        if kernel:
+            # On Windows a virtual environment's Python only starts the real one.
+            process = psutil.Process(kernel)
+            used = max(each.memory_info().rss for each in (process, *process.children()))
+    return round(psutil.cpu_percent(_SAMPLE_SECONDS)), memory.available, memory.total, used
 
 
 def _cpu_percent() -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import functools
 import os
 import queue
@@ -15,18 +16,20 @@ from fabric_kernel.api.arguments import is_plain_function
 from fabric_kernel.api.asynchronous import held
 from fabric_kernel.api.sandboxes import Log
 from fabric_kernel.config.log import log_loop_error
-from fabric_kernel.sandbox.daemons import DaemonThreads
+from fabric_kernel.sandbox.daemons import DaemonThreads, loop_for_a_thread
 from fabric_kernel.sandbox.tasks import Tasks
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10.0
+# Windows acts on Ctrl-C only between waits.
+_SIGNAL_CHECK_SECONDS = 0.2
 _starting = threading.Lock()
 
 
 @functools.cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     """A forked child has no threads, so it gets a loop of its own."""
-    loop = asyncio.new_event_loop()
+    loop = loop_for_a_thread()
     loop.set_default_executor(DaemonThreads())  # Other threads may go on after the main one has ended.
     loop.set_exception_handler(log_loop_error)
     threading.Thread(target=loop.run_forever, name="fabric", daemon=True).start()
@@ -75,13 +78,18 @@ class Call:
 
         loop.call_soon_threadsafe(start)
         try:
-            while callback := self._events.get():
+            while callback := self._next_event():
                 callback()
         except BaseException:
             loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             ended.wait()
             raise
         return tasks[0].result()
+
+    def _next_event(self) -> Callable[[], object] | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._events.get(timeout=_SIGNAL_CHECK_SECONDS)
 
 
 def wait(work: Coroutine[Any, Any, T]) -> T:

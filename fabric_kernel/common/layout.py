@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.errors import AgentError
@@ -13,12 +14,16 @@ WORKSPACE_VARIABLE = "FABRIC_WORKSPACE"
 FOLDERS_FILE, TESTIMONY_FILE = "watched-folders", "testimony"
 ISOLATED_PRIVATE = "/fabric/private"
 """Where an isolated local sandbox sees its private folder."""
+AGENT_PID_FILE = "agent.pid"
+"""On Windows, among the sockets."""
 _PROJECTS = "projects"
 _LEAST_ROOM = 50 * 10**6
 
 
 def socket_folder(sandbox_id: str) -> str:
     """Socket paths allow about a hundred bytes, so it can't be under the home folder."""
+    if sys.platform == "win32":  # Only the user can read there, and unlike in TEMP, nothing is cleared.
+        return os.path.join(os.environ["LOCALAPPDATA"], "fabric-kernel-running", sandbox_id)
     temporary = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/dev/shm")
     return os.path.join(temporary, f"{sandbox_id}-{os.getuid()}")
 
@@ -157,5 +162,5 @@ class Layout(NamedTuple):
         self.check_sockets_are_ours()
 
     def check_sockets_are_ours(self) -> None:
-        if os.lstat(self.sockets).st_uid != os.getuid():
+        if sys.platform != "win32" and os.lstat(self.sockets).st_uid != os.getuid():
             raise AgentError(f"{self.sockets} belongs to another user. Remove it, or start a new sandbox.")

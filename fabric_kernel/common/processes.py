@@ -37,6 +37,12 @@ def _parents() -> dict[int, int]:
 
 
 def descendants(root: int) -> list[int]:
+    if sys.platform == "win32":
+        import psutil  # ipykernel needs it too. It knows when a parent's number has been used again.
+
+        with contextlib.suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(root).children(recursive=True)]
+        return []
     children: dict[int, list[int]] = {}
     for pid, parent in _parents().items():
         children.setdefault(parent, []).append(pid)
@@ -48,6 +54,10 @@ def descendants(root: int) -> list[int]:
 
 def kill_descendants(root: int, spare: int | None = None) -> None:
     """Stop them all first, so that none can start another or leave the tree while the rest die."""
+    if sys.platform == "win32":  # Any that escape end with the agent's job.
+        for pid in set(descendants(root)) - {spare}:
+            send_signal(pid, signal.SIGTERM)
+        return
     stopped: set[int] = set()
     while fresh := set(descendants(root)) - stopped - {spare}:
         for pid in fresh:
@@ -59,11 +69,15 @@ def kill_descendants(root: int, spare: int | None = None) -> None:
 
 def kill_tree(leader: int) -> None:
     """End a process that leads its own group, with that group and all its descendants."""
+    if sys.platform == "win32":
+        for pid in (leader, *descendants(leader)):
+            send_signal(pid, signal.SIGTERM)
+        return
     send_signal(leader, signal.SIGSTOP)
     kill_descendants(leader)
     send_signal(-leader, signal.SIGKILL)
 
 
 def send_signal(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with contextlib.suppress(OSError):  # It has ended, or is another user's.
         os.kill(pid, number)

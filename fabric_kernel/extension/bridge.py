@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.errors import FabricError, UsageError
 from fabric_kernel.extension.imports import ImportGuard
+from fabric_kernel.sandbox.daemons import loop_for_a_thread
 
 T = TypeVar("T")
 Job = Callable[[], None]
@@ -25,7 +26,7 @@ _SIGNAL_CHECK_SECONDS = 0.2
 
 class Bridge:
     def __init__(self, guard: ImportGuard) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = loop_for_a_thread()
         self.on_interrupt: Callable[[], bool] = lambda: False
         """Runs on the loop. Unless it returns True, the work that the shell waits for is cancelled."""
         self._guard = guard

@@ -36,9 +36,11 @@ def main() -> None:
     console = Console(sockets)
     session = HostSession.of_this_kernel(console)
     session.jupyter_environment["FABRIC_CONNECTION_FILE"] = Path(arguments[flag + 1]).name
+    new_loop = None
     if sys.platform == "win32":
-        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())  # pyzmq needs `add_reader`.
-    asyncio.run(_serve(sockets, console, session))
+        from fabric_kernel.kernel.windows_loop import WindowsLoop as new_loop
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(_serve(sockets, console, session))
 
 
 async def _serve(sockets: Sockets, console: Console, session: HostSession) -> None:
@@ -71,18 +73,18 @@ def _on_signal(number: int, act: Callable[[], None]) -> None:
 
 async def _watch_parent(stopping: asyncio.Event) -> None:
     """A Jupyter server that is killed says nothing to its kernels."""
-    parent = os.getppid()
-    if not os.environ.pop("JPY_PARENT_PID", None) or parent == 1:
+    parent, named = os.getppid(), os.environ.pop("JPY_PARENT_PID", None)
+    if not named or parent == 1:
         return
-    while os.getppid() == parent and _exists(parent):
-        await asyncio.sleep(_PARENT_POLL_SECONDS)
+    if sys.platform == "win32":
+        import _winapi
+
+        try:  # There it names a handle, and an orphan keeps its parent's number.
+            while _winapi.WaitForSingleObject(int(named), 0):
+                await asyncio.sleep(_PARENT_POLL_SECONDS)
+        except OSError:  # A launcher did not pass the handle on.
+            return
+    else:
+        while os.getppid() == parent:
+            await asyncio.sleep(_PARENT_POLL_SECONDS)
     stopping.set()
-
-
-def _exists(pid: int) -> bool:
-    """On Windows an orphan keeps its parent's number."""
-    if sys.platform != "win32":
-        return True
-    import psutil
-
-    return psutil.pid_exists(pid)

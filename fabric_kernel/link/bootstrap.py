@@ -19,7 +19,7 @@ from fabric_kernel.link import bundle
 from fabric_kernel.link.failures import translate
 from fabric_kernel.providers import Machine, Process, Provider
 from fabric_kernel.providers.file_calls import FileCalls
-from fabric_kernel.providers.find_python import FIND_PYTHON, NO_PYTHON
+from fabric_kernel.providers.find_python import NO_PYTHON
 
 _MAX_BANNER = 1 << 20
 _MAX_LINE = 1 << 20
@@ -177,7 +177,7 @@ async def _connect(
             request["code"] = code if provider.billed else ""
     # One line, so that every login shell passes it on whole.
     receiver = f"exec({bundle.RECEIVER!r})"
-    argv = ["sh", "-c", FIND_PYTHON, "sh", receiver, destination.python]
+    argv = provider.python_command(receiver, destination.python)
     if relayed:
         from fabric_kernel.link.relay import spawn_relayed
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from fabric_kernel.config.home import home_folder, origin_of, write_atomically
@@ -13,6 +14,7 @@ from fabric_kernel.config.target import Target
 from fabric_kernel.packages.host_python import choose_interpreter, home_sites
 
 ON_HOST_PYTHON = ("subprocess", "bubblewrap")
+_SITES = "*/Lib/site-packages" if os.name == "nt" else "*/lib/*/site-packages"
 
 
 class Layers:
@@ -49,7 +51,7 @@ class Layers:
             return []
         isolated = self._target.provider != "subprocess"
         python = (await self.host_interpreter())[0]
-        own = [] if isolated else sorted(map(str, self.writable.glob("*/lib/*/site-packages")))
+        own = [] if isolated else sorted(map(str, self.writable.glob(_SITES)))
         return own + await asyncio.to_thread(home_sites, python, self.workspace, isolated)
 
     async def host_interpreter(self) -> tuple[str, list[Path]]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.errors import UsageError
+from fabric_kernel.providers.find_python import FIND_PYTHON
 from fabric_kernel.reporter import Reporter
 
 ID_TAG = "fabric-id"
@@ -163,6 +164,10 @@ class Provider(ABC):
     def holds_network_limit(self) -> bool:
         """Whether cells reach no more than `--network` allows. Only then may limited code move here."""
         return "network" in self.options
+
+    def python_command(self, program: str, python: str) -> list[str]:
+        """The `argv` that runs `program` with `python`, or else with the first usable Python there."""
+        return ["sh", "-c", FIND_PYTHON, "sh", program, python]
 
     def tags(self, sandbox_id: str) -> dict[str, str]:
         return {ID_TAG: sandbox_id, OWNER_TAG: self.host.owner}

@@ -2,7 +2,7 @@
 
 Run as a script, with a listening socket's descriptor and the sandbox's id.
 A request is three descriptors for stdin, stdout and stderr, with words joined by NUL up to the stream's
-end; the reply is the exit code.
+end. The reply is a space when they have arrived, and later the exit code.
 
 Every start waits for it, so it uses `_signal` and `_socket`: their wrappers would treble its own start.
 """
@@ -23,6 +23,7 @@ def _run(client: _socket.socket) -> None:
     descriptors = list(memoryview(attached[0][2]).cast("i"))
     while more := client.recv(1 << 16):
         words += more
+    client.sendall(b" ")
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     if not (child := os.fork()):
         _become(words.split(b"\0"), descriptors)

@@ -51,11 +51,6 @@ class KeptProvider(Provider):
     def launcher(self, request: Request) -> tuple[list[str], dict[str, str]]:
         """The command that the keeper's own is appended to, and the environment to start it in."""
 
-    def why_unusable(self) -> str | None:
-        if os.name != "posix":
-            return f"{self.name} needs Linux or macOS. Use docker, an SSH host or a cloud provider, or WSL."
-        return None
-
     async def create(self, request: Request) -> Machine:
         if problem := self.why_unusable():
             raise UnavailableError(problem)
@@ -97,10 +92,8 @@ class KeptProvider(Provider):
         keeper.shutdown(socket.SHUT_WR)
         for end in (*ours, *theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, READ_SIZE)
-        for end in theirs:
-            end.close()
         streams = [await asyncio.open_connection(sock=end, limit=READ_SIZE) for end in (*ours, keeper)]
-        return _KeptProcess(streams)
+        return _KeptProcess(streams, theirs)
 
     async def attach(self, machine: Machine) -> None:
         self._reach(machine.id).close()
@@ -120,7 +113,7 @@ class KeptProvider(Provider):
             send_signal(keeper, signal.SIGSTOP)
             kill_descendants(keeper)
             send_signal(keeper, signal.SIGKILL)
-            await _until_ended([keeper, *doomed])
+            await until_ended([keeper, *doomed])
         for suffix in _FILES:
             self._file(machine.id, suffix).unlink(missing_ok=True)
         shutil.rmtree(socket_folder(machine.id), ignore_errors=True)  # A killed agent leaves it.
@@ -160,7 +153,7 @@ class KeptProvider(Provider):
         return folder
 
 
-async def _until_ended(pids: Sequence[int]) -> None:
+async def until_ended(pids: Sequence[int]) -> None:
     import psutil
 
     def alive(pid: int) -> bool:
@@ -177,17 +170,30 @@ async def _until_ended(pids: Sequence[int]) -> None:
 
 
 class _KeptProcess(StreamProcess):
-    def __init__(self, streams: Sequence[tuple[asyncio.StreamReader, asyncio.StreamWriter]]) -> None:
+    def __init__(
+        self,
+        streams: Sequence[tuple[asyncio.StreamReader, asyncio.StreamWriter]],
+        sent: Sequence[socket.socket],
+    ) -> None:
         super().__init__(streams[0][1], streams[1][0], streams[2][0])
         self._streams = streams
-        self._code: int | None = None
+        self._code = asyncio.ensure_future(_exit_code(streams[3][0], sent))
 
     async def wait(self) -> int:
-        if self._code is None:
-            said = await self._streams[3][0].read(8)
-            self._code = int(said) if said.isdigit() else 137
-        return self._code
+        return await asyncio.shield(self._code)
 
     async def close(self) -> None:
         for _, writer in self._streams:
             writer.transport.abort()
+        await self.wait()
+
+
+async def _exit_code(keeper: asyncio.StreamReader, sent: Sequence[socket.socket]) -> int:
+    with contextlib.suppress(ConnectionError, ValueError):
+        try:
+            receipt = await keeper.read(1)
+        finally:
+            for end in sent:  # Only now: macOS can lose a descriptor that is closed on its way.
+                end.close()
+        return int(receipt + await keeper.read(8))
+    return 137

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fabric_kernel.common.windows import OWN_CONSOLE
 from fabric_kernel.errors import TransientError, UnavailableError
 from fabric_kernel.providers.contract import Process
 
@@ -64,6 +65,7 @@ class LocalProcess(StreamProcess):
                 cwd=cwd,
                 limit=READ_SIZE,
                 start_new_session=True,
+                creationflags=OWN_CONSOLE,
             )
         except OSError as error:
             raise UnavailableError(

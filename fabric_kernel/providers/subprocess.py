@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from fabric_kernel.providers.contract import Request
-from fabric_kernel.providers.kept import KeptProvider
+
+if sys.platform == "win32":
+    from fabric_kernel.providers.windows import WindowsProvider as Base
+else:
+    from fabric_kernel.providers.kept import KeptProvider as Base
 
 # With these, ipykernel would end with Jupyter's server, and a detached sandbox must outlive that.
 _OF_THE_HOST_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
 
 
-class SubprocessProvider(KeptProvider):
+class SubprocessProvider(Base):
     name = "subprocess"
     summary = "a process on this computer, not isolated"
     isolated = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,3 +25,11 @@ class DaemonThreads(ThreadPoolExecutor):
 
         threading.Thread(target=run, daemon=True).start()
         return future
+
+
+def loop_for_a_thread() -> asyncio.AbstractEventLoop:
+    """One that can start processes, which the kind that ipykernel chooses on Windows can't."""
+    if sys.platform == "win32":
+        # Made on the main thread, it would take over that thread's wake-up by signals.
+        return DaemonThreads().submit(asyncio.ProactorEventLoop).result()
+    return asyncio.new_event_loop()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fabric_kernel.common.requests import commands as commands_requests
 from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.common.wire.channel import Channel
-from fabric_kernel.common.wire.commands import RESIZE, SIZE, STDERR, STDIN
+from fabric_kernel.common.wire.commands import IN_SHELL, RESIZE, SIZE, STDERR, STDIN
 from fabric_kernel.errors import FabricError
 from fabric_kernel.link import Link
 from fabric_kernel.sandbox.tasks import cancel
@@ -53,7 +53,7 @@ class KeptOutput:
 
 def in_shell(command: str) -> list[str]:
     """With bash where there is one, since that is what people type."""
-    return ["sh", "-c", 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"', "sh", command]
+    return [*IN_SHELL, command]
 
 
 def as_text(on_text: Callable[[str, str], None]) -> OnOutput:

@@ -15,6 +15,7 @@ from fabric_kernel.common.files.draft import Draft
 from fabric_kernel.common.files.receiver import DISK_FULL
 from fabric_kernel.common.files.rules import IGNORED, SECRET, is_control, is_notebook
 from fabric_kernel.common.files.sender import OUTWARD, reason_of
+from fabric_kernel.common.files.spelling import Spellings
 from fabric_kernel.common.files.stamps import Stamp, parents
 from fabric_kernel.common.files.tree import Tree, check_path
 from fabric_kernel.errors import NotFoundError, SnapshotError, did_you_mean
@@ -99,7 +100,8 @@ class _Restore(Archivist):
         for path in sorted(self._entries.keys() | present.keys()):
             if self._everything or path in self._named or not self._named.isdisjoint(parents(path)):
                 with self._trying(path):
-                    if self._is_due(tree, path, stamp := tree.stamp(path)):
+                    stamp = None if tree.spellings.is_taken(path) else tree.stamp(path)
+                    if self._is_due(tree, path, stamp):
                         changes[path] = stamp
         self._join_databases(tree, changes, present)
         with contextlib.ExitStack() as drafts:
@@ -224,8 +226,11 @@ class _Restore(Archivist):
                 with self._trying(path):
                     if tree.remove(path) and not entry:
                         self._done(path, before, None)
+        tree.spellings = Spellings(tree.root)  # Names have gone since it looked.
         for path in due:
             with self._trying(path):
+                if path in self._entries:
+                    tree.check_spelling(path)
                 if path in drafts:
                     self._done(path, changes[path], drafts[path].commit(path))
                 elif path in self._entries:

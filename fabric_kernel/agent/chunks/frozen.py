@@ -12,7 +12,7 @@ import time
 from fabric_kernel.common.fork import StallWatch
 from fabric_kernel.common.requests.chunks import Outcome
 
-SAVE_SIGNAL = signal.SIGUSR1
+SAVE_SIGNAL = getattr(signal, "SIGUSR1", signal.SIGTERM)  # Windows has neither it nor copies.
 OUTCOME_FILE = "outcome.json"
 _LONGEST_SAVE = 1800.0
 _FIRST_LOOK, _LONGEST_LOOK = 0.005, 0.1

@@ -239,7 +239,7 @@ def main() -> None:
     packages_kernel.set_up(shell)
     shell.register_magic_function(_misplaced_magic, "line_cell", "fabric")
     shell.register_magic_function(_connect_info, "line", "connect_info")
-    app.kernel.operations = Operations(shell, layout, setup["progress"])
+    app.kernel.operations = Operations(shell, layout, *setup["pipes"])
     app.kernel.witness = Witness(layout)
     if layout.may_be_purged:
         app.kernel.removals, app.kernel.current_folder = RemovalLog(layout), CurrentFolder(layout.workspace)

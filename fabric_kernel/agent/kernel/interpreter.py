@@ -8,10 +8,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import subprocess
+import sys
 from typing import Any
 
+from fabric_kernel.agent import descriptors
 from fabric_kernel.common.layout import Layout
+from fabric_kernel.common.processes import send_signal
 
 _LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 # Nothing that is read while Python and ipykernel start.
@@ -23,21 +27,28 @@ _DEFAULTS = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", "PYTHONHASHSEED": "0"}
 class Interpreter:
     def __init__(self, python: str, env: dict[str, str], folder: str) -> None:
         self._python, self._env = python, env
-        self.progress, self._progress_end = os.pipe()
+        progress, *theirs = os.pipe()
+        self.progress = descriptors.readable(progress)
         """Where operations write their progress."""
+        if sys.platform == "win32":
+            their_end, ours = os.pipe()
+            self._signals = open(ours, "wb", buffering=0)  # noqa: SIM115
+            theirs.append(their_end)
+        self._pipes, inheritance = _inheritance(*theirs)
         try:
             self.child = subprocess.Popen(
                 [python, _LAUNCH],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[self._progress_end],
                 cwd=folder,
                 env=_DEFAULTS | env,
                 start_new_session=True,
+                **inheritance,
             )
         finally:
-            os.close(self._progress_end)
+            for pipe in theirs:
+                os.close(pipe)
         # When memory runs out the kernel should go, not the agent that can report it.
         with contextlib.suppress(OSError), open(f"/proc/{self.child.pid}/oom_score_adj", "w") as score:
             score.write("500")
@@ -50,13 +61,33 @@ class Interpreter:
         """Let it become a kernel. If it has died, its output says why."""
         later = {name: value for name, value in env.items() if name.startswith(_READ_LATER)}
         assert self.child.stdin
-        with contextlib.suppress(BrokenPipeError), self.child.stdin as pipe:
-            pipe.write(json.dumps({**setup, "env": later, "progress": self._progress_end}).encode())
+        with contextlib.suppress(OSError), self.child.stdin as pipe:
+            pipe.write(json.dumps({**setup, "env": later, "pipes": self._pipes}).encode())
+
+    def signal(self, number: int) -> None:
+        """An interrupt goes to the whole group, so that what a cell started with `!` stops too."""
+        if sys.platform == "win32":
+            with contextlib.suppress(OSError):  # It has ended.
+                self._signals.write(bytes([number]))
+        else:
+            send_signal(-self.child.pid if number == signal.SIGINT else self.child.pid, number)
 
     def discard(self) -> None:
         with self.child:
             self.child.kill()
-        os.close(self.progress)
+        descriptors.close(self.progress)
+
+
+def _inheritance(*pipes: int) -> tuple[list[int], dict[str, Any]]:
+    """The numbers that a child knows these by, and the arguments of `Popen` that give them to it."""
+    if sys.platform != "win32":
+        return [*pipes], {"pass_fds": pipes}
+    import msvcrt
+
+    handles = [msvcrt.get_osfhandle(pipe) for pipe in pipes]
+    for handle in handles:
+        os.set_handle_inheritable(handle, True)
+    return handles, {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
 
 
 def start_ahead(layout: Layout) -> Interpreter | None:

@@ -36,7 +36,8 @@ if __name__ == "__main__":
         del sys.path[0]
     # Imports make no garbage worth collecting, and looking for it is a tenth of the start.
     gc.disable()
-    keep_bytecode_in(os.path.join(sys.prefix, "bytecode"))
+    if sys.platform != "win32":  # There every folder passes for writable.
+        keep_bytecode_in(os.path.join(sys.prefix, "bytecode"))
     package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     spec = importlib.util.spec_from_file_location("fabric_kernel", os.path.join(package, "__init__.py"))
     assert spec and spec.loader

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 from typing import Any
 
 from fabric_kernel.common.errors import describe_failure
@@ -13,8 +14,11 @@ from fabric_kernel.common.requests.declarations import find_handler
 from fabric_kernel.common.shell.context import Context
 
 REQUEST = "fabric_request"
-# Ignored by default and hardly used, so a late one harms nothing and cells keep the rest.
-CANCEL_SIGNAL = signal.SIGURG
+if sys.platform == "win32":
+    CANCEL_SIGNAL = signal.SIGBREAK
+else:
+    # Ignored by default and hardly used, so a late one harms nothing and cells keep the rest.
+    CANCEL_SIGNAL = signal.SIGURG
 
 
 class Cancelled(KeyboardInterrupt):
@@ -32,12 +36,21 @@ def interrupted_path(layout: Layout) -> str:
 
 
 class Operations:
-    def __init__(self, shell: Any, layout: Layout, progress_descriptor: int) -> None:
-        self._shell, self._layout, self._progress = shell, layout, progress_descriptor
+    def __init__(self, shell: Any, layout: Layout, progress: int, signals: int = -1) -> None:
+        self._shell, self._layout = shell, layout
         self._running: int | None = None
-        os.set_inheritable(progress_descriptor, False)
         signal.signal(CANCEL_SIGNAL, lambda *_: self._stop_if_cancelled())
-        signal.siginterrupt(CANCEL_SIGNAL, False)
+        if sys.platform == "win32":
+            import msvcrt
+
+            from fabric_kernel.agent.windows.signals import obey_agent
+
+            obey_agent(signals)
+            progress = msvcrt.open_osfhandle(progress, os.O_WRONLY)
+        else:
+            signal.siginterrupt(CANCEL_SIGNAL, False)
+        os.set_inheritable(progress, False)
+        self._progress = progress
 
     def run(self, number: int, function: str, params: dict[str, Any]) -> dict[str, Any]:
         def progress(text: str) -> None:

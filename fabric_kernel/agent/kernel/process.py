@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -12,6 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent import descriptors
+from fabric_kernel.agent.kernel.addresses import Addresses
 from fabric_kernel.agent.kernel.interpreter import Interpreter
 from fabric_kernel.agent.kernel.traffic import Traffic
 from fabric_kernel.common.processes import kill_tree, send_signal
@@ -20,7 +21,6 @@ from fabric_kernel.common.wire.jupyter import DELIMITER
 if TYPE_CHECKING:
     from fabric_kernel.agent.server import Agent
 
-_PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 _BATCH = 200
 _LARGE = 1 << 20
 
@@ -40,16 +40,16 @@ class KernelProcess:
         """Says how the process ended."""
         self.last_words = b""
         self._agent, self._on_message, self._on_progress = agent, on_message, on_progress
-        self._address = os.path.join(agent.layout.sockets, f"kernel{number}")
+        self._addresses = Addresses(os.path.join(agent.layout.sockets, f"kernel{number}"))
         self._sockets: dict[bytes, Any] = {}
         self._kills_before = _out_of_memory_kills()
         self._partial_line = b""
-        interpreter = self._start()
+        interpreter = self._interpreter = self._start()
         self._child, self._progress = interpreter.child, interpreter.progress
         assert self._child.stdout
-        self._output = self._child.stdout.fileno()
+        with self._child.stdout as output:
+            self._output = descriptors.readable(os.dup(output.fileno()))
         for descriptor, reader in ((self._output, self._read_output), (self._progress, self._read_progress)):
-            os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, reader)
         self._traffic = Traffic(agent.service("chunks").autosaver, self.pid)
         threading.Thread(target=self._await_end, daemon=True).start()
@@ -61,19 +61,21 @@ class KernelProcess:
 
     @property
     def runs_exit_handlers(self) -> bool:
-        return os.path.exists(f"{self._address}.json.exiting")
+        return os.path.exists(f"{self._addresses.file}.exiting")
 
     def send(self, parts: list[bytes]) -> None:
         if socket := self._sockets.get(parts[0]):
-            # No signature: the sockets are in a folder that only this user can enter.
-            socket.send_multipart([DELIMITER, b"", *parts[1:]])
+            socket.send_multipart([DELIMITER, self._addresses.sign(parts[1:5]), *parts[1:]])
             self._traffic.sent(parts)
             # Sending can swallow the edge that says that a message has arrived.
             self._loop.call_soon(self._receive, parts[0])
 
     def interrupt(self) -> None:
-        """The whole group, so that what a cell started with `!` stops too."""
-        send_signal(-self.pid, signal.SIGINT)
+        self.signal(signal.SIGINT)
+
+    def signal(self, number: int) -> None:
+        if not self.ended.done():
+            self._interpreter.signal(number)
 
     def kill(self) -> None:
         if not self.ended.done():
@@ -81,9 +83,6 @@ class KernelProcess:
 
     def _start(self) -> Interpreter:
         agent = self._agent
-        ports = {f"{name}_port": port for name, port in _PORTS.items()}
-        with open(f"{self._address}.json", "w") as file:
-            json.dump({"transport": "ipc", "ip": self._address, "key": "", **ports}, file)
         folder = agent.folder if os.path.isdir(agent.folder) else agent.layout.workspace
         interpreter, agent.spare = agent.spare, None
         if interpreter and not interpreter.suits(agent.python, agent.env):
@@ -92,7 +91,7 @@ class KernelProcess:
         interpreter = interpreter or Interpreter(agent.python, agent.env, folder)
         interpreter.begin(
             agent.env,
-            connection_file=f"{self._address}.json",
+            connection_file=self._addresses.file,
             folder=folder,
             layout=agent.layout._asdict(),
             secret_names=agent.secret_names,
@@ -111,7 +110,7 @@ class KernelProcess:
             else:
                 # An input request goes to the identity that sent the cell.
                 socket.identity = b"fabric"
-            socket.connect(f"ipc://{self._address}-{_PORTS[name]}")
+            socket.connect(self._addresses.of(name))
             self._sockets[name.encode()] = socket
             self._loop.add_reader(socket.fileno(), self._receive, name.encode())
             self._receive(name.encode())
@@ -128,7 +127,10 @@ class KernelProcess:
                 for each in socket.recv_multipart(copy=False)
             ]
             if DELIMITER in frames:
-                parts = [name, *frames[frames.index(DELIMITER) + 2 :]]
+                signature, *signed = frames[frames.index(DELIMITER) + 1 :]
+                if not self._addresses.has_signed(signed[:4], signature):
+                    continue
+                parts = [name, *signed]
                 self._traffic.received(parts)
                 self._on_message(parts)
         self._loop.call_soon(self._receive, name)
@@ -136,7 +138,7 @@ class KernelProcess:
 
     def _read(self, descriptor: int) -> bytes:
         try:
-            data = os.read(descriptor, 1 << 16)
+            data = descriptors.read(descriptor, 1 << 16)
         except BlockingIOError:
             return b""
         if not data:
@@ -156,8 +158,9 @@ class KernelProcess:
         self._loop.call_soon_threadsafe(self._finish, code)
 
     def _finish(self, code: int) -> None:
-        send_signal(-self.pid, signal.SIGKILL)
-        self._read_output()
+        if sys.platform != "win32":
+            send_signal(-self.pid, signal.SIGKILL)
+        self.last_words = b"".join([self.last_words, *descriptors.last_output(self._output)])[-2000:]
         self._read_progress()
         for name in self._sockets:
             while self._receive(name):
@@ -168,13 +171,14 @@ class KernelProcess:
         self._sockets.clear()
         self._loop.remove_reader(self._output)
         self._loop.remove_reader(self._progress)
-        os.close(self._progress)
-        assert self._child.stdout
-        self._child.stdout.close()
+        descriptors.close(self._progress)
+        descriptors.close(self._output)
         self._traffic.ended()
         self.ended.set_result(self._describe(code))
 
     def _describe(self, code: int) -> str:
+        if code > 0xC0000000:  # Windows's codes for faults.
+            return f"crashed with code 0x{code:X}"
         if code >= 0:
             return f"exited with code {code}"
         if -code == signal.SIGKILL:

@@ -15,7 +15,7 @@ from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel
 from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.agent.kernel.process import KernelProcess
 from fabric_kernel.common.errors import AgentError
-from fabric_kernel.common.processes import descendants, send_signal
+from fabric_kernel.common.processes import descendants
 from fabric_kernel.common.requests import kernel as kernel_requests
 from fabric_kernel.common.wire import frames
 from fabric_kernel.common.wire.channel import Channel
@@ -156,7 +156,7 @@ class Service:
                 await asyncio.wait([reply, process.ended], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             with contextlib.suppress(OSError), open(cancel_path(self._agent.layout, number), "w"):
-                send_signal(process.pid, CANCEL_SIGNAL)
+                process.signal(CANCEL_SIGNAL)
             raise
         finally:
             del self._progress[b"%d" % number]

@@ -5,9 +5,16 @@ A layer holds this file under both names, at the very end of its import path.
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from typing import NoReturn
+
+
+def _become(argv: list[str]) -> NoReturn:
+    if sys.platform == "win32":  # There `execv` ends this process at once, and splits words with spaces.
+        sys.exit(subprocess.call(argv))
+    os.execv(argv[0], argv)
 
 
 def _run_pip(arguments: list[str]) -> NoReturn:
@@ -15,19 +22,19 @@ def _run_pip(arguments: list[str]) -> NoReturn:
         wheel = file.read()
     if os.path.isfile(wheel):
         shutil.unpack_archive(wheel, sysconfig.get_path("purelib"), "zip")
-        os.execv(sys.executable, [sys.executable, "-m", "pip", *arguments])
+        _become([sys.executable, "-m", "pip", *arguments])
     if uv := shutil.which("uv"):
-        os.execv(uv, [uv, "pip", *(word for word in arguments if word not in ("-y", "--yes"))])
+        _become([uv, "pip", *(word for word in arguments if word not in ("-y", "--yes"))])
     sys.exit("This Python has no pip, and Fabric could not get one. Install pip or uv on this machine.")
 
 
 def _run_uv(arguments: list[str]) -> NoReturn:
     if uv := shutil.which("uv"):
-        os.execv(uv, [uv, *arguments])
+        _become([uv, *arguments])
     if arguments[:1] != ["pip"]:
         sys.exit("uv is not installed here. Install it with `%pip install uv`.")
     unasked = ["--yes"] if arguments[1:2] == ["uninstall"] else []
-    os.execv(sys.executable, [sys.executable, "-m", *arguments, *unasked])
+    _become([sys.executable, "-m", *arguments, *unasked])
 
 
 if __name__ == "__main__":

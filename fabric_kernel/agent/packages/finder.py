@@ -33,7 +33,7 @@ def start_in_child() -> None:
     program = sys.orig_argv[1:]
     if ("-m", "pip") in zip(program, program[1:], strict=False):  # noqa: RUF007
         del os.environ[OFFER_VARIABLE]
-    elif not "".join(program[:1]).endswith("/agent/kernel/launch.py"):
+    elif not "".join(program[:1]).endswith(os.path.join("", "agent", "kernel", "launch.py")):
         note_path_files()
         start()
 
@@ -77,6 +77,7 @@ class OfferFinder:
         with open(file, "rb") as stored:
             catalog = marshal.loads(stored.read())
         self._file, self._address = file, catalog["address"]
+        self._password: bytes = catalog.get("password", b"")
         self._modules: dict[str, list[str]] = catalog["modules"]
         self._namespaces: set[str] = catalog["namespaces"]
         self._metadata: dict[str, dict[str, str]] = catalog["metadata"]
@@ -123,11 +124,11 @@ class OfferFinder:
         import json
         import socket
 
-        with socket.socket(socket.AF_UNIX) as agent:
+        with socket.socket(socket.AF_INET if self._password else socket.AF_UNIX) as agent:
             try:
                 agent.settimeout(None)
                 agent.connect(self._address)
-                agent.sendall(json.dumps(names).encode() + b"\n")
+                agent.sendall(self._password + json.dumps(names).encode() + b"\n")
                 grant = json.loads(b"".join(iter(lambda: agent.recv(1 << 16), b"")))
             except (OSError, ValueError):
                 return "The computer that has the package is not connected. Try again when it is."
@@ -201,7 +202,7 @@ def _canonical(name: str) -> str:
 
 
 def _layer_site() -> str:
-    return site.getsitepackages([sys.prefix])[0]
+    return site.getsitepackages([sys.prefix])[sys.platform == "win32"]  # There the prefix comes first.
 
 
 def _obey_new_path_files() -> None:

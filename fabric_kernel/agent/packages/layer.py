@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import sys
 import zlib
 from typing import Any
 
@@ -15,6 +16,7 @@ from fabric_kernel.agent.packages.finder import CATALOG, OFFER_VARIABLE
 from fabric_kernel.common.layout import WORKSPACE_VARIABLE, Layout
 
 _FORMAT = 1
+SCRIPTS = "Scripts" if sys.platform == "win32" else "bin"
 _FINDER = "_fabric_offer"
 
 
@@ -23,6 +25,8 @@ def offer_folder(layout: Layout) -> str:
 
 
 def _site_of(prefix: str, facts: dict[str, Any]) -> str:
+    if sys.platform == "win32":
+        return os.path.join(prefix, "Lib", "site-packages")
     name = "pypy" if facts["implementation"] == "pypy" else "python"
     minor = facts["version"].rpartition(".")[0]
     return os.path.join(prefix, "lib", f"{name}{minor}{facts['threads']}", "site-packages")
@@ -40,8 +44,8 @@ class Layer:
         minor = facts["version"].rpartition(".")[0]
         self.facts = facts
         self.prefix = os.path.join(folder, f"{minor}{facts['threads']}-{identity:08x}")
-        self.bin = os.path.join(self.prefix, "bin")
-        self.python = os.path.join(self.bin, "python")
+        self.bin = os.path.join(self.prefix, SCRIPTS)
+        self.python = os.path.join(self.bin, "python.exe" if sys.platform == "win32" else "python")
         self.site = _site_of(self.prefix, facts)
         self.finder = os.path.join(self.prefix, "fallback", f"{_FINDER}.py")
         self.base = base
@@ -54,9 +58,6 @@ class Layer:
         fallback = os.path.join(self.prefix, "fallback")
         for folder in (self.bin, self.site, fallback):
             os.makedirs(folder, exist_ok=True)
-        _link("lib", os.path.join(self.prefix, "lib64"))
-        for name in ("python", "python3", f"python{version.rpartition('.')[0]}"):
-            _link(real, os.path.join(self.bin, name))
         settings = (
             f"home = {os.path.dirname(real)}\ninclude-system-site-packages = false\nversion = {version}\n"
         )
@@ -67,6 +68,15 @@ class Layer:
         for name, module in (("pip", "fallback"), ("uv", "fallback"), (_FINDER, "finder")):
             with open(os.path.join(os.path.dirname(__file__), f"{module}.py"), "rb") as source:
                 write_file(os.path.join(fallback, f"{name}.py"), source.read())
+        if sys.platform == "win32":
+            self._copy_programs()
+        else:
+            self._link_programs(uv)
+
+    def _link_programs(self, uv: str | None) -> None:
+        _link("lib", os.path.join(self.prefix, "lib64"))
+        for name in ("python", "python3", f"python{self.facts['version'].rpartition('.')[0]}"):
+            _link(self.facts["real_executable"], os.path.join(self.bin, name))
         if os.path.exists(pip_settings := os.path.join(self.facts["prefixes"][0], "pip.conf")):
             _link(pip_settings, os.path.join(self.prefix, "pip.conf"))
         for name in ("pip", "pip3"):
@@ -74,6 +84,20 @@ class Layer:
         own_uv = os.path.join(self.bin, "uv")
         if uv and not os.path.exists(own_uv):
             _link(uv, own_uv)
+
+    def _copy_programs(self) -> None:
+        """Links need a privilege on Windows. `venv` has a small program that starts the real Python."""
+        shipped = os.path.join(self.facts["prefixes"][1], "Lib", "venv", "scripts", "nt")
+        names = (f"venvlauncher{self.facts['threads']}.exe", "python.exe")  # Python 3.13 renamed it.
+        starters = [os.path.join(shipped, name) for name in names]
+        copies = {self.python: next(filter(os.path.exists, starters), starters[0])}
+        if os.path.exists(pip_settings := os.path.join(self.facts["prefixes"][0], "pip.ini")):
+            copies[os.path.join(self.prefix, "pip.ini")] = pip_settings
+        for path, original in copies.items():
+            with open(original, "rb") as file:
+                write_file(path, file.read())
+        for name in ("pip", "pip3"):
+            write_file(os.path.join(self.bin, f"{name}.cmd"), '@"%~dp0python.exe" -m pip %*\r\n')
 
     def environment(self, env: dict[str, str], layout: Layout) -> dict[str, str]:
         """What to change in `env` so that `python`, `pip` and `uv` mean this layer."""
@@ -116,7 +140,7 @@ def write_file(path: str, text: str | bytes, mode: int = 0o644) -> None:
         if file.read() == content:
             return
     draft = _draft(path)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as output:
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as output:
         output.write(content)
     os.replace(draft, path)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hmac
 import json
 import marshal
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -27,7 +29,8 @@ class Offer:
 
     def __init__(self, layout: Layout, layer: Layer) -> None:
         self._layer, self._folder = layer, offer_folder(layout)
-        self._address = os.path.join(layout.sockets, "packages")
+        self._address: Any = os.path.join(layout.sockets, "packages")
+        self._password = b""
         self._server: asyncio.AbstractServer | None = None
         self._host: Channel | None = None
         self._number = 0
@@ -35,7 +38,7 @@ class Offer:
 
     async def serve(self, host: Channel, packages: list[Package], installed: Collection[str]) -> None:
         """The host that offered last gets the wishes. An empty message tells it that the offer stands."""
-        self._server = self._server or await asyncio.start_unix_server(self._ask, self._address)
+        self._server = self._server or await self._listen()
         self._host = host
         try:
             await asyncio.to_thread(self._publish, packages, installed)
@@ -47,6 +50,14 @@ class Offer:
             if self._host is host:
                 self._host = None
                 shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _listen(self) -> asyncio.AbstractServer:
+        if sys.platform != "win32":
+            return await asyncio.start_unix_server(self._ask, self._address)
+        # Every user can reach a port, but only this one can read the catalog.
+        server = await asyncio.start_server(self._ask, "127.0.0.1")
+        self._address, self._password = server.sockets[0].getsockname(), os.urandom(16).hex().encode()
+        return server
 
     def _publish(self, packages: list[Package], installed: Collection[str]) -> None:
         os.makedirs(commands := os.path.join(self._folder, "bin"), exist_ok=True)
@@ -60,6 +71,7 @@ class Offer:
                 write_file(os.path.join(commands, command), launcher(self._layer.python, arguments), 0o755)
         catalog: dict[str, Any] = {
             "address": self._address,
+            "password": self._password,
             "modules": modules,
             "namespaces": {
                 name.rsplit(".", up)[0] for name in modules for up in range(1, name.count(".") + 1)
@@ -71,7 +83,10 @@ class Offer:
 
     async def _ask(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, json.JSONDecodeError):
-            names = json.loads(await reader.readline())
+            line, size = await reader.readline(), len(self._password)
+            if not hmac.compare_digest(line[:size], self._password):
+                return
+            names = json.loads(line[size:])
             if (host := self._host) and (grant := await self._wish(host, names, reader)):
                 writer.write(json.dumps(grant).encode())
 

@@ -61,6 +61,9 @@ class Draft:
         self._remove_partial()
         descriptor, self._descriptor = self._descriptor, None
         os.close(descriptor)
+        if self.stamp.modified and os.utime not in os.supports_fd:
+            with contextlib.suppress(OSError, OverflowError):
+                os.utime(self._tree.locate(self.path)[0], ns=(self.stamp.modified, self.stamp.modified))
 
     def commit(self, path: str) -> Stamp | None:
         """Take the place of `path`, and return its new stamp."""

@@ -236,6 +236,7 @@ class Receiver:
     def _begin(self, item: Item) -> str | None:
         if problem := self.refusal(item):
             return problem
+        self.tree.check_spelling(item.path)
         if item.target is not None and self.tree.inner_target(item.path, item.target) != item.target:
             return OUTWARD
         if item.stamp and not item.stamp.is_folder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -66,6 +67,12 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
+    if sys.platform == "win32":
+        # Its modes are made up, would let anyone write on Linux, and depend on the call. So does `st_ctime`.
+        kind = stat.S_IFMT(status.st_mode)
+        if kind == stat.S_IFDIR:
+            return Stamp(kind | 0o755)
+        return Stamp(kind | status.st_mode & 0o644, status.st_size, status.st_mtime_ns, status.st_mtime_ns)
     if stat.S_ISDIR(status.st_mode):
         return Stamp(status.st_mode)
     return Stamp(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -122,7 +129,9 @@ def walk(
                 try:
                     if not include(path, entry.is_dir(follow_symlinks=False)) or is_companion(entry.path):
                         continue
-                    stamp = with_logs(stamp_of(entry.stat(follow_symlinks=False)), entry.path)
+                    # The size in Windows's listings lags behind a file that is open.
+                    status = os.lstat(entry) if sys.platform == "win32" else entry.stat(follow_symlinks=False)
+                    stamp = with_logs(stamp_of(status), entry.path)
                 except OSError:
                     continue
                 if stamp.is_folder and not stamp.hides_content(path):

@@ -117,7 +117,7 @@ class Tracker:
             if self._was_folder(path):
                 folders.add(path)
             try:
-                stamp = tree.stamp(path)
+                stamp = None if tree.spellings.is_taken(path) else tree.stamp(path)
             except OSError:
                 continue
             if stamp and stamp.is_ordinary and self._include(path, stamp.is_folder):
@@ -147,6 +147,6 @@ class Tracker:
 def _is_gone(tree: Tree, path: str) -> bool:
     """A path can also drop out of a scan by being ignored or unreadable, and that is no deletion."""
     try:
-        return tree.stamp(path) is None
+        return tree.stamp(path) is None or tree.spellings.is_taken(path)
     except OSError:
         return False

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from fabric_kernel.common.files.credentials import JUDGED_BYTES
 from fabric_kernel.common.files.databases import COMPANIONS, DUCKDB_LOG, is_companion
 from fabric_kernel.common.files.rules import DRAFT_PREFIX
+from fabric_kernel.common.files.spelling import OTHER_SPELLING, Spellings
 from fabric_kernel.common.files.stamps import MAX_DEPTH, Stamp, malformed, stamp_of, with_logs
 from fabric_kernel.common.files.writers import Writers
 
@@ -22,7 +23,7 @@ _BY_DESCRIPTOR = os.open in os.supports_dir_fd
 NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
 _FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_NOT_ON_WINDOWS = re.compile(r"[\\:]|[. ]$|~\d|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_NOT_ON_WINDOWS = re.compile(r'[\\:<>"|?*\0-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _BAD_PATH = re.compile(r"\0|(?:^|/)\.{0,2}(?:/|\Z)|[\ud800-\udc7f\udd00-\udfff]")
 
 
@@ -39,6 +40,7 @@ class Tree:
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
         self.writers = Writers()
+        self.spellings = Spellings(self.root)
         self.parted_links: list[str] = []
         """The files that were replaced while hard links gave them other names."""
         self._root = os.open(self.root, _FOLDER) if _BY_DESCRIPTOR else None
@@ -87,6 +89,11 @@ class Tree:
         if settle:
             stamp.settle()
         return open(descriptor, "rb", buffering=0), stamp
+
+    def check_spelling(self, path: str) -> None:
+        """Raises if writing or removing `path` would strike a file of another name."""
+        if self.spellings.is_taken(path):
+            raise OSError(errno.EEXIST, OTHER_SPELLING)
 
     def is_being_written(self, path: str) -> bool:
         """Whether a process holds the file open for writing, or the DuckDB database whose log it is."""
@@ -236,6 +243,9 @@ class Tree:
                 os.mkdir(folder)
             if os.path.normcase(os.path.realpath(folder)) != os.path.normcase(folder):
                 raise OSError(errno.ENOTDIR, "Not a directory")
+        # Windows gives long names a second one, such as `FABRIC~1` for `.fabric`.
+        if "~" in names[-1] and self.spellings.is_taken(path):
+            raise OSError(errno.EEXIST, "Windows uses that name for another file")
         return os.path.join(folder, names[-1])
 
 

@@ -19,14 +19,14 @@ def describe() -> dict[str, Any]:
     has: list[str] = [name for name in ("xxhash", "pip") if name in names]
     if _ipykernel_version(names) >= OLDEST_IPYKERNEL:
         has.append("ipykernel")
-    system = os.uname()
+    machine, release = _machine_and_release()
     return {
         "version": "{}.{}.{}".format(*sys.version_info),
         "implementation": sys.implementation.name,
         "threads": "t" if "t" in getattr(sys, "abiflags", "") else "",
         "system": sys.platform,
-        "machine": system.machine,
-        "libc": _libc(system.release),
+        "machine": machine,
+        "libc": _libc(release),
         "executable": sys.executable,
         "real_executable": _real_executable(),
         "prefixes": [sys.prefix, sys.base_prefix, sys.base_exec_prefix],
@@ -113,10 +113,17 @@ def _ipykernel_version(names: list[str]) -> tuple[int, ...]:
     return ()
 
 
+def _machine_and_release() -> tuple[str, str]:
+    if sys.platform == "win32":  # That of this interpreter, which may be emulated.
+        return "ARM64" if "(ARM64)" in sys.version else "AMD64" if sys.maxsize > 1 << 32 else "x86", ""
+    system = os.uname()
+    return system.machine, system.release
+
+
 def _libc(release: str) -> str:
     if sys.platform == "darwin":
         return f"darwin{release.partition('.')[0]}"
-    with contextlib.suppress(ValueError, OSError):
+    with contextlib.suppress(ValueError, OSError, AttributeError):
         if version := os.confstr("CS_GNU_LIBC_VERSION"):
             return "glibc" + ".".join(version.split()[-1].split(".")[:2])
     return "musl" if sys.platform == "linux" else "other"

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 import urllib.parse
@@ -43,7 +44,7 @@ def place_in_layer(distributions: Iterable[Distribution], site: str, requested: 
             for old in present:
                 if old.name == distribution.name and old.site == site:
                     _remove(old)
-            scripts = {f"{OUTSIDE}bin/{name}": _script(call) for name, call in distribution.scripts.items()}
+            scripts = _scripts(distribution.scripts)
             _place(distribution.files(), site, scripts, distribution.name in requested, os.replace)
 
 
@@ -59,7 +60,7 @@ def link_in_layer(project: str, site: str, name: str, version: str, scripts: dic
     info = f"{stem}-{version}.dist-info"
     origin = {"url": f"file://{urllib.parse.quote(project)}", "dir_info": {"editable": True}}
     commands = "".join(f"{command} = {call}\n" for command, call in scripts.items())
-    made = {f"{OUTSIDE}bin/{command}": _script(call) for command, call in scripts.items()} | {
+    made = _scripts(scripts) | {
         f"_{stem}.pth": f"{sources if os.path.isdir(sources) else project}\n",
         f"{info}/direct_url.json": json.dumps(origin),
         f"{info}/entry_points.txt": f"[console_scripts]\n{commands}",
@@ -111,8 +112,25 @@ def _place(
             transfer(file.path, _destination(site, file.name))
 
 
+def _native(name: str) -> str:
+    """On Windows an environment's packages lie one folder higher, and its commands are in `Scripts`."""
+    if sys.platform != "win32":
+        return name
+    return name.replace(f"{OUTSIDE}bin/", f"{OUTSIDE}Scripts/", 1).replace(OUTSIDE, "../../", 1)
+
+
+def _scripts(calls: dict[str, str]) -> dict[str, str]:
+    if sys.platform != "win32":
+        return {f"{OUTSIDE}bin/{name}": _script(call) for name, call in calls.items()}
+    made = {}
+    for name, call in calls.items():
+        made[f"{OUTSIDE}bin/{name}-script.py"] = _script(call)
+        made[f"{OUTSIDE}bin/{name}.cmd"] = f'@"%~dp0python.exe" "%~dp0{name}-script.py" %*\n'
+    return made
+
+
 def _destination(site: str, name: str) -> str:
-    path = os.path.normpath(os.path.join(site, name))
+    path = os.path.normpath(os.path.join(site, _native(name)))
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if os.path.islink(path):
         os.unlink(path)
@@ -139,9 +157,9 @@ def _repoint(script: str) -> None:
 
 def _remove(distribution: Distribution) -> None:
     site = distribution.site
-    prefix = os.path.normpath(os.path.join(site, OUTSIDE))
+    prefix = os.path.normpath(os.path.join(site, _native(OUTSIDE)))
     rows = filter(None, csv.reader(distribution.read("RECORD").splitlines()))
-    paths = [os.path.normpath(os.path.join(site, row[0])) for row in rows]
+    paths = [os.path.normpath(os.path.join(site, _native(row[0]))) for row in rows]
     shutil.rmtree(distribution.info, ignore_errors=True)
     for path in paths:
         folder, name = os.path.split(path)
@@ -158,10 +176,22 @@ def _remove(distribution: Distribution) -> None:
 
 @contextlib.contextmanager
 def _turn(site: str) -> Iterator[None]:
-    import fcntl
-
     # The file that uv locks, so `%uv pip install` takes its turn too.
-    with open(os.path.normpath(os.path.join(site, OUTSIDE, ".lock")), "a") as lock:
+    with open(os.path.normpath(os.path.join(site, _native(OUTSIDE), ".lock")), "a") as lock:
+        if sys.platform == "win32":
+            import msvcrt
+
+            while True:
+                try:
+                    msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+                    break
+                except OSError as error:
+                    if error.errno != errno.EDEADLOCK:  # Its word for having waited ten seconds.
+                        raise
+            yield
+            return
+        import fcntl
+
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +30,7 @@ class _TellingFetcher(Fetcher):
                     f"paths in the workspace now begin with {self.loading.session.workspace}."
                 )
             for old in self.old_folders if moved is text else ():
-                if old + os.sep in text:
+                if f"{old}/" in text or f"{old}\\" in text:
                     self.loading.notice(f"text or code still mentions the old workspace, {old}.")
         return moved
 

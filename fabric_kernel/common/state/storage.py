@@ -113,12 +113,21 @@ def size_of(data: Data) -> int:
     return len(data) if isinstance(data, bytes) else data[0]
 
 
+def _spellings_of(folders: Sequence[str]) -> list[str]:
+    """A folder on Windows is written with either slash, and its drive in either case."""
+    found = [folder for folder in folders if folder[-1:] not in "/\\"]  # Everything is in a root.
+    for folder in [folder for folder in found if not folder.startswith("/")]:
+        for start in (folder[0].upper(), folder[0].lower()):
+            found += [start + folder[1:], start + folder[1:].replace("\\", "/")]
+    return list(dict.fromkeys(found))
+
+
 class Fetcher:
     """Reads stored data, moving text that is a path in the old workspace to the new one."""
 
     def __init__(self, source: Source, old_folders: Sequence[str], folder: str) -> None:
         self._source, self._folder = source, folder
-        self.old_folders = [] if folder in old_folders else [old for old in old_folders if old != os.sep]
+        self.old_folders = [] if folder in old_folders else _spellings_of(old_folders)
 
     def read_into(self, data: Data, buffer: Any) -> None:
         if not size_of(data):
@@ -144,8 +153,10 @@ class Fetcher:
 
     def rebase(self, text: str) -> str:
         for old in self.old_folders:
-            if text.startswith(old) and text[len(old) : len(old) + 1] in ("", os.sep) and "\n" not in text:
-                return self._folder + text[len(old) :]
+            if text.startswith(old) and "\n" not in text:
+                rest = text[len(old) :] if old.startswith("/") else text[len(old) :].replace("\\", "/")
+                if rest[:1] in ("", "/"):
+                    return self._folder + rest.replace("/", os.sep)
         return text
 
     def unpickle(self, data: Data, outside: Sequence[Any] = ()) -> Any:

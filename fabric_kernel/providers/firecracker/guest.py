@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import socket
@@ -31,6 +30,8 @@ def serve(listener: socket.socket) -> NoReturn:
 
 
 def main() -> NoReturn:
+    import fcntl  # The host imports this module, on Windows too.
+
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     listener = socket.socket(socket.AF_VSOCK)

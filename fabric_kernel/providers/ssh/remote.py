@@ -168,7 +168,7 @@ class Remote:
             config = await HostConfig.read(self.route)
             connection = await SeparateLogins.to(config)
             await (await self._start(connection, ["true"], config.connect_seconds + _PROBE_SECONDS)).close()
-        except NotImplementedError:  # Windows's selector event loop starts no processes.
+        except NotImplementedError:  # The asynchronous API may be on Windows's selector loop.
             return None
         except TransientError as error:
             if _UNREACHABLE.search(str(error)):

@@ -6,8 +6,8 @@ import contextlib
 import os
 import subprocess
 import sys
-from typing import Any
 
+from fabric_kernel.common.windows import OWN_CONSOLE, as_orphan
 from fabric_kernel.config.home import fabric_home, home_folder
 
 # Waiting costs only a shell. Its parent leaves at once, because VS Code signals every descendant.
@@ -22,13 +22,10 @@ class WaitingWatchdog:
         """`key` is a sandbox's id, or whatever else `module` watches."""
         self.name = os.urandom(4).hex()
         command = [sys.executable, "-P", "-m", module, key, self.name]
-        apart: dict[str, Any]
         if sys.platform == "win32":
-            command.append("--wait")
-            apart = {"creationflags": subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP}
+            command = as_orphan([*command, "--wait"])
         else:
             command = ["/bin/sh", "-c", _WAIT_THEN_RUN, "fabric-watchdog", *command]
-            apart = {"start_new_session": True}
         log = home_folder("logs") / "watchdog.log"
         with log.open("wb" if log.exists() and log.stat().st_size > _MAX_LOG else "ab") as output:
             starter = subprocess.Popen(
@@ -39,12 +36,12 @@ class WaitingWatchdog:
                 bufsize=0,
                 cwd=os.path.abspath(os.sep),
                 env={**os.environ, "FABRIC_HOME": str(fabric_home())},
-                **apart,
+                start_new_session=True,
+                creationflags=OWN_CONSOLE,
             )
         assert starter.stdin
         self._pipe = starter.stdin
-        if sys.platform != "win32":
-            starter.wait()
+        starter.wait()
 
     def start(self) -> None:
         """Let it do what the record says, as if this process had died."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import importlib
+import os
 import sys
 import types
 from typing import Any
@@ -55,8 +56,8 @@ def is_importable(name: Any) -> bool:
     if not spec.has_location or name == "fabric_kernel":
         return True
     # Loaded from a path under a name of the user's choosing, it can't be found by that name.
-    folder, _, file = str(spec.origin).rpartition("/")
-    return name in (file.partition(".")[0], folder.rpartition("/")[2]) or "site-packages" in folder
+    folder, file = os.path.split(str(spec.origin))
+    return name in (file.partition(".")[0], os.path.basename(folder)) or "site-packages" in folder
 
 
 def look_up(module: Any, path: str) -> Any:
@@ -168,6 +169,8 @@ def is_the_users(saving: Saving, kind: type) -> bool:
 def imported(module: str, path: str) -> Any:
     if (module, path) in originals:
         return originals[module, path]
+    if module.partition(".")[0] == "pathlib" and path in ("PosixPath", "WindowsPath"):
+        path = "WindowsPath" if os.name == "nt" else "PosixPath"  # Only the system's own has instances.
     # Private modules come and go between versions, while their package goes on exporting the name.
     candidate, first_error = module, None
     while candidate:

@@ -52,10 +52,10 @@ def start_decoder(decoder: Any) -> None:
     decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
 
 
-@reducer("pathlib.PosixPath", "pathlib.PurePosixPath")
+@reducer("pathlib.PosixPath", "pathlib.PurePosixPath", "pathlib.WindowsPath")
 def _path(saving: Saving, path: pathlib.PurePath) -> Recipe:
-    # As one text, so that a path in the workspace is seen to be one.
-    return Recipe(call, type(path), str(path))
+    # As one text, so that a path in the workspace is seen to be one. Every system reads these slashes.
+    return Recipe(call, type(path), path.as_posix())
 
 
 @reducer("re.Pattern")

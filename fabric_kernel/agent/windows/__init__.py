@@ -1,0 +1,1 @@
+"""What the agent does otherwise on Windows, where it serves only the `subprocess` provider."""
