@@ -17,6 +17,8 @@ from fabric_kernel.common.wire.greeting import Start
 
 Admit = Callable[[socket.socket], tuple[dict[str, Any], int, int]]
 """Gives a caller's request, and the descriptors that the agent reads and writes for it."""
+FOLDER_REMOVED = 3
+"""The exit code of an agent that removed its private folder, which its threads may have made again."""
 _PIPE_SIZE = 1 << 20
 
 
@@ -56,9 +58,13 @@ def _supervise(layout: Layout, listener: socket.socket, start: Start) -> None:
     from fabric_kernel.agent.memory_guard import start_memory_guard
 
     start_memory_guard(agent)
-    while os.wait()[0] != agent:
+    while (ended := os.wait())[0] != agent:
         pass
     kill_descendants(parent)
+    if os.waitstatus_to_exitcode(ended[1]) == FOLDER_REMOVED:
+        from fabric_kernel.common.files.removal import remove_tree
+
+        remove_tree(layout.private)
 
 
 def _admit(caller: socket.socket) -> tuple[dict[str, Any], int, int]:

@@ -9,6 +9,7 @@ import shutil
 import time
 from typing import TYPE_CHECKING
 
+from fabric_kernel.agent.daemon import FOLDER_REMOVED
 from fabric_kernel.common.files.removal import remove_tree
 from fabric_kernel.common.processes import kill_descendants
 from fabric_kernel.common.requests import agent as agent_requests
@@ -68,6 +69,7 @@ class Service:
                 await in_thread(remove_tree, layout.private)
         finally:
             remove_tree(layout.private)  # Requests may have left something as they ended.
+            self._agent.exit_code = FOLDER_REMOVED
 
     def _check(self) -> None:
         if self._timer:

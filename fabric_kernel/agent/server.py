@@ -92,6 +92,7 @@ class Agent:
         self.secret_names: list[str] = []
         self.route = Route(local=layout.local, folder=None if layout.local else layout.data or layout.cache)
         self.stopping = asyncio.Event()
+        self.exit_code = 0
         self._revived = revived
         self._born = time.monotonic()
         self._clients: dict[str, Client] = {}
@@ -116,7 +117,8 @@ class Agent:
         self.service("agent")
         await self.stopping.wait()
         shutil.rmtree(self.layout.sockets, ignore_errors=True)
-        os._exit(0)  # Threads that are busy with a scan or a hash must not hold the sandbox open.
+        # Threads that are busy with a scan or a hash must not hold the sandbox open.
+        os._exit(self.exit_code)
 
     def _accept(self, listener: socket.socket, admit: Admit) -> None:
         carrier = listener.accept()[0]

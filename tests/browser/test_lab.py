@@ -128,7 +128,9 @@ def test_the_tour_and_all_else_before_and_after_a_handoff(lab):
         expect(lab.run("import os; os.getcwd()")).to_contain_text(str(host.home))
 
         lab.restart_kernel()
-        expect(lab.run("print('rentals' in dir())\n%fabric list")).to_have_text(re.compile(r"^False"))
+        expect(lab.run("'rentals' in dir()")).to_have_text(
+            re.compile(r"Before the restart they ran on ssh://.*False$", re.DOTALL)
+        )
         expect(lab.cells.last.locator(".jp-InputPrompt")).to_have_text("[1]:")
         until(lambda: not host.processes())
 
@@ -194,7 +196,7 @@ def test_the_page_and_the_sandbox_come_and_go(lab):
             f"{gate(gates / 'again')}print('Hello', first, input('Last? '))"
         )
         expect(lab.start(asking).locator(".jp-OutputArea")).to_contain_text("begun")
-        subprocess.run([sys.executable, "-m", "fabric_kernel", "detach", sandbox], check=True)
+        subprocess.run([sys.executable, "-m", "fabric_kernel", "detach", "--id", sandbox], check=True)
         expect(lab.finish(asking)).to_contain_text("detached")
         (gates / "ask").touch()
         attached = lab.run(f"%fabric attach {sandbox}")

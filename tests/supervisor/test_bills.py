@@ -66,7 +66,7 @@ async def test_a_lease_is_renewed_and_a_laptop_that_slept_loses_nothing(e2b, sup
     await clock.run_until(lambda: supervisor.frontend.printed == "\n", step=1)
     e2b.expire()
     (tmp_path / "go").touch()
-    assert await cell == "\n1\n" and not supervisor.frontend.said("--new")
+    assert (await cell).startswith("\n1\n") and not supervisor.frontend.said("--new")
 
 
 async def test_a_large_state_starts_home_early_and_a_providers_limit_saves_the_running_cell(

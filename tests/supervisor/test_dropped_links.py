@@ -51,7 +51,7 @@ def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tm
     data = random.Random(0).randbytes(40 << 20)
     (tmp_path / "big.bin").write_bytes(data)
     upload, connections = notebook.send(f"%fabric upload {tmp_path / 'big.bin'}"), proxy.accepted
-    until(lambda: _bytes_under(host.home / ".cache/fabric-kernel/sandboxes") > 4 << 20)
+    until(lambda: _bytes_under(host.home / ".local") > 4 << 20)
     proxy.cut()
     assert not notebook.finish(upload).error
     assert proxy.accepted > connections

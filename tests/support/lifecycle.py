@@ -1,5 +1,6 @@
 """What the tests of faults and lifetimes share."""
 
+import os
 import shlex
 import tempfile
 from pathlib import Path
@@ -50,4 +51,5 @@ def run_and_await_autosave(notebook, code, notebook_path=None):
 def assert_host_is_clean(host):
     """For an `Sshd`."""
     until(lambda: not host.processes())
-    assert not list(host.home.glob(".cache/fabric-kernel/sandboxes/*"))
+    left = list(host.home.glob(".cache/fabric-kernel/sandboxes/*/**"))
+    assert not left, [(folder, os.listdir(folder)) for folder in left]

@@ -33,6 +33,8 @@ from fabric_kernel.common import fork, state
 from fabric_kernel.common.layout import Layout
 from fabric_kernel.common.wire.jupyter import ANNOUNCE_WIDGETS
 
+_CONTROL_END_SECONDS = 2
+
 
 class RelayedKernel(IPythonKernel):
     operations: Operations
@@ -250,3 +252,7 @@ def main() -> None:
     gc.freeze()  # Or the first cell would pay for a look at all that was imported.
     gc.enable()
     app.start()
+    if app.control_thread and app.control_thread.is_alive():
+        # It still publishes the shutdown's status, and would block for good if IOPub ended meanwhile.
+        app.control_thread.stop()
+        app.control_thread.join(_CONTROL_END_SECONDS)

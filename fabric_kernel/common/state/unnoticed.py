@@ -38,8 +38,9 @@ def refuse_large_database(size: int) -> None:
 def thread_in_own_code(session: Session) -> str | None:
     """The name of another thread that is running code of a cell or of the workspace."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # It would hold itself, and with it all the saved variables.
     for thread in threading.enumerate():
-        frame = None if thread is threading.current_thread() else frames.get(thread.ident or 0)
+        frame = frames.get(thread.ident or 0)
         if frame and any(_is_own(session, each.f_globals) for each, _ in traceback.walk_stack(frame)):
             return thread.name
     return None
