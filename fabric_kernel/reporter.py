@@ -1,4 +1,4 @@
-"""How the layers below a door (kernel, extension, CLI) speak to the user."""
+"""How the layers below a frontend (kernel, extension, CLI) speak to the user."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _in_background = ContextVar("in_background", default=False)
 
 
 class Reporter:
-    """Says nothing and can ask nothing. Each door overrides what it can show."""
+    """Says nothing and can ask nothing. Each frontend overrides what it can show."""
 
     def notice(self, text: str) -> None:
         """Tell the user something that should stay on the screen. Never goes to stdout."""

@@ -50,9 +50,9 @@ def _reach_daemon(layout: Layout, start: Start) -> socket.socket:
 
 def _dial(address: str) -> socket.socket:
     if sys.platform == "win32":
-        from fabric_kernel.agent.windows.door import knock
+        from fabric_kernel.agent.windows.port import connect
 
-        return knock(address)
+        return connect(address)
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.connect(address)
         return daemon.dup()

@@ -52,6 +52,11 @@ RECEIVER = f"{_PRELUDE}{_UNPACK}{_IMPORT}connect.main(request)"
 CODE_MISSING = 98
 
 
+def agent_sources() -> list[Path]:
+    modules = (path for folder in ("agent", "common") for path in (PACKAGE / folder).rglob("*.py"))
+    return [PACKAGE / "__init__.py", *sorted(modules)]
+
+
 @functools.cache
 def bundle() -> tuple[str, str]:
     """The digest of the agent's source, and the source packed as text."""
@@ -60,8 +65,7 @@ def bundle() -> tuple[str, str]:
     import json
     import zlib
 
-    modules = (path for folder in ("agent", "common") for path in (PACKAGE / folder).rglob("*.py"))
-    paths = [PACKAGE / "__init__.py", *sorted(modules)]
+    paths = agent_sources()
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in paths}
     packed = zlib.compress(json.dumps(sources).encode(), 3)
     return hashlib.sha256(packed).hexdigest()[:16], base64.b64encode(packed).decode()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -13,12 +16,12 @@ from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import UsageError
 from fabric_kernel.link import Destination
-from fabric_kernel.link.bundle import PACKAGE
+from fabric_kernel.link.bundle import PACKAGE, agent_sources
 from fabric_kernel.packages import Layers
 from fabric_kernel.proxy.placeholders import placeholders
 from fabric_kernel.sandbox.scratch import is_scratch
 from fabric_kernel.workspace import Workspace
-from fabric_kernel.workspace.dotenv import DotenvView
+from fabric_kernel.workspace.dotenv import COPY, DotenvView
 
 _PACKAGE = f"{OWN_FOLDER}/code/fabric_kernel"
 
@@ -42,12 +45,19 @@ async def plan_local(
     folders = {name: f"{OWN_FOLDER}/{name}" for name in own} | {"workspace": WORKSPACE}
     fabric = [Mount(str(path), folders[name], read_only=name == "base") for name, path in own.items()]
     fabric.append(Mount(str(lent), f"{OWN_FOLDER}/{lent.name}", read_only=True))
-    fabric.append(Mount(str(PACKAGE), _PACKAGE, read_only=True))
+    code = PACKAGE
+    if sys.platform == "darwin" and not code.is_relative_to(Path.home()):
+        # An engine's virtual machine sees only the folders that are shared with it, and Homebrew's is not.
+        await asyncio.to_thread(_copy_agent, code := private.with_name("code"))
+    fabric.append(Mount(str(code), _PACKAGE, read_only=True))
     shared = _with_guards([Mount(root, WORKSPACE), *_checked(target.mount)], workspace)
     shared = DotenvView(workspace.root, private).cover(
         shared, placeholders(target, Secrets(layers.workspace))
     )
     if target.provider != "bubblewrap":
+        # Only bubblewrap can cover a later `.env`, and engines on macOS may fail at a mount of one file.
+        if not (workspace.root / ".env").is_file():
+            shared = [mount for mount in shared if mount.destination != COPY]
         return (*shared, *fabric), Destination(target.python or "", _PACKAGE, folders)
 
     # With the workspace at its own path too, absolute paths and an environment inside it work.
@@ -56,6 +66,12 @@ async def plan_local(
     twins = [_moved(mount, root) for mount in shared if is_within(mount.destination, WORKSPACE)]
     mounts = (*_with_guards(outside, workspace), *shared, *(twins if root != WORKSPACE else ()), *fabric)
     return mounts, Destination(python, _PACKAGE, folders | {"workspace": root})
+
+
+def _copy_agent(folder: Path) -> None:
+    for source in agent_sources():
+        (copy := folder / source.relative_to(PACKAGE)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
 
 
 def _checked(mounts: Sequence[Mount]) -> list[Mount]:

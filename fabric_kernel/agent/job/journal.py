@@ -60,7 +60,8 @@ class Journal:
         """Wholly or not at all, even on a full disk."""
         assert self._output
         with contextlib.suppress(OSError):
-            if os.pwrite(self._output.fileno(), line, self._size) == len(line):
+            self._output.seek(self._size)
+            if self._output.write(line) == len(line):
                 self._size += len(line)
                 self.grown.set()
                 return True

@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from fabric_kernel.agent.windows import descriptors
-from fabric_kernel.agent.windows.door import Door
+from fabric_kernel.agent.windows.port import AgentPort
 from fabric_kernel.common.layout import AGENT_PID_FILE, Layout
 from fabric_kernel.common.windows import OWN_CONSOLE, as_orphan
 from fabric_kernel.common.wire.greeting import Start
@@ -72,15 +72,15 @@ def main() -> None:
     _end_descendants_with_this_process()
     with open(os.path.join(layout.sockets, AGENT_PID_FILE), "w") as file:
         file.write(str(os.getpid()))
-    door = Door(layout.agent_socket)
+    port = AgentPort(layout.agent_socket)
 
     def admit(caller: socket.socket) -> tuple[dict[str, Any], int, int]:
-        return door.admit(caller), descriptors.adopt(caller.dup()), descriptors.adopt(caller.dup())
+        return port.admit(caller), descriptors.adopt(caller.dup()), descriptors.adopt(caller.dup())
 
     os.write(1, b"ready\n")
     with contextlib.suppress(OSError), open(os.devnull, "w") as nothing:
         os.dup2(nothing.fileno(), 1)
-    serve(layout, door.listener, os.getpid(), start, admit)
+    serve(layout, port.listener, os.getpid(), start, admit)
 
 
 def _end_descendants_with_this_process() -> None:

@@ -1,21 +1,28 @@
-"""Keeps up with a folder: through inotify where that works, else by scanning."""
+"""Keeps up with a folder: through inotify or FSEvents where that works, else by scanning."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
+import sys
+from typing import TYPE_CHECKING
 
 from fabric_kernel.common.files.databases import COMPANIONS, database_of, is_companion
 from fabric_kernel.common.files.inotify import Inotify
 from fabric_kernel.common.files.stamps import Filter, Stamp, parents, walk
 from fabric_kernel.common.files.tree import Tree
 
+if TYPE_CHECKING:
+    from fabric_kernel.common.files.fsevents import FSEvents
+
 Changes = dict[str, tuple[Stamp | None, Stamp | None]]
 """By path, the stamp before and the stamp now."""
 
-# Without inotify, a limited tracker scans no more than a second's worth.
+# Without notices, a limited tracker scans no more than a second's worth.
 _MAX_AT_EVERY_LOOK = 100_000
+# FSEvents takes some milliseconds to answer, and a scan of fewer entries is as quick.
+_WORTH_FSEVENTS = 2000
 
 
 class Tracker:
@@ -30,20 +37,21 @@ class Tracker:
         """Whether every scan has stayed within the limit."""
         self._root, self._include, self._limit = root, include, limit
         self._touched = {""}
-        self._inotify: Inotify | None = None
+        self._may_use_fsevents = on_host and sys.platform == "darwin"
+        self._notices: Inotify | FSEvents | None = None
         with contextlib.suppress(OSError):  # Without inotify, every look is a scan.
-            self._inotify = Inotify(root, other_machines=on_host)
+            self._notices = Inotify(root, other_machines=on_host)
 
     @property
     def descriptor(self) -> int | None:
         """Readable when something has changed. None where only a scan can tell."""
-        return self._inotify.descriptor if self._inotify else None
+        return self._notices.descriptor if self._notices else None
 
     def quiet(self) -> bool:
-        """Whether it is certain that nothing has changed. One system call, if so."""
-        if self._inotify is None:
+        """Whether it is certain that nothing has changed. With inotify, one system call."""
+        if self._notices is None:
             return False
-        for path, is_folder in self._inotify.read():
+        for path, is_folder in self._notices.read():
             if path not in self._touched and (not path or self._include(path, is_folder)):
                 self._touched.add(path)
                 if path.endswith(COMPANIONS) and (database := database_of(path)) in self.known:
@@ -58,7 +66,7 @@ class Tracker:
         """Whether `changes` has only a few files to look at, so that it needs no thread."""
         if self.quiet():
             return True
-        if self._inotify is None or len(self._touched) > 32:
+        if self._notices is None or len(self._touched) > 32:
             return False
         return not any(
             os.path.isdir(os.path.join(self._root, path)) or self._was_folder(path) for path in self._touched
@@ -75,10 +83,17 @@ class Tracker:
 
     def changes(self) -> Changes:
         """What differs from `known`, which is brought up to date. Blocks. Raises if the root is gone."""
+        if self._may_use_fsevents and len(self.known) > _WORTH_FSEVENTS:
+            from fabric_kernel.common.files.fsevents import FSEvents
+
+            self._may_use_fsevents = False
+            self.touch()
+            with contextlib.suppress(OSError, AttributeError):
+                self._notices = FSEvents(self._root)
         self.quiet()
         with Tree(self._root) as tree:
             touched, self._touched = self._touched, set()
-            if "" in touched or self._inotify is None:
+            if "" in touched or self._notices is None:
                 found, looked_at = self._scan(""), list(self.known)
             else:
                 found, looked_at = self._examine(tree, touched)
@@ -99,9 +114,9 @@ class Tracker:
         return changes
 
     def close(self) -> None:
-        if self._inotify:
-            self._inotify.close()
-            self._inotify = None
+        if self._notices:
+            self._notices.close()
+            self._notices = None
 
     def _count(self, stamp: Stamp | None, sign: int) -> None:
         if stamp and not stamp.is_folder:
@@ -131,15 +146,15 @@ class Tracker:
         return path in self.known and self.known[path].is_folder
 
     def _scan(self, folder: str) -> dict[str, Stamp]:
-        limit = self._limit if self._inotify or not self._limit else min(self._limit, _MAX_AT_EVERY_LOOK)
+        limit = self._limit if self._notices or not self._limit else min(self._limit, _MAX_AT_EVERY_LOOK)
         found = dict(itertools.islice(walk(self._root, self._include, folder, self._watch), limit))
         self.complete = self.complete and len(found) != limit
         return found
 
     def _watch(self, folder: str) -> None:
-        if self._inotify:
+        if self._notices:
             try:
-                self._inotify.watch(folder)
+                self._notices.watch(folder)
             except OSError:
                 self.close()  # Out of watches. Other programs need those that it holds.
 

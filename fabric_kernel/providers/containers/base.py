@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
@@ -19,7 +20,12 @@ from fabric_kernel.errors import (
     UnavailableError,
 )
 from fabric_kernel.providers.cli_base import CliProvider, last_lines
-from fabric_kernel.providers.containers.mounts import make_mount_points, visible_mounts
+from fabric_kernel.providers.containers.mounts import (
+    check_guards,
+    explain_file_mounts,
+    make_mount_points,
+    visible_mounts,
+)
 from fabric_kernel.providers.containers.recipe import HAS_PYTHON, INSTALL_PYTHON, Recipe
 from fabric_kernel.providers.contract import Machine, Request
 
@@ -72,9 +78,11 @@ class ContainerProvider(CliProvider):
         if image is None:
             await self.pull(self.image)
             image = await self.find_image(self.image) or self.image
-        await self._start_prepared(
-            request, image, Recipe.of(self.target, request.needs_python, request.mounts)
-        )
+        recipe = Recipe.of(self.target, request.needs_python, request.mounts)
+        with explain_file_mounts(request.mounts):
+            await self._start_prepared(request, image, recipe)
+        if sys.platform == "darwin":
+            check_guards(request.mounts, await self.call("exec", request.id, "cat", "/proc/self/mountinfo"))
         return Machine(request.id)
 
     async def _start_prepared(self, request: Request, image: str, recipe: Recipe) -> None:

@@ -1,13 +1,20 @@
-"""Gets the host ready for a container's bind mounts."""
+"""Gets the host ready for a container's bind mounts, and sees that they were made."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from fabric_kernel.config.mounts import existing_source, is_within
 from fabric_kernel.config.target import Mount
-from fabric_kernel.errors import UsageError
+from fabric_kernel.config.values import WORKSPACE
+from fabric_kernel.errors import ProviderError, UsageError
+
+# From Docker Desktop's VirtioFS, and from Apple's engine before it could mount a file.
+_FILE_REFUSED = re.compile("is outside of rootfs|directory sharing device configuration is invalid")
+_ENGINE_FIX = "Upgrade the engine, or in Docker Desktop's settings choose gRPC FUSE for file sharing."
 
 
 def visible_mounts(mounts: Sequence[Mount]) -> tuple[Mount, ...]:
@@ -41,3 +48,30 @@ def make_mount_points(mounts: Sequence[Mount]) -> None:
             raise UsageError(
                 f"Can't mount on {mount.destination}: {error}. Choose another destination."
             ) from error
+
+
+@contextlib.contextmanager
+def explain_file_mounts(mounts: Sequence[Mount]) -> Iterator[None]:
+    """There is no second try without them: they keep the host's keys and settings from the sandbox."""
+    try:
+        yield
+    except ProviderError as error:
+        files = [each.destination for each in mounts if Path(each.source).is_file()]
+        if not (files and _FILE_REFUSED.search(str(error))):
+            raise
+        raise ProviderError(
+            f"{error} It may be unable to mount one file: {', '.join(files)}. {_ENGINE_FIX}"
+        ) from None
+
+
+def check_guards(mounts: Sequence[Mount], mountinfo: str) -> None:
+    """Engines on macOS can leave out a mount within another without a word, and so lay files open."""
+    rows = [line.split(" ") for line in mountinfo.split("\n") if line]
+    made = {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[4]) for row in rows}
+    guards = [
+        each.destination for each in mounts if each.read_only and is_within(each.destination, WORKSPACE)
+    ]
+    if lacking := [path for path in guards if path not in made]:
+        raise ProviderError(
+            f"The engine did not mount {', '.join(lacking)}, so cells could change it. {_ENGINE_FIX}"
+        )

@@ -35,9 +35,21 @@ def _path_of(file: Any) -> str | None:
     return None
 
 
+def _read_at(descriptor: int, position: int) -> bytes:
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, CHUNK, position)
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:  # Windows.
+        before = file.tell()
+        try:
+            file.seek(position)
+            return file.read(CHUNK)
+        finally:
+            file.seek(before)
+
+
 def _content(saving: Saving, descriptor: int) -> Data:
     stream, position = Stream(saving.store), 0
-    while block := os.pread(descriptor, CHUNK, position):
+    while block := _read_at(descriptor, position):
         stream.write(block)
         position += len(block)
     return stream.finish()
@@ -110,7 +122,10 @@ def _raw(saving: Saving, file: io.FileIO) -> Recipe:
 def finish_writing(file: Any, offset: int, tail: bytes) -> None:
     """Add what the kernel had yet to flush when it was saved, unless the file has it by now."""
     if offset <= (size := os.fstat(file.fileno()).st_size) < offset + len(tail):
-        os.pwrite(file.fileno(), tail[size - offset :], size)
+        position = os.lseek(descriptor := file.fileno(), 0, os.SEEK_CUR)  # Windows has no `pwrite`.
+        os.lseek(descriptor, size, os.SEEK_SET)
+        os.write(descriptor, tail[size - offset :])
+        os.lseek(descriptor, position, os.SEEK_SET)
 
 
 def _flush(file: Any) -> list[Any]:

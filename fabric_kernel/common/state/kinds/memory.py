@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import mmap
-import os
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.recipes import Recipe, Unmovable, builder, call, call_method, reducer
+from fabric_kernel.common.state.regions import shared_file
 from fabric_kernel.common.state.storage import Data
 
 
@@ -45,27 +45,6 @@ def _view(saving: Saving, view: memoryview) -> Recipe:
     return Recipe(memory_view, view.obj, start, size, view.format, view.shape, step, view.readonly)
 
 
-def mapped_paths() -> set[str]:
-    """The files that this process has mapped into memory. Only Linux tells."""
-    try:
-        with open("/proc/self/maps", errors="surrogateescape") as regions:
-            return {region.rstrip("\n").split(None, 5)[-1] for region in regions}
-    except FileNotFoundError:
-        return set()
-
-
-def _mapped_file(memory: mmap.mmap) -> tuple[str, int, bool]:
-    """The path ("" for none), the offset in it, and whether writes reach it."""
-    address = address_of(memory)
-    with open("/proc/self/maps") as regions:
-        for region in regions:
-            span, access, offset, _, _, *path = region.rstrip("\n").split(None, 5)
-            start, end = (int(bound, 16) for bound in span.split("-"))
-            if start <= address < end and path and os.path.isfile(path[0]):
-                return path[0], int(offset, 16) + address - start, access[3] == "s"
-    return "", 0, False
-
-
 @builder
 def map_of_file(path: str, offset: int, size: int, is_writable: bool) -> mmap.mmap:
     with open(path, "r+b" if is_writable else "rb") as file:
@@ -84,12 +63,11 @@ def map_of_memory(loading: Loading, size: int, content: Data) -> mmap.mmap:
 def _map(saving: Saving, memory: mmap.mmap) -> Recipe:
     if memory.closed:
         return Recipe(call, mmap.mmap, -1, 1, steps=[(call_method, "close")])
-    path, offset, is_shared = _mapped_file(memory)
     steps = [(call_method, "seek", memory.tell())]
-    if not is_shared:
+    if not (file := shared_file(memory, address_of(memory))):
         return Recipe(map_of_memory, len(memory), saving.store.put(memory), steps=steps)
     with memoryview(memory) as view:
         if not view.readonly:
             # Only the first write after a flush changes the file's time, by which changes are found.
             memory.flush()
-        return Recipe(map_of_file, path, offset, len(memory), not view.readonly, steps=steps)
+        return Recipe(map_of_file, *file, len(memory), not view.readonly, steps=steps)

@@ -12,8 +12,8 @@ from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds import references
-from fabric_kernel.common.state.kinds.memory import mapped_paths
 from fabric_kernel.common.state.recipes import ATOMS, Recipe, Unmovable, builder, reducer, set_attribute
+from fabric_kernel.common.state.regions import mapped_paths
 from fabric_kernel.common.state.storage import CHUNK, Data, Stream, size_of
 
 # The omissions of these libraries are known to be made good.

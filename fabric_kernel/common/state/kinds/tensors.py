@@ -1,4 +1,4 @@
-"""PyTorch: storages are stored once and stay shared. Where their device is missing, they land on the CPU."""
+"""PyTorch: storages are stored once and stay shared. Where their device is missing, they land on another."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fabric_kernel.common.state.recipes import Recipe, builder, reducer, set_att
 from fabric_kernel.common.state.storage import Data, Stream
 
 COPIED_AT_ONCE = 16 << 20
+_ACCELERATORS = ("cuda", "xpu")  # Not a Mac's `mps`, which can't hold float64.
 
 
 @builder
@@ -19,13 +20,19 @@ def torch_device(loading: Loading, name: str) -> Any:
 
     key = ("device", name)
     if key not in loading.memo:
-        try:
-            loading.memo[key] = torch.empty(0, device=name) is not None
-        except (RuntimeError, AssertionError, ImportError):
-            loading.memo[key] = False
-    if not loading.memo[key]:
-        loading.notice(f"moved to the CPU, as there is no {name} device here.")
-    return torch.device(name if loading.memo[key] else "cpu")
+        others = [f"{kind}:0" for kind in _ACCELERATORS if kind != name.partition(":")[0]]
+        loading.memo[key] = next(filter(_is_here, [name, *others]), "cpu")
+    if (found := loading.memo[key]) != name:
+        place = "the CPU" if found == "cpu" else found
+        loading.notice(f"moved to {place}, as there is no {name} device here.")
+    return torch.device(found)
+
+
+def _is_here(device: str) -> bool:
+    try:
+        return sys.modules["torch"].empty(0, device=device) is not None
+    except (RuntimeError, AssertionError, ImportError):
+        return False
 
 
 @reducer("torch.device")

@@ -15,28 +15,28 @@ _SECRET = 16
 _ANSWER_SECONDS = 30
 
 
-class Door:
+class AgentPort:
     def __init__(self, path: str) -> None:
         self.listener = socket.create_server(("127.0.0.1", 0))
-        self._knock, self._answer = os.urandom(_SECRET), os.urandom(_SECRET)
+        self._password, self._answer = os.urandom(_SECRET), os.urandom(_SECRET)
         with open(f"{path}.new", "w") as file:
-            json.dump([self.listener.getsockname()[1], self._knock.hex(), self._answer.hex()], file)
+            json.dump([self.listener.getsockname()[1], self._password.hex(), self._answer.hex()], file)
         os.replace(file.name, path)
 
     def admit(self, caller: socket.socket) -> dict[str, Any]:
         """The caller's request. It sends no more until that has been answered."""
-        _expect(caller, self._knock)
+        _expect(caller, self._password)
         caller.sendall(self._answer)
         with caller.makefile("rb") as lines:
             return json.loads(lines.readline())
 
 
-def knock(path: str) -> socket.socket:
+def connect(path: str) -> socket.socket:
     with open(path) as file:
-        port, secret, answer = json.load(file)
+        port, password, answer = json.load(file)
     agent = socket.create_connection(("127.0.0.1", port), _ANSWER_SECONDS)
     try:
-        agent.sendall(bytes.fromhex(secret))
+        agent.sendall(bytes.fromhex(password))
         _expect(agent, bytes.fromhex(answer))
     except OSError:
         agent.close()
