@@ -8,17 +8,13 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Callable
 from typing import Any
 
-from fabric_kernel.common.layout import Layout
+from fabric_kernel.agent.descriptors import Admit
+from fabric_kernel.common.layout import FOLDER_REMOVED, Layout
 from fabric_kernel.common.processes import adopt_orphans, kill_descendants
 from fabric_kernel.common.wire.greeting import Start
 
-Admit = Callable[[socket.socket], tuple[dict[str, Any], int, int]]
-"""Gives a caller's request, and the descriptors that the agent reads and writes for it."""
-FOLDER_REMOVED = 3
-"""The exit code of an agent that removed its private folder, which its threads may have made again."""
 _PIPE_SIZE = 1 << 20
 
 

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-__all__ = ["close", "last_output", "read", "readable", "writable", "write"]
+__all__ = ["Admit", "close", "last_output", "read", "readable", "writable", "write"]
+
+Admit = Callable[[socket.socket], tuple[dict[str, Any], int, int]]
+"""Gives a caller's request, and the descriptors that the agent reads and writes for it."""
 
 if sys.platform == "win32":
     from fabric_kernel.agent.windows.descriptors import close, last_output, read, readable, writable, write

@@ -9,8 +9,8 @@ import shutil
 import time
 from typing import TYPE_CHECKING
 
-from fabric_kernel.agent.daemon import FOLDER_REMOVED
 from fabric_kernel.common.files.removal import remove_tree
+from fabric_kernel.common.layout import FOLDER_REMOVED
 from fabric_kernel.common.processes import kill_descendants
 from fabric_kernel.common.requests import agent as agent_requests
 from fabric_kernel.common.wire.channel import Channel

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from fabric_kernel.agent.connection import Connection
-from fabric_kernel.agent.daemon import Admit
+from fabric_kernel.agent.descriptors import Admit
 from fabric_kernel.agent.kernel.interpreter import Interpreter
 from fabric_kernel.common.chunks.route import Route
 from fabric_kernel.common.errors import AgentError, describe_failure

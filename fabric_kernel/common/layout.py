@@ -16,6 +16,8 @@ ISOLATED_PRIVATE = "/fabric/private"
 """Where an isolated local sandbox sees its private folder."""
 AGENT_PID_FILE = "agent.pid"
 """On Windows, among the sockets."""
+FOLDER_REMOVED = 3
+"""The exit code of an agent that removed its private folder, which its threads may have made again."""
 _PROJECTS = "projects"
 _LEAST_ROOM = 50 * 10**6
 

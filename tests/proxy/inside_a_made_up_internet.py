@@ -152,8 +152,9 @@ def test_the_value_is_in_no_process_file_snapshot_or_log(with_secret, module_hom
     assert printed(with_secret, "key") in seen.stdout
     assert VALUE not in seen.stdout
     assert not re.search(r"BEGIN PRIVATE KEY-----\\n", seen.stdout)
-    stored = [path for path in module_home.rglob("*") if path.is_file()]
-    assert [path for path in stored if VALUE.encode() in path.read_bytes()] == []
+    # An autosave may remove its files meanwhile.
+    found = subprocess.run(["grep", "-rlsF", VALUE, module_home], capture_output=True, text=True)
+    assert found.stdout == ""
     assert with_secret.fabric("status")["needs_host"]
 
 
