@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -32,9 +33,12 @@ async def expand(command: Command, call: Call) -> None:
     names |= {match[1] or match[2] for text in texts for match in _IN_WORD.finditer(text)}
     names.discard(None)
     values = (await (await call.supervisor.ready()).look_up(sorted(names))).values if names else {}
+    sandbox = call.supervisor.sandbox if names else None
+    is_cmd = sys.platform == "win32" and sandbox and sandbox.record.target.provider == "subprocess"
+    expand_command = _expand_for_cmd if is_cmd else expand_shell
     for name, kind in kinds.items():
         for index, text in enumerate(call.values.get(name, ())):
-            expanded = expand_shell(text, values) if kind == "shell" else expand_word(text, values)
+            expanded = expand_command(text, values) if kind == "shell" else expand_word(text, values)
             if any(variable in values for match in _IN_WORD.finditer(text) for variable in match.groups()):
                 call.expanded.add(name)
                 if kind == "host-path":
@@ -76,6 +80,21 @@ def expand_shell(command: str, values: Mapping[str, str]) -> str:
             token = f"{quote}{shlex.quote(values[name])}{quote}"
         pieces.append(token)
     return "".join([*pieces, command[at:]])
+
+
+def _expand_for_cmd(command: str, values: Mapping[str, str]) -> str:
+    """Windows's shell has only double quotes, and no way to escape within them."""
+
+    def replace(match: re.Match[str]) -> str:
+        if (name := match[1] or match[2]) not in values:
+            return match[0]
+        if re.search(r'["%\r\n]', values[name]):
+            raise UsageError(
+                f"cmd can't be given '{name}', which holds a \", a % or a line break. Use subprocess.run."
+            )
+        return values[name] if command.count('"', 0, match.start()) % 2 else f'"{values[name]}"'
+
+    return _IN_WORD.sub(replace, command)
 
 
 def _is_private(rules: Rules, path: str, is_folder: bool) -> bool:

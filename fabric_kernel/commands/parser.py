@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from fabric_kernel.errors import UsageError
 
 MAX_LINE = 100_000
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.?|"(?:[^"\\]|\\.)*+"?|'[^']*+'?)++""", re.DOTALL)
+if os.name == "nt":  # There a backslash is part of a path, and may end it.
+    _WORD = re.compile(r"""(?:[^\s"']|"[^"]*+"?|'[^']*+'?)++""")
 
 
 def _words(text: str) -> Iterator[re.Match[str]]:
