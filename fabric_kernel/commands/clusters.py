@@ -93,7 +93,7 @@ async def _cluster(call: Call) -> Result:
         raise UsageError(f"--as takes a variable's name, and '{name[:80]}' is not one.")
     target = await _target(call)
     notebook = await supervisor.ready()
-    scheduler = supervisor.sandbox.record.target.provider if supervisor.sandbox else "subprocess"
+    scheduler = supervisor.sandbox.target.provider if supervisor.sandbox else "subprocess"
     if sys.platform == "win32" and "subprocess" in (scheduler, target.provider):  # They need Unix sockets.
         raise UsageError(
             "No part of a cluster can run on Windows. Hand off to Linux, and put the workers there."

@@ -34,7 +34,7 @@ async def expand(command: Command, call: Call) -> None:
     names.discard(None)
     values = (await (await call.supervisor.ready()).look_up(sorted(names))).values if names else {}
     sandbox = call.supervisor.sandbox if names else None
-    is_cmd = sys.platform == "win32" and sandbox and sandbox.record.target.provider == "subprocess"
+    is_cmd = sys.platform == "win32" and sandbox and sandbox.target.provider == "subprocess"
     expand_command = _expand_for_cmd if is_cmd else expand_shell
     for name, kind in kinds.items():
         for index, text in enumerate(call.values.get(name, ())):
