@@ -1,8 +1,10 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from tests import tiers
 from tests.support.far_account import visible_folder
 from tests.support.network import refuse_outside_connections
 from tests.support.sshd import Sshd
@@ -13,23 +15,23 @@ os.environ["PIP_NO_INDEX"] = "1"
 # A shell's background job starts with SIGINT ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These take longest, so they start first and no worker is left alone with one at the end.
-_SLOWEST = (
-    "test_containers",
-    "test_kubernetes",
-    "migration/",
-    "browser/",
-    "test_cases",
-    "supervisor/",
-    "providers/",
-)
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("quick", "ci", "all"), default="all", help="see tests/tiers.py")
 
 
-def pytest_collection_modifyitems(items):
-    def rank(item):
-        return next((index for index, part in enumerate(_SLOWEST) if part in item.nodeid), len(_SLOWEST))
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("tier") == "quick" and not tiers.holds_quick_tests(
+        collection_path.relative_to(Path(__file__).parent)
+    ):
+        return True
+    return None
 
-    items.sort(key=rank)
+
+def pytest_collection_modifyitems(items, config):
+    tier = config.getoption("tier")
+    config.hook.pytest_deselected(items=[item for item in items if not tiers.belongs(item, tier)])
+    items[:] = sorted((item for item in items if tiers.belongs(item, tier)), key=tiers.rank)
 
 
 @pytest.fixture(autouse=True)

@@ -49,15 +49,14 @@ class _Reader:
 
 def _only_asks(call: Call, cell: CellOutput) -> bool:
     """Whether it has nothing but commands such as `status`, or slips in them."""
-    from fabric_kernel.commands.runner import read_line
-
+    assert call.command_of
     try:
         pieces = split_cell(cell.commands)
     except FabricError:
         return False
     for piece in pieces:
         with contextlib.suppress(UsageError):
-            if not (isinstance(piece, Line) and read_line(piece, Call(call.supervisor)).only_looks):
+            if not (isinstance(piece, Line) and call.command_of(piece).only_looks):
                 return False
     return bool(pieces)
 

@@ -25,6 +25,7 @@ async def run_line(supervisor: Supervisor, line: Line | Burst, execute: Execute 
 
 def read_line(line: Line | Burst, call: Call) -> Command:
     """Fill `call`, and return the command that it is for."""
+    call.command_of = lambda other: read_line(other, Call(call.supervisor))
     name, rest = first_word(line.text)
     if isinstance(line, Burst):
         if name.lower() in COMMANDS and name.lower() not in provider_names():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from fabric_kernel.commands.cards import Card
+from fabric_kernel.commands.cells import Line
 from fabric_kernel.config.options import Pair
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import UsageError
@@ -88,6 +89,8 @@ class Call:
     """Shows the result of a command that runs beside another cell."""
     may_wait: bool = True
     """False in a subshell, which is there to answer at once."""
+    command_of: Callable[[Line], Command] | None = None
+    """Reads another line as this one was read."""
 
     @property
     def is_beside_a_cell(self) -> bool:

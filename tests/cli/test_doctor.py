@@ -3,7 +3,6 @@
 import shlex
 
 import pexpect
-import pytest
 
 from fabric_kernel.testing.faults import leftovers
 from tests.support.notebook import WAIT
@@ -17,7 +16,6 @@ def outcomes(report):
     return {each["check"]: each["ok"] for each in report["checks"]}
 
 
-@pytest.mark.engine
 def test_a_server_is_tried_and_left_as_it_was(fabric, folder, fabric_home, host, far_path):
     (folder / "mine.txt").write_text("not for the trial")
     (far_path / "theirs.txt").write_text("nor is this")
@@ -41,7 +39,6 @@ def test_a_failed_login_is_named_without_secrets_and_leaves_nothing(fabric, monk
     assert not leftovers()
 
 
-@pytest.mark.slow
 def test_a_billed_target_starts_only_after_a_yes(fabric, folder, monkeypatch):
     with VercelStandIn().running(monkeypatch) as service:
         refusal = fabric.json("doctor", "vercel", code=1)["checks"][-1]

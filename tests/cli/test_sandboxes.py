@@ -180,7 +180,6 @@ def test_a_profile_with_mounts_env_and_setup_reaches_the_sandbox(fabric, folder,
     assert not subprocess.check_output(["docker", "ps", "-aq", "--filter=label=fabric-id"])
 
 
-@pytest.mark.slow
 def test_run_gives_a_programs_charts_and_its_output_up_to_a_timeout(fabric):
     fabric("create", "subprocess")
     code = (

@@ -8,8 +8,6 @@ from tests.support.needs import need_program
 from tests.support.notebook import WAIT, Notebook, until
 from tests.support.wheelhouse import make_wheel
 
-pytestmark = pytest.mark.engine
-
 SETUP = """
 import os, signal, distributed
 def on(worker, function, *arguments):

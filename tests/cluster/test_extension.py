@@ -1,13 +1,10 @@
 """Workers end with their notebook, and the extension's own shell can have a cluster."""
 
 import psutil
-import pytest
 
 from fabric_kernel.sandbox.lifetime.record import all_records
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
-
-pytestmark = pytest.mark.slow
 
 
 def test_the_extensions_shell_gets_a_client_and_its_workers_end_when_it_is_killed(folder):

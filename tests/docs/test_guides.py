@@ -11,8 +11,6 @@ from tests.support.slurm import Slurm
 from tests.support.sshd import Sshd
 from tests.support.standins.e2b import E2BStandIn
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
-
 
 @pytest.fixture(scope="module")
 def slurm():

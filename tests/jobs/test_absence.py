@@ -16,8 +16,6 @@ from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
 from tests.support.standins.e2b import E2BStandIn
 
-pytestmark = pytest.mark.slow
-
 
 def fit(go):
     return (
@@ -36,7 +34,6 @@ def assert_all_is_there(folder):
     until(lambda: not all_records())
 
 
-@pytest.mark.engine
 def test_on_a_server_it_ends_by_itself_while_the_laptop_is_off(folder, host, far_path):
     with Proxy(host.port) as proxy:
         with Notebook(folder, "subprocess") as notebook:

@@ -1,12 +1,9 @@
 """What a job will import is installed while the host is still there."""
 
-import pytest
-
 from fabric_kernel.common.requests import job as job_requests
 from tests.support.environments import Environments
 
 
-@pytest.mark.slow
 async def test_imports_of_the_cell_its_inputs_and_the_project_are_installed_ahead(tmp_path, monkeypatch):
     environments, names = Environments(tmp_path, monkeypatch), ("in_cell", "in_method", "in_module", "unused")
     try:

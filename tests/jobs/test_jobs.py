@@ -10,8 +10,6 @@ from tests.support.lifecycle import gate
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def fabric_home(module_home):

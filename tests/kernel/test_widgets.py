@@ -91,7 +91,6 @@ def test_a_prompt_outlives_the_kernel_that_it_was_put_to(notebook):
     assert notebook.value("name") == "'Ada'" and not notebook.client.stdin_channel.msg_ready()
 
 
-@pytest.mark.slow
 def test_finished_bars_and_live_figures_stay_on_the_page(notebook):
     def to_canvas(kind, **content):
         return tell(notebook, canvas, method="custom", content={"type": kind, **content})

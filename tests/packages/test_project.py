@@ -2,12 +2,8 @@
 
 import subprocess
 
-import pytest
-
 from tests.support.notebook import Notebook
 from tests.support.wheelhouse import Wheelhouse
-
-pytestmark = pytest.mark.engine
 
 TOKEN = "d1c9f0b27a6e4853"
 GIT = "!git rev-parse HEAD; git describe; git branch --show-current; git status --porcelain | cat"

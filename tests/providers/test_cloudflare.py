@@ -14,7 +14,6 @@ from tests.support.standins.cloudflare import CloudflareStandIn
 from tests.support.standins.machines import FakeMachine
 
 
-@pytest.mark.slow
 class TestCloudflare(
     ServiceContract,
     borrowed(SdkContract, "test_a_cut_stream_never_skips_or_repeats_output"),

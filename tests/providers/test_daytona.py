@@ -73,7 +73,6 @@ class TestDaytona(FileCallsContract):
         service.expire()
         assert await say(provider, machine, "echo awake") == "awake"
 
-    @pytest.mark.slow
     async def test_free_memory_is_what_it_can_grow_to(self, service, target, folder):
         service.memory_max_mib = 1 << 30
         sandbox = await startup.create(HostSession(folder, Reporter()), target, kernel=False)

@@ -23,7 +23,7 @@ from tests.support.short_contract import run_cells_across_a_cut
 from tests.support.standins import firecracker_cli
 from tests.support.standins.machines import processes_marked
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 class TestFirecracker(MachineContract):

@@ -4,15 +4,12 @@ import base64
 import random
 import re
 
-import pytest
-
 from fabric_kernel.testing import ProviderContract
 from tests.support.sdk_contract import FileCallsContract, SdkContract, through_cat
 from tests.support.short_contract import PausingContract, ServiceContract, borrowed
 from tests.support.standins.islo import IsloStandIn
 
 
-@pytest.mark.slow
 class TestIslo(
     ServiceContract,
     PausingContract,

@@ -190,7 +190,6 @@ async def test_srun_as_a_plain_launcher_carries_the_link(slurm, here):
             assert await echoed(channel, b"no line ends here") == b"no line ends here"
 
 
-@pytest.mark.engine
 def test_a_background_job_gives_its_allocation_back_and_is_collected_without_another(slurm, host, folder):
     target, go = host.words.replace("ssh://", "slurm://"), host.home / "go"
     before = set(slurm.jobs("all"))

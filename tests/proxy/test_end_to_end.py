@@ -9,7 +9,6 @@ from tests.support.internet import run_inside
 from tests.support.needs import need_program
 
 
-@pytest.mark.engine
 @pytest.mark.timeout(400)
 def test_the_proxy_in_a_made_up_internet(tmp_path):
     for program in ("bwrap", "slirp4netns", "curl", "git", "node", "ip"):

@@ -1,7 +1,5 @@
 """A browser asks for a file as soon as output points to it, so the file must be home first."""
 
-import pytest
-
 from fabric_kernel.config.target import Target
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.lifetime.ending import Reason
@@ -23,7 +21,6 @@ def test_only_an_address_without_a_scheme_counts():
     )
 
 
-@pytest.mark.slow
 async def test_output_waits_for_its_file_and_keeps_its_order(folder, tmp_path, monkeypatch):
     for name, value in OFF_THE_INDEX.items():
         monkeypatch.setenv(name, value)

@@ -82,7 +82,6 @@ async def test_a_machine_keeps_chunks_for_its_next_sandbox(store, tmp_path):
         await third.run("assert text.endswith('499999')")
 
 
-@pytest.mark.slow
 async def test_an_insertion_that_shifts_every_chunk_crosses_as_little_either_way(store, tmp_path):
     async with kernel(tmp_path / "home", store, local=True) as home:
         await home.run(DATA)

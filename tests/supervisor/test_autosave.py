@@ -4,8 +4,6 @@ import os
 import re
 import signal
 
-import pytest
-
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers import Machine
 from fabric_kernel.snapshots import Store
@@ -66,7 +64,6 @@ def test_a_restart_finds_the_state_of_a_renamed_notebook_however_large(folder):
     assert autosaves(folder / "final.ipynb") and not autosaves(folder / "draft.ipynb")
 
 
-@pytest.mark.engine
 def test_a_large_state_stays_on_its_server_and_the_first_cell_offers_it(folder, host):
     with Notebook(folder, "subprocess", env={"FABRIC_AUTOSAVE_HOME": "1MB"}) as notebook:
         notebook.fabric(f"use {host.words}")

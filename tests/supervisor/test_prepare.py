@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers.subprocess import SubprocessProvider
 from fabric_kernel.sandbox.lifetime.ending import Reason
@@ -17,7 +15,6 @@ from tests.support.notebook import Notebook, until
 OTHER = Target("subprocess", ttl=1e6)
 
 
-@pytest.mark.engine
 def test_a_handoff_after_prepare_sends_only_what_changed(folder, host):
     def megabytes_there():
         return sum(pack.stat().st_size for pack in host.home.glob(".cache/*/chunks/*.pack")) // 10**6

@@ -76,7 +76,6 @@ class PausingContract:
 
 
 class ShortContract(ServiceContract):
-    @pytest.mark.slow
     async def test_cells_run_across_a_cut_and_the_sandbox_ends(self, service, target, folder):
         await run_cells_across_a_cut(target, folder, service.cut_streams)
         assert not service.live

@@ -88,7 +88,6 @@ async def test_the_stand_ins_behave_as_the_built_in_functions(bench, tmp_path):
     assert len(traceback.extract_tb(caught.tb)) == 1
 
 
-@pytest.mark.slow
 async def test_in_a_kernel(folder, tmp_path, monkeypatch):
     for name, value in OFF_THE_INDEX.items():
         monkeypatch.setenv(name, value)

@@ -104,7 +104,6 @@ async def test_gc_frees_a_folder_only_when_it_is_unused_and_all_at_home(folder, 
     assert machine_folders.describe_all() == [] and (folder / "data.csv").exists()
 
 
-@pytest.mark.engine
 async def test_gc_reaches_a_slurm_jobs_folder_through_the_login_node(folder, host):
     (folder / "data.csv").write_text("rows")
     sandbox = await start(folder, host.target)
