@@ -100,6 +100,8 @@ def _how_to_start(
         raise AgentError("A sandbox on Windows has no terminal. Give one command, or use SSH.", "usage")
     if argv[:-1] == IN_SHELL:
         return argv[-1], {"shell": True}
+    if argv[:2] == ["sh", "-c"] and argv[3:4] == ["python"]:  # The script of that name only finds a Python.
+        argv = ["python", "-u", "-c", *argv[4:]]
     # Windows would look along the agent's own PATH.
     return [shutil.which(argv[0], path=env["PATH"]) or argv[0], *argv[1:]], {}
 

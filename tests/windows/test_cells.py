@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.notebook import WAIT
+from tests.support.notebook import WAIT, until
 
 
 def test_the_first_cell_runs_in_a_process_of_its_own(notebook):
@@ -36,6 +36,17 @@ def test_an_interrupt_stops_a_cell_and_keeps_the_variables(notebook, wait):
     notebook.manager.interrupt_kernel()
     assert notebook.finish(request).reply["ename"] == "KeyboardInterrupt"
     assert notebook.value("kept") == "7"
+
+
+@pytest.mark.parametrize("way", ["!", "%fabric exec "])
+def test_an_interrupt_stops_a_shell_command(notebook, folder, way):
+    began = folder / "began"
+    program = f"import time; open('{began.as_posix()}', 'w'); time.sleep(600)"
+    request = notebook.send(f'{way}python -c "{program}"')
+    until(began.exists)
+    notebook.manager.interrupt_kernel()
+    notebook.finish(request)
+    assert notebook.value("6 * 7") == "42"
 
 
 def test_input_is_answered(notebook):

@@ -41,6 +41,16 @@ def test_edits_cross_both_ways(far):
     assert [(far.folder / name).read_text() for name in ("note.txt", "run~1.txt")] == ["from linux", "legal"]
 
 
+def test_a_file_that_is_open_on_windows_comes_home_once_it_is_closed(far):
+    far.run("Path('table.csv').write_text('old')\n%fabric sync")
+    with (far.folder / "table.csv").open() as held:  # As Excel holds it.
+        said = far.run("Path('table.csv').write_text('newer')\n%fabric sync")
+        assert "table.csv" in said.shown + said.stderr
+        assert held.read() == "old"
+    far.run("%fabric sync")
+    assert {path.name: path.read_text() for path in far.folder.glob("table*")} == {"table.csv": "newer"}
+
+
 def test_names_that_differ_only_in_case_overwrite_nothing(far):
     far.run("Path('Case.txt').write_text('upper'); Path('Sub').mkdir(); Path('Sub/a').write_text('upper')")
     far.run("%fabric sync")
@@ -65,10 +75,19 @@ def test_a_change_of_case_crosses_both_ways(far):
     (far.folder / "one.txt").rename(far.folder / "step").rename(far.folder / "ONE.txt")
     far.run("os.rename('two.txt', 'TWO.txt')\n%fabric sync")
     assert far.value("sorted(map(str, Path().glob('[oOtT]??.txt')))") == "['ONE.txt', 'TWO.txt']"
-    assert {path.name: path.read_text() for path in far.folder.glob("???.txt")} == {
+    assert {path.name: path.read_text() for path in far.folder.glob("[ot]??.txt")} == {
         "ONE.txt": "1",
         "TWO.txt": "2",
     }
+
+
+def test_a_change_of_a_folders_case_crosses_both_ways(far):
+    far.run("for name in 'here', 'there': os.mkdir(name); Path(name, 'f').write_text(name)\n%fabric sync")
+    (far.folder / "here").rename(far.folder / "step").rename(far.folder / "HERE")
+    far.run("os.rename('there', 'THERE')\n%fabric sync")
+    wanted = {"HERE/f": "here", "THERE/f": "there"}
+    assert far.value("{str(path): path.read_text() for path in sorted(Path().glob('*/f'))}") == repr(wanted)
+    assert {f"{path.parent.name}/f": path.read_text() for path in far.folder.glob("*/f")} == wanted
 
 
 def test_names_that_windows_forbids_stay_on_linux_with_a_notice(far):

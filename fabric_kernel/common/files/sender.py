@@ -94,7 +94,10 @@ class Sender:
             if self._whole_only and path.endswith(DUCKDB_LOG) and tree.is_being_written(path):
                 self.open_files[source.name] = SentOpen()
                 raise OSError(0, UNSTEADY)
-            stamp = self.stamps[source.name] = header["stamp"] = source.seen or tree.stamp(path)
+            # Once its case has changed, the old name still leads to it on some disks.
+            is_renamed = source.expected and not source.seen and tree.spellings.is_taken(path)
+            stamp = None if is_renamed else source.seen or tree.stamp(path)
+            self.stamps[source.name] = header["stamp"] = stamp
             if stamp and stamp.is_link:
                 target = tree.inner_target(path, tree.read_link(path), source.top)
                 header.update({"problem": OUTWARD} if target is None else {"target": target})
