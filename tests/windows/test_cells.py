@@ -54,8 +54,3 @@ def test_input_is_answered(notebook):
     assert notebook.client.get_stdin_msg(timeout=WAIT)["content"]["prompt"] == "name? "
     notebook.client.input("Ada")
     assert notebook.finish(request).value == "'Ada'"
-
-
-def test_a_crash_is_reported_and_the_next_cell_runs(notebook):
-    assert "exited with code 3" in notebook.error("import os; os._exit(3)")
-    assert notebook.value("6 * 7") == "42"

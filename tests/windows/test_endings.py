@@ -35,7 +35,9 @@ def test_a_shutdown_leaves_no_process_and_no_record(folder, new_pythons):
 def test_the_watchdog_outlives_a_kill_of_the_kernels_tree(folder, new_pythons):
     with Notebook(folder) as notebook:
         notebook.run(f"{START_A_CHILD}; answer = 42")
-        for process in [*notebook.process.children(recursive=True), notebook.process]:  # As `taskkill /F /T`.
+        children = notebook.process.children(recursive=True)
+        assert children
+        for process in [*children, notebook.process]:  # As `taskkill /F /T`.
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         until(lambda: not new_pythons())

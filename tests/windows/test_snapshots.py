@@ -32,6 +32,13 @@ def test_undo_takes_back_the_last_cell(notebook):
     assert notebook.value("rows") == "[1, 2, 3, 4]"
 
 
+def test_a_crash_loses_no_saved_variable(notebook):
+    saved = notebook.run("work = 'hours'").reply["execution_count"]
+    until(lambda: saved in {each.note["cell"] for each in Store().autosaves(str(notebook.folder))})
+    assert "exited with code 3" in notebook.error("import os; os._exit(3)")
+    assert notebook.value("work") == "'hours'"
+
+
 def test_open_files_and_maps_are_restored(notebook):
     notebook.run(
         "import mmap, pathlib, sqlite3, tempfile\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import queue
@@ -75,6 +76,7 @@ class FSEvents:
             _listeners[self._stream] = self
             system.FSEventStreamSetDispatchQueue(self._stream, self._queue)
         self._started = self._stream and system.FSEventStreamStart(self._stream)
+        atexit.register(self.close)  # A call into a Python that is ending would crash it.
         if not self._started:
             self.close()
             raise OSError("FSEvents did not start")
@@ -105,14 +107,17 @@ class FSEvents:
             yield "", True
 
     def close(self) -> None:
-        system = self._system
+        if not self._held:
+            return
+        atexit.unregister(self.close)
+        system, held, self._held = self._system, self._held, []
         if self._started:
             system.FSEventStreamStop(self._stream)
         if _listeners.pop(self._stream, None):
             system.FSEventStreamInvalidate(self._stream)
             system.FSEventStreamRelease(self._stream)
         system.dispatch_release(self._queue)
-        for each in filter(None, self._held):
+        for each in filter(None, held):
             system.CFRelease(each)
         shutil.rmtree(self._markers, ignore_errors=True)
 
