@@ -159,15 +159,17 @@ def test_the_value_is_in_no_process_file_snapshot_or_log(with_secret, module_hom
 
 
 def test_clients_work_after_a_handoff(with_secret, host):
-    with_secret.run("""import requests, httpx
+    with_secret.run("""import aiohttp, requests, httpx
+waiting = aiohttp.ClientSession(headers=auth, cookies={"a": "b"}, connector=aiohttp.TCPConnector(limit=7))
 one = requests.Session(); one.headers.update(auth)
 two = httpx.Client(headers=auth)
 three = urllib.request.build_opener(); three.addheaders = [*auth.items()]""")
-    both = f"one.get('{URL}').text, two.get('{URL}').text"
-    assert printed(with_secret, both) == f"{SEEN} {SEEN}"
+    each = f"one.get('{URL}').text, two.get('{URL}').text, await (await waiting.get('{URL}')).text()"
+    each += ", waiting.connector.limit, len(waiting.cookie_jar)"
+    assert printed(with_secret, each) == f"{SEEN} {SEEN} {SEEN} 7 1"
     for move in (host.words, "subprocess --trust"):
         assert with_secret.fabric(f"handoff {move}")["not_carried"] == []
-        assert printed(with_secret, both) == f"{SEEN} {SEEN}"
+        assert printed(with_secret, each) == f"{SEEN} {SEEN} {SEEN} 7 1"
         # It knows the proxy's port, which the last sandbox on this loopback must give up first.
         until(lambda: SEEN in with_secret.attempt(f"print(three.open('{URL}').read())").stdout, 60)
 

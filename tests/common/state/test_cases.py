@@ -8,7 +8,7 @@ from tests.support.pythons import THIS_VERSION, VERSION_WITH_LIBRARIES
 from tests.support.state_cases import all_cases
 
 CASES = all_cases()
-ONLY_HERE = {"torch", "ipywidgets", "httpx"}
+ONLY_HERE = {"fsspec", "torch", "ipywidgets", "httpx"}
 
 
 def move(notebook, case, first, *others):

@@ -1,4 +1,4 @@
-"""httpx's clients, on which most APIs' own clients stand. They take up the next machine's proxy."""
+"""The clients of httpx and aiohttp, on which most APIs' own stand. They take up the next machine's proxy."""
 
 from __future__ import annotations
 
@@ -72,3 +72,42 @@ def _client(saving: Saving, client: Any) -> Recipe | None:
     recipe = _with(client, _mounts={})
     recipe.steps.append((use_these_proxies, *base.split("."), pool._http2))
     return recipe
+
+
+@builder
+def this_event_loop() -> Any:
+    return importlib.import_module("asyncio").get_event_loop()
+
+
+@builder
+def new_aiohttp_connector(dns_seconds: float | None) -> Any:
+    return importlib.import_module("aiohttp").TCPConnector(loop=this_event_loop(), ttl_dns_cache=dns_seconds)
+
+
+@builder
+def aiohttp_reads_proxies(did_before: bool) -> bool:
+    """In a sandbox with Fabric's proxy, that is the default."""
+    defaults = importlib.import_module("aiohttp").ClientSession.__init__.__kwdefaults__
+    return did_before or bool(defaults["trust_env"])
+
+
+@reducer("aiohttp.ClientSession")
+def _aiohttp_session(saving: Saving, session: Any) -> Recipe:
+    reads_proxies = Recipe(aiohttp_reads_proxies, session.trust_env)
+    return _with(session, _loop=Recipe(this_event_loop), _trust_env=reads_proxies)
+
+
+@reducer("aiohttp.CookieJar", "aiohttp.DummyCookieJar")
+def _aiohttp_cookies(saving: Saving, jar: Any) -> Recipe:
+    return _with(jar, _loop=Recipe(this_event_loop))
+
+
+@reducer("aiohttp.TCPConnector")
+def _aiohttp_connector(saving: Saving, connector: Any) -> Recipe:
+    held = vars(connector)
+    own_parts = held.get("_local_addr_infos") or held.get("_socket_factory")
+    if type(held["_ssl"]) is not bool or own_parts or not held.get("_resolver_owner", True):
+        raise Unmovable("an HTTP client with TLS or network settings of its own")
+    settings = {name: value for name, value in held.items() if isinstance(value, int | float)}
+    attributes = chain.from_iterable(settings.items())
+    return Recipe(new_aiohttp_connector, held["_cached_hosts"]._ttl, steps=[(add_attributes, *attributes)])

@@ -184,6 +184,18 @@ def _default_duckdb(saving: Saving) -> Any:
     return sys.modules["duckdb"].default_connection() if "duckdb." in saving.facts.hints else None
 
 
+def _get_memory_files(memory: Any) -> tuple[dict[str, bytes], list[str]]:
+    shared = memory.MemoryFileSystem
+    return {path: file.getvalue() for path, file in shared.store.items()}, list(shared.pseudo_dirs)
+
+
+def _set_memory_files(memory: Any, saved: tuple[dict[str, bytes], list[str]]) -> None:
+    disk = memory.MemoryFileSystem()
+    disk.store.clear()
+    disk.store.update({path: memory.MemoryFile(disk, path, data) for path, data in saved[0].items()})
+    disk.pseudo_dirs[:] = saved[1]
+
+
 EARLY = [Aspect("Matplotlib's backend", _capture_backend, _apply_backend, "matplotlib")]
 ASPECTS = [
     Aspect(
@@ -235,6 +247,13 @@ ASPECTS = [
         "sklearn",
         lambda sk: sk.get_config(),
         lambda sk, saved: sk.set_config(**saved),
+    ),
+    _through(
+        "fsspec's files in memory",
+        "fsspec.implementations.memory",
+        _get_memory_files,
+        _set_memory_files,
+        lambda memory: _set_memory_files(memory, ({}, [""])),
     ),
     _through("PyTorch's arithmetic", "torch", _get_torch_arithmetic, _set_torch_arithmetic),
     _through("PyTorch's settings", "torch", _get_torch_settings, _set_torch_settings),
