@@ -151,7 +151,7 @@ def test_a_new_notebook_survives_a_reload_in_mid_cell(lab, project):
     following = lab.start(lab.write("%fabric output"))
     expect(following.locator(".jp-OutputArea")).to_contain_text("waiting")
     (project / "go").touch()
-    answer(lab, "42")
+    answer(lab, "Answer?", "42")
     lines = "".join(f"line {line}\n" for line in range(100))
     expect(lab.finish(following)).to_contain_text(re.compile(f"{lines}.*ZeroDivisionError", re.DOTALL))
     expect(lab.run("end")).to_contain_text("42")
@@ -167,9 +167,11 @@ def new_notebook(lab):
     return lab.page.evaluate("jupyterapp.shell.currentWidget.context.path")
 
 
-def answer(lab, text):
-    lab.panel.locator(".jp-Stdin-input").fill(text)
-    lab.panel.locator(".jp-Stdin-input").press("Enter")
+def answer(lab, prompt, text):
+    """JupyterLab keeps an answered prompt on the page for a moment."""
+    field = lab.panel.locator(".jp-Stdin", has_text=prompt).locator(".jp-Stdin-input")
+    field.fill(text)
+    field.press("Enter")
 
 
 def test_the_page_and_the_sandbox_come_and_go(lab):
@@ -200,10 +202,10 @@ def test_the_page_and_the_sandbox_come_and_go(lab):
         expect(lab.finish(asking)).to_contain_text("detached")
         (gates / "ask").touch()
         attached = lab.run(f"%fabric attach {sandbox}")
-        answer(lab, "Ada")
+        answer(lab, "First?", "Ada")
         expect(attached).to_contain_text("First?  Ada")
         (gates / "again").touch()
-        answer(lab, "Lovelace")
+        answer(lab, "Last?", "Lovelace")
         expect(attached).to_contain_text("Hello Ada Lovelace")
 
         lab.run("%fabric detach")

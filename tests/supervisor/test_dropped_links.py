@@ -21,7 +21,7 @@ def notebook(folder, host, proxy):
     assert_host_is_clean(host)
 
 
-def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tmp_path, far_path):
+def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, tmp_path, far_path):
     def refuse():
         proxy.refuse()
         notebook.await_text(cell, "Reconnecting")
@@ -50,8 +50,9 @@ def test_output_and_transfers_go_on_where_they_stopped(notebook, proxy, host, tm
 
     data = random.Random(0).randbytes(40 << 20)
     (tmp_path / "big.bin").write_bytes(data)
-    upload, connections = notebook.send(f"%fabric upload {tmp_path / 'big.bin'}"), proxy.accepted
-    until(lambda: _bytes_under(host.home / ".local") > 4 << 20)
+    connections, carried = proxy.accepted, proxy.bytes
+    upload = notebook.send(f"%fabric upload {tmp_path / 'big.bin'}")
+    until(lambda: proxy.bytes - carried > 4 << 20)
     proxy.cut()
     assert not notebook.finish(upload).error
     assert proxy.accepted > connections
@@ -93,10 +94,3 @@ def test_the_interrupt_works_while_the_link_is_down_and_spares_later_cells(noteb
     data = json.loads(stopping.stdout)
     assert (data["status"], data["stopped"], data["stopping"]) == ("stopping", [], [data["id"]])
     proxy.mend()
-
-
-def _bytes_under(folder):
-    try:
-        return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
-    except FileNotFoundError:
-        return 0
