@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 import urllib.request
@@ -58,6 +57,7 @@ def test_the_command_line_creates_uses_and_stops_a_sandbox(folder):
     sandbox = fabric("create", "subprocess").strip()
     assert fabric("run", "--id", sandbox, typed="print(6 * 7)") == "42\n"
     assert fabric("exec", "--id", sandbox, "echo %OS%").strip() == "Windows_NT"
+    assert sandbox in fabric("list")
     fabric("stop", sandbox)
     fabric("gc")
-    assert sandbox not in [each["sandbox_id"] for each in json.loads(fabric("list", "--json"))["sandboxes"]]
+    assert sandbox not in fabric("list")
