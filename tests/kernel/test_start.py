@@ -24,6 +24,12 @@ def test_debugpy_waits_to_be_needed_and_breakpoint_does_what_it_does_in_ipykerne
             assert stock or notebook.value("'debugpy' in __import__('sys').modules") == "False"
 
 
+def test_variables_are_saved_while_a_page_is_still_loading_the_debugger(folder):
+    with Notebook(folder, "subprocess") as notebook:
+        notebook.run("import sys; x = 1; sys.modules['pydevd'] = type(sys)('pydevd')")
+        assert "x" in notebook.fabric("snapshot")["carried"]
+
+
 def test_a_server_that_requires_encryption_gets_it(folder):
     notebook = Notebook(folder, "command")
     notebook.manager.kernel_spec.metadata = spec_for(None, "python")["metadata"]

@@ -18,8 +18,8 @@ def without_import(code: str) -> str:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """A breakpoint or an exception must not pause a save, which no cell is waiting for."""
-    pydevd = sys.modules.get("pydevd")
-    debugger = pydevd and pydevd.get_global_debugger()
+    # The control thread may be halfway through importing it.
+    debugger = getattr(sys.modules.get("pydevd"), "get_global_debugger", lambda: None)()
     if not debugger:
         yield
         return

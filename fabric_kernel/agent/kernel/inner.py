@@ -30,6 +30,7 @@ from fabric_kernel.agent.kernel.operations import REQUEST, Operations
 from fabric_kernel.agent.kernel.throttle import pace
 from fabric_kernel.agent.packages import kernel as packages_kernel
 from fabric_kernel.common import fork, state
+from fabric_kernel.common.errors import describe_failure
 from fabric_kernel.common.layout import Layout
 from fabric_kernel.common.wire.jupyter import ANNOUNCE_WIDGETS
 
@@ -67,6 +68,8 @@ class RelayedKernel(IPythonKernel):
                 _ignore_interrupts()
         except KeyboardInterrupt:
             outcome = {"error": "The work was interrupted."}
+        except Exception as error:  # The agent would wait for the reply for ever.
+            outcome = describe_failure(error)
         self.session.send(stream, "fabric_reply", outcome, request, ident)
 
     async def _announce_widgets(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
