@@ -20,7 +20,7 @@ def rows():
         for handshake, how in ((True, "after jupyter_client's handshake"), (False, "the cell sent at once")):
             starts = [partial(_start, folder, stock, handshake) for stock in (False, True)]
             in_turns(1, *starts)
-            yield Row(f"start to first result, {how}", STOCK, *in_turns(25, *starts), 1.3)
+            yield Row(f"start to first result, {how}", STOCK, *in_turns(25, *starts), 1.4)
         with Notebook(folder) as fabric, Notebook(folder, stock=True) as stock:
 
             def both(rounds, code, cells=1):

@@ -18,7 +18,7 @@ from fabric_kernel.config.mounts import OWN_FOLDER
 from fabric_kernel.errors import ProviderError
 from fabric_kernel.providers import own_network
 from fabric_kernel.providers.contract import Machine, Request
-from fabric_kernel.providers.kept import KeptProvider, harmless_environment
+from fabric_kernel.providers.kept import KeptProvider, harmless_environment, keepers_folder
 
 HOME = "/home/sandbox"
 
@@ -146,7 +146,7 @@ class BubblewrapProvider(KeptProvider):
         for path in (*configuration, *certificates, "/sys/devices/system/cpu"):
             command += ["--ro-bind-try", path, path]
         if self._has_own_network:
-            resolver, settings = self._folder() / "resolv.conf", own_network.resolver_settings()
+            resolver, settings = keepers_folder() / "resolv.conf", own_network.resolver_settings()
             resolver.touch()
             if resolver.read_bytes() != settings:
                 resolver.write_bytes(settings)  # In place: replacing it would unmount it in other sandboxes.

@@ -100,7 +100,7 @@ class KeptProvider(Provider):
 
     async def list(self) -> Sequence[Listing]:
         found = []
-        for path in sorted(self._folder().glob(f"{self._prefix}*.sock")):
+        for path in sorted(keepers_folder().glob(f"{self._prefix}*.sock")):
             machine = Machine(path.stem.removeprefix(self._prefix))
             with contextlib.suppress(SandboxGoneError):
                 await self.attach(machine)
@@ -108,25 +108,10 @@ class KeptProvider(Provider):
         return found
 
     async def destroy(self, machine: Machine) -> None:
-        if keeper := self._keeper(machine.id):
-            doomed = descendants(keeper)
-            send_signal(keeper, signal.SIGSTOP)
-            kill_descendants(keeper)
-            send_signal(keeper, signal.SIGKILL)
-            await until_ended([keeper, *doomed])
-        for suffix in _FILES:
-            self._file(machine.id, suffix).unlink(missing_ok=True)
-        shutil.rmtree(socket_folder(machine.id), ignore_errors=True)  # A killed agent leaves it.
+        await _end(self._file(machine.id, ".pid"), machine.id)
 
     def _keeper(self, sandbox_id: str) -> int | None:
-        import psutil
-
-        try:
-            pid = int(self._file(sandbox_id, ".pid").read_text())
-            # After a reboot that number may be another program's.
-            return pid if sandbox_id in psutil.Process(pid).cmdline() else None
-        except (OSError, ValueError, psutil.Error):
-            return None
+        return _running_keeper(self._file(sandbox_id, ".pid"), sandbox_id)
 
     def _reach(self, sandbox_id: str) -> socket.socket:
         keeper = socket.socket(socket.AF_UNIX)
@@ -142,15 +127,45 @@ class KeptProvider(Provider):
         return f"{self.host.owner}-{self.name}-"
 
     def _file(self, sandbox_id: str, suffix: str) -> Path:
-        return self._folder() / f"{self._prefix}{sandbox_id}{suffix}"
+        return keepers_folder() / f"{self._prefix}{sandbox_id}{suffix}"
 
-    def _folder(self) -> Path:
-        # Not under FABRIC_HOME: a socket's path allows about a hundred bytes.
-        folder = Path(f"/tmp/fabric-keepers-{os.getuid()}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            raise UnavailableError(f"{folder} belongs to another user. Have it removed.")
-        return folder
+
+def keepers_folder() -> Path:
+    # Not under FABRIC_HOME: a socket's path allows about a hundred bytes.
+    folder = Path(f"/tmp/fabric-keepers-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise UnavailableError(f"{folder} belongs to another user. Have it removed.")
+    return folder
+
+
+async def end_without_record(sandbox_id: str) -> None:
+    """Ends the keeper with that id, if there is one, whatever its provider and FABRIC_HOME."""
+    for pid_file in keepers_folder().glob(f"*-{sandbox_id}.pid"):
+        await _end(pid_file, sandbox_id)
+
+
+async def _end(pid_file: Path, sandbox_id: str) -> None:
+    if keeper := _running_keeper(pid_file, sandbox_id):
+        doomed = descendants(keeper)
+        send_signal(keeper, signal.SIGSTOP)
+        kill_descendants(keeper)
+        send_signal(keeper, signal.SIGKILL)
+        await until_ended([keeper, *doomed])
+    for suffix in _FILES:
+        pid_file.with_suffix(suffix).unlink(missing_ok=True)
+    shutil.rmtree(socket_folder(sandbox_id), ignore_errors=True)  # A killed agent leaves it.
+
+
+def _running_keeper(pid_file: Path, sandbox_id: str) -> int | None:
+    import psutil
+
+    try:
+        pid = int(pid_file.read_text())
+        # After a reboot that number may be another program's.
+        return pid if sandbox_id in psutil.Process(pid).cmdline() else None
+    except (OSError, ValueError, psutil.Error):
+        return None
 
 
 async def until_ended(pids: Sequence[int]) -> None:

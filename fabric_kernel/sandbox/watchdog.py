@@ -19,6 +19,7 @@ from fabric_kernel.config.folders import drop_from_import_path
 from fabric_kernel.config.home import home_folder
 from fabric_kernel.config.log import explain, log_loop_error
 from fabric_kernel.errors import AuthError, SandboxGoneError, VersionError
+from fabric_kernel.providers.kept import end_without_record
 from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.capture import take_snapshot
@@ -208,6 +209,9 @@ def main() -> None:
                 runner.run(Watchdog(record, name).run())
         except Exception as error:
             Log(sandbox_id).notice(f"The watchdog gave up. {explain(error)} `fabric gc` ends the sandbox.")
+    if sys.platform != "win32" and not (record and record.kept) and not record_folder(sandbox_id).exists():
+        # If FABRIC_HOME was deleted, as a temporary one is, nothing else would end a local sandbox.
+        asyncio.run(end_without_record(sandbox_id))
 
 
 if __name__ == "__main__":

@@ -96,6 +96,16 @@ def test_files_that_went_with_a_dead_agent_are_not_deleted_at_home(folder, host,
     assert (folder / "last.bin").exists() == (lost == "data")
 
 
+def test_a_local_sandbox_ends_though_its_record_was_deleted(folder, fabric_home):
+    with Notebook(folder) as notebook:
+        notebook.run("1")
+        sandbox = notebook.fabric("status")["sandbox_id"]
+        notebook.process.suspend()
+        shutil.rmtree(fabric_home / "sandboxes")
+        notebook.process.kill()
+        assert_nothing_is_left(sandbox)
+
+
 def test_sigkill_before_the_provider_has_said_which_machine_it_made(folder, e2b):
     with Notebook(folder, "e2b") as notebook:
         e2b.on_create = notebook.process.kill
