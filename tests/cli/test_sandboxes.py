@@ -109,7 +109,7 @@ def test_a_throwaway_sandbox_ends_with_its_command_line(fabric, number):
     until(lambda: not all_records())
 
 
-def test_remote_files_follow_and_other_doors_can_take_the_sandbox(fabric, folder, tmp_path):
+def test_remote_files_follow_and_a_notebook_or_program_can_take_the_sandbox(fabric, folder, tmp_path):
     with Sshd() as host:
         far = fabric.json("create", host.words, "--name", "far")["id"]
         near = fabric("create", "-p", "subprocess").strip()
