@@ -13,7 +13,7 @@ def rows():
     text = scope["orders"](550_000).to_csv(index=False).encode()
     grown = text + text[:50_000]
     steps = (
-        ("first sync of a 57 MB text file", text, 1.1),
+        ("first sync of a 54 MB text file", text, 1.1),
         ("append to it", grown, 1.0),
         ("insert a first line", b"a title\n" + grown, 1.0),
     )

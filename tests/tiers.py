@@ -42,10 +42,11 @@ QUICK = (
 # CI has twenty minutes. Each of these repeats, on one more provider or input, a scenario that CI does run.
 REPEATS = (
     r"Test(Apple|Boxd|Cloudflare|Daytona|Exe|Islo|Modal|Podman|Sbx|Smolvm|Vercel)::test_another_kernel_attaches",
-    r"Test(Apple|Podman)::test_(python_comes_from|setup_runs_once|an_image_without_python|files_belong_to)",
+    r"Test(Kubernetes|ThroughALoginNode)::test_(another_kernel_attaches|a_host_killed_in_mid_create)",
+    r"Test(Apple|Podman)::test_(?!a_notebook_moves|a_process_keeps|another_process|mounts_limits|both_listing)",
     r"test_the_tour_goes_there_and_back\[(daytona|exe|docker|podman)\]",
-    r"test_the_tour_runs_(in_a_terminal|unattended\[jupyter execute\])",
-    r"test_outputs_are_those_of_stock_ipykernel\[train\]",
+    r"test_the_tour_runs_(in_a_terminal|unattended)",
+    r"test_outputs_are_those_of_stock_ipykernel\[(train|explore)\]",
     r"test_state_through_a_handoff.py::test_case\[(sklearn|class_super|function_reads)",
     r"test_a_created_sandbox_behaves_in_a_pipeline\[bare\]",
     r"test_an_image_with_only_python_works_with_no_index_anywhere",
@@ -55,7 +56,9 @@ REPEATS = (
     r"test_the_example_plugin_installs_and_passes_the_suite",
     r"test_dask_workers_in_pods_talk_directly",
     r"test_keys_are_exchanged_again_in_mid_transfer",
-    r"test_the_end_of_the_host_in_mid_cell\[kill_the_server\]",
+    r"test_the_end_of_the_host_in_mid_cell\[(kill_the_server|restart)\]",
+    r"test_sigkill_at_each_step_of_a_handoff\[(create machine|start kernel|fetch variables|stop agent)\]",
+    r"test_moves_between_the_oldest_and_the_newest_python\[3.10 ",
 )
 
 # These take longest, so they start first and no worker is left alone with one at the end.

@@ -306,6 +306,10 @@ async def test_two_notebooks_share_one_ledger(bench):
                 box.write({"b": f"cell {turn}"})
             await asyncio.gather(other.sync(), bench.copy.sync())
             assert bench.host.read() == bench.box.read() == {"a": f"home {turn}", "b": f"cell {turn}"}
+        # Whose "b" is depends on which notebook fetches it, so this time only one does.
+        async with bench.cell() as box:
+            box.write({"b": "last"})
+        await bench.copy.sync()
         assert bench.workspace.written == {"b"} and not bench.user.notices
     finally:
         await other.close()
