@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import shutil
 import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,6 +20,7 @@ from benchmarks.measuring import (
     start_to_first_result,
     timed,
 )
+from tests.support.far_account import far_python
 from tests.support.notebook import Notebook
 from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
@@ -46,7 +46,8 @@ def _distant_host():
         port = ours.recv()
         way = host.through(SimpleNamespace(port=port))
         config = host.folder / "far_config"
-        config.write_text(f'Include "{way.target.ssh_config}"\nHost far\nHostName 127.0.0.1\nPort {port}\n')
+        far = f"Host far\nHostName 127.0.0.1\nPort {port}\nUser {host.user}\n"
+        config.write_text(f'Include "{way.target.ssh_config}"\n{far}')
         yield host, way.words, config
         ours.send(None)
         proxy.join()
@@ -58,7 +59,7 @@ def _sshpyk(folder, config):
     control = f"ControlMaster auto\nControlPath {config.parent}/control\nControlPersist 30\n"
     shared.write_text(config.read_text() + control)
     notebook = Notebook(folder, stock=True)
-    settings = {"ssh_host_alias": "far", "ssh_config": str(shared), "remote_python": sys.executable}
+    settings = {"ssh_host_alias": "far", "ssh_config": str(shared), "remote_python": str(far_python())}
     settings |= {"remote_kernel_name": "python3", "raise_on_ssh_config_error": False}
     settings["persistent_file"] = str(folder.parent / f"sshpyk-{os.urandom(4).hex()}.json")
     provisioner = {"provisioner_name": "sshpyk-provisioner", "config": settings}

@@ -23,6 +23,8 @@ from fabric_kernel.common.requests.chunks import Autosave, AutosaveNews, Step
 _PATIENCE, _WORK_PER_WAIT = 0.02, 20
 # A program sends its next cell sooner than this. A person does not.
 _PAUSE = 0.05
+# The bindings hold the state meanwhile, and a program's next cell may be a slow round trip away.
+_PAUSE_IN_A_CHAIN = 0.25
 _FORK_SECONDS_PER_BYTE = 0.02 / (1 << 30)
 # A kernel of at most this size is copied without a look at the free memory.
 _SMALL_KERNEL = 100 << 20
@@ -100,7 +102,7 @@ class Autosaves:
             link = Checkpoint(self._present, base=last.base or last, bindings=last.bindings | bindings)
             self._checkpoints.add_bindings(link)
             self._chain = link, self._version, began
-            self._plan(_PAUSE)
+            self._plan(_PAUSE_IN_A_CHAIN)
         else:
             self._plan(0)
 
