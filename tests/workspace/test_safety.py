@@ -306,13 +306,13 @@ async def test_two_notebooks_share_one_ledger(bench):
                 box.write({"b": f"cell {turn}"})
             await asyncio.gather(other.sync(), bench.copy.sync())
             assert bench.host.read() == bench.box.read() == {"a": f"home {turn}", "b": f"cell {turn}"}
-        # Whose "b" is depends on which notebook fetches it, so this time only one does.
-        async with bench.cell() as box:
-            box.write({"b": "last"})
-        await bench.copy.sync()
-        assert bench.workspace.written == {"b"} and not bench.user.notices
     finally:
         await other.close()
+    # A file counts as a cell's only if that cell's notebook fetches it, and either may in the background.
+    async with bench.cell() as box:
+        box.write({"b": "last"})
+    await bench.copy.sync()
+    assert bench.workspace.written == {"b"} and not bench.user.notices
 
 
 async def test_a_file_written_while_two_notebooks_run_cells_is_neithers(bench):
