@@ -133,9 +133,8 @@ class Screen(Frontend):
         elif message.kind in ("input_request", "execute_reply"):
             self._prompt = message if message.kind == "input_request" else None
         elif message.kind == "error" and self.running_in:
-            self.outputs.add(
-                self._kept_as, "error", message.content
-            )  # The reply shows it, and fails the cell.
+            # The reply shows it, and fails the cell.
+            self.outputs.add(self._kept_as, "error", message.content)
         elif message.socket == "iopub":
             self._post(message.kind, message.read(), len(message.content), message.content)
 

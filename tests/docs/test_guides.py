@@ -8,7 +8,6 @@ from tests.docs.pages import DOCS, blocks
 from tests.support.needs import need_program
 from tests.support.notebook import Notebook, until
 from tests.support.slurm import Slurm
-from tests.support.sshd import Sshd
 from tests.support.standins.e2b import E2BStandIn
 
 
@@ -20,7 +19,7 @@ def slurm():
 
 @pytest.fixture(scope="module")
 def host(slurm):
-    with Sshd(settings=[f"SetEnv SLURM_CONF={slurm.config}"]) as host:
+    with slurm.login_node() as host:
         yield host
 
 

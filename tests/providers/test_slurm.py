@@ -40,7 +40,7 @@ def slurm(cluster):
 
 @pytest.fixture(scope="module")
 def host(cluster):
-    with Sshd(settings=[f"SetEnv SLURM_CONF={cluster.config}"]) as host:
+    with cluster.login_node() as host:
         yield host
 
 

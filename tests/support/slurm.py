@@ -10,7 +10,7 @@ import psutil
 from fabric_kernel.testing.notebook import until
 from tests.support.far_account import hiding_this_computer, visible_folder
 from tests.support.needs import missing, need_program
-from tests.support.sshd import free_port
+from tests.support.sshd import Sshd, free_port
 
 _CONFIG = """
 ClusterName=test
@@ -68,6 +68,10 @@ class Slurm:
             assert self._daemons.poll() is None
             self._cleanup = stack.pop_all()
         return self
+
+    def login_node(self):
+        """An SSH server whose sessions reach this cluster."""
+        return Sshd(settings=[f"SetEnv SLURM_CONF={self.config}"])
 
     def __exit__(self, *_):
         self._cleanup.close()
