@@ -24,7 +24,7 @@ from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks, cancel
 
-_LAST_WORDS = 600
+_LAST_WORDS = 8000
 _FALSE_STARTS = 5
 
 
@@ -138,8 +138,10 @@ class Worker:
             code = await channel.result()
         if code == 128 + 9:
             return "was killed, perhaps for memory."
-        last_lines = " ".join(said.decode(errors="replace").strip().splitlines()[-2:])
-        return printable(f"exited with code {code}. {last_lines}".strip()) if code else None
+        # Dask wraps every failure in "Worker failed to start", after the traceback of the cause.
+        cause = said.decode(errors="replace").partition("The above exception was the direct cause")[0]
+        last_line = cause.strip().rpartition("\n")[2][:600]
+        return printable(f"exited with code {code}. {last_line}".strip()) if code else None
 
 
 def _was_stopped(sandbox: LiveSandbox) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import errno
+import filecmp
 import glob
 import json
 import os
@@ -41,11 +42,16 @@ def place_in_layer(distributions: Iterable[Distribution], site: str, requested: 
     with _turn(site):
         present = list(distributions_in(site))
         for distribution in distributions:
-            for old in present:
-                if old.name == distribution.name and old.site == site:
-                    _remove(old)
-            scripts = _scripts(distribution.scripts)
-            _place(distribution.files(), site, scripts, distribution.name in requested, os.replace)
+            olds = [old for old in present if old.name == distribution.name and old.site == site]
+            files, is_requested = distribution.files(), distribution.name in requested
+            if [old.version for old in olds] == [distribution.version] and _are_in_place(files, site):
+                # Another sandbox came first, and may be importing it.
+                if is_requested:
+                    open(os.path.join(olds[0].info, "REQUESTED"), "w").close()
+                continue
+            for old in olds:
+                _remove(old)
+            _place(files, site, _scripts(distribution.scripts), is_requested, os.replace)
 
 
 def remove_from_layer(distributions: Iterable[Distribution], site: str) -> None:
@@ -95,21 +101,48 @@ def _place(
     requested: bool,
     transfer: Callable[[str, str], object],
 ) -> None:
-    info = info_folder([*files, *(File(name, "") for name in made)])
+    if not (info := info_folder([*files, *(File(name, "") for name in made)])):
+        return  # It has no record of its files.
     made = made | {f"{info}/INSTALLER": "fabric\n"} | ({f"{info}/REQUESTED": ""} if requested else {})
     made[f"{info}/RECORD"] = record([*files, *(File(name, "") for name in (*made, f"{info}/RECORD"))])
+    draft = f"{info}.part"
+
+    def destination(name: str) -> str:
+        return _destination(site, draft + name[len(info) :] if name.startswith(f"{info}/") else name)
+
     for name, text in made.items():
-        with open(path := _destination(site, name), "w", encoding="utf-8") as output:
+        with open(path := destination(name), "w", encoding="utf-8") as output:
             output.write(text)
         if name.startswith(OUTSIDE):
             os.chmod(path, 0o755)
-    # Without its METADATA a distribution does not count as installed, so that goes last.
-    for file in sorted(files, key=lambda file: file.name == f"{info}/METADATA"):
+    for file in sorted(files, key=_importable_last):
         # Two distributions may list one file, such as a namespace's `__init__.py`.
         with contextlib.suppress(FileNotFoundError):
             if file.name.startswith(f"{OUTSIDE}bin/"):
                 _repoint(file.path)
-            transfer(file.path, _destination(site, file.name))
+            transfer(file.path, destination(file.name))
+    # Only now does it count as installed.
+    shutil.rmtree(os.path.join(site, info), ignore_errors=True)
+    os.rename(os.path.join(site, draft), os.path.join(site, info))
+
+
+def _importable_last(file: File) -> tuple[bool, int]:
+    """Another process may import at any moment. It must find a package whole, or not find it."""
+    folder, _, name = file.name.rpartition("/")
+    return not folder or name.startswith("__init__."), -file.name.count("/")
+
+
+def _are_in_place(files: list[File], site: str) -> bool:
+    """Commands and metadata are left out, since placing rewrites them."""
+    skipped = (f"{OUTSIDE}bin/", f"{info_folder(files)}/")
+    try:
+        return all(
+            filecmp.cmp(file.path, os.path.join(site, _native(file.name)), shallow=False)
+            for file in files
+            if not file.name.startswith(skipped)
+        )
+    except OSError:
+        return False
 
 
 def _native(name: str) -> str:
