@@ -29,6 +29,7 @@ from typing import Any, NoReturn
 _CLONE_NUMBERS = {"x86_64": 56, "aarch64": 220, "riscv64": 220, "ppc64le": 120}
 _CLONE_PARENT = 0x8000
 _PR_SET_PDEATHSIG = 1
+_MASK_BYTES = 128
 _ISOLATION_WAIT_MS = 1000
 _STALLED_SECONDS = 3.0
 
@@ -91,30 +92,25 @@ def run_in_copy(work: Callable[[], object], *, as_sibling: bool = False, keep: i
     import ctypes
     import random
 
-    original, was_collecting, random_state = os.getpid(), gc.isenabled(), random.getstate()
+    original, random_state = os.getpid(), random.getstate()
     shares_files = bool(users_descriptors())
     isolated, isolating = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        gc.disable()
-        pid, _kept_alive = _clone(signal.SIGCHLD | (_CLONE_PARENT if as_sibling else 0))
+        # The GIL stays held, so no thread moves a file's position before the copy has read it.
+        watched = (ctypes.c_int * 2)(isolated, select.POLLIN)
+        wait = functools.partial(_libc().poll, watched, 1, _ISOLATION_WAIT_MS if shares_files else 0)
+        pid, _kept_alive = _clone(signal.SIGCHLD | (_CLONE_PARENT if as_sibling else 0), wait)
         if pid == 0:
             random.setstate(random_state)  # Python reseeds it in a child.
             _become_copy(work, isolating, keep)
         if pid < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        if shares_files:
-            # The GIL stays held, so no thread moves a file's position before the copy has read it.
-            _libc().poll((ctypes.c_int * 2)(isolated, select.POLLIN), 1, _ISOLATION_WAIT_MS)
         return pid
     finally:
         if os.getpid() != original:
             os._exit(1)
         os.close(isolated)
         os.close(isolating)
-        if was_collecting:
-            gc.enable()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def ask_copy(question: Callable[[], Any]) -> Any:
@@ -185,30 +181,31 @@ def _libc() -> Any:
     return ctypes.PyDLL(None, use_errno=True)
 
 
-def _clone(flags: int) -> tuple[int, object]:
-    """Returns what `fork` would, and objects that the copy must keep alive.
+def _clone(flags: int, wait: Callable[[], object]) -> tuple[int, object]:
+    """Returns what `fork` would, and objects that the copy must keep alive. The original calls `wait`.
 
-    Bytecode could hand the GIL to a thread that the copy lacks. So iterators chain the system call to
-    `PyOS_AfterFork_Child`, which makes a new GIL, without any bytecode in between.
+    Iterators chain all the steps, without any bytecode in between. In the copy, bytecode could hand the GIL
+    to a thread that it lacks. In the original it could raise an interrupt, and leave signals blocked.
     """
     import ctypes
 
     call = operator.methodcaller("__call__")
+    usual_mask = ctypes.create_string_buffer(_MASK_BYTES)
+    set_mask = functools.partial(_libc().pthread_sigmask, int(signal.SIG_SETMASK))
+    # `PyOS_AfterFork_Child` releases the import lock in the copy.
+    before = [_imp.acquire_lock, gc.disable, functools.partial(set_mask, b"\xff" * _MASK_BYTES, usual_mask)]
+    after = [wait, functools.partial(set_mask, usual_mask, None), _imp.release_lock]
+    after += [gc.enable] if gc.isenabled() else []
     steps: list[Any] = [ctypes.pythonapi.PyOS_AfterFork_Child]
     if len(sys._current_frames()) > _own_threads:
         # That step frees other threads' locals, and closing a connection could roll back a database's file.
         steps.insert(0, gc.get_objects)
     arguments = [ctypes.c_long(number) for number in (_CLONE_NUMBERS[os.uname().machine], flags, 0, 0, 0, 0)]
     pids, again = itertools.tee(itertools.starmap(_libc().syscall, [arguments]))
-    branches: Any = map({0: functools.partial(list, map(call, steps))}.get, again, [list])
-    chain = zip(pids, map(call, branches), strict=False)
-    pid = -1
-    _imp.acquire_lock()  # `PyOS_AfterFork_Child` releases it in the copy.
-    try:
-        pid, kept_alive = next(chain)
-    finally:
-        if pid != 0:
-            _imp.release_lock()
+    runs: list[Any] = [functools.partial(list, map(call, each)) for each in (before, steps, after)]
+    first, in_copy, in_original = runs
+    branches: Any = map({0: in_copy}.get, again, [in_original])
+    _, pid, kept_alive = next(zip(map(call, [first]), pids, map(call, branches), strict=False))
     return pid, kept_alive
 
 

@@ -152,6 +152,8 @@ class Cell:
             console.end_progress()
             self._running_in, console.code_is_running = sandbox, True
             self.on_sandbox_start.emit()
+            if self._interrupted:  # `asyncio.wait_for` drops a cancellation that comes with its result.
+                sandbox.interrupt()
 
         try:
             reply = await supervisor.run_cell(sandbox, message, on_start, hidden=self.is_hidden)

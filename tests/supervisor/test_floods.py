@@ -77,6 +77,14 @@ def test_every_cell_gets_one_reply_wherever_an_interrupt_lands(folder):
             notebook.outputs(cell, lambda message: message["msg_type"] == "execute_input")
             notebook.manager.interrupt_kernel()
             assert notebook.finish(cell).reply["ename"] == "KeyboardInterrupt"
+        # IPython reports an interrupt in a hook, and would go on to the cell.
+        notebook.run(
+            "def slow(cell):\n    if 'x = 2' in cell.raw_cell: print('begun', flush=True); time.sleep(3600)\n"
+            "get_ipython().events.register('pre_run_cell', slow)"
+        )
+        notebook.await_text(cell := notebook.send("x = 2"), "begun")
+        notebook.manager.interrupt_kernel()
+        assert notebook.finish(cell).reply["ename"] == "KeyboardInterrupt"
         assert notebook.value("x") == "1"
 
 

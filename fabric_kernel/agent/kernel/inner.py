@@ -44,6 +44,8 @@ class RelayedKernel(IPythonKernel):
     current_folder: CurrentFolder | None = None
     _last_request: dict[str, Any] = {}
     _simply_bound: list[str] | None = None
+    _beginning: str | None = None
+    """The id of the cell whose own code has yet to begin."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -51,6 +53,16 @@ class RelayedKernel(IPythonKernel):
         self.control_handlers[ANNOUNCE_WIDGETS] = self._announce_widgets
         # The debugger steps over these, as it does over ipykernel's own.
         getattr(self, "_kernel_modules", []).append(str(Path(__file__).parents[2] / "**"))
+        run_code = self.shell.run_code
+
+        def run_unless_interrupted(*arguments: Any, **keywords: Any) -> Any:
+            """IPython goes on to the cell's code when an interrupt lands in a `pre_run_cell` hook."""
+            if self._beginning and threading.current_thread() is threading.main_thread():
+                cell, self._beginning = self._beginning, None
+                self._stop_if_interrupted(cell)
+            return run_code(*arguments, **keywords)
+
+        self.shell.run_code = run_unless_interrupted
 
     def set_parent(self, ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
         super().set_parent(ident, parent, channel)
@@ -100,14 +112,21 @@ class RelayedKernel(IPythonKernel):
             return
         try:
             _on_interrupt(signal.default_int_handler)
-            if self.operations.was_interrupted(parent["header"]["msg_id"]):
-                raise KeyboardInterrupt
+            self._beginning = parent["header"]["msg_id"]
+            self._stop_if_interrupted(parent["header"]["msg_id"])
             await self._execute(stream, ident, parent)
         except KeyboardInterrupt:
             _ignore_interrupts()
             error = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": ["KeyboardInterrupt"]}
             self.session.send(self.iopub_socket, "error", error, parent)
             self.session.send(stream, "execute_reply", {"status": "error", **error}, parent, ident)
+        finally:
+            self._beginning = None
+
+    def _stop_if_interrupted(self, cell: str) -> None:
+        if self.operations.was_interrupted(cell):
+            _ignore_interrupts()  # The signal may still be on its way.
+            raise KeyboardInterrupt
 
     async def do_debug_request(self, request: dict[str, Any]) -> Any:
         """Every request gets a reply, even one about a variable of an earlier kernel."""
