@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.files.outside_writes import OutsideWrites
 from fabric_kernel.common.layout import FOLDERS_FILE, TESTIMONY_FILE, Layout
@@ -29,12 +29,18 @@ class Witness:
         self._fanotify: Fanotify | None = None
         self._watched_version: tuple[int, int] | None = None
         self._children_before = 0
-        own = (layout.cache, layout.data, os.path.join(layout.data, "projects"))
+        own = (
+            layout.cache,
+            layout.data,
+            os.path.join(layout.data, "projects"),
+            layout.private,
+            layout.sockets,
+        )
         self._outside = OutsideWrites(layout.workspace, own) if layout.temporary_disk else None
 
-    def of_cell(self, code: str) -> Witness:
+    def of_cell(self, code: str, namespace: dict[str, Any]) -> Witness:
         if self._outside:
-            self._outside.expect(code)
+            self._outside.expect(code, namespace)
         return self
 
     def __enter__(self) -> None:

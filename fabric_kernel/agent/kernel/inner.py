@@ -150,7 +150,8 @@ class RelayedKernel(IPythonKernel):
             describe_figures(self.shell)
         if "count" in wishes:
             self._continue_at(wishes["count"])
-        with self.witness.of_cell(parent["content"]["code"]), contextlib.ExitStack() as stack:
+        witness = self.witness.of_cell(parent["content"]["code"], self.shell.user_ns)
+        with witness, contextlib.ExitStack() as stack:
             self._mend_current_folder()
             stack.callback(self._mend_current_folder)
             if self.removals:

@@ -14,8 +14,7 @@ MOST_OUTPUT = 100_000
 
 
 def _place(box):
-    env = box.machine.env | {"TMPDIR": str(box.machine.home)}
-    return {"env": env, "cwd": box.machine.home, "start_new_session": True}
+    return {"env": box.machine.env, "cwd": box.machine.home, "start_new_session": True}
 
 
 async def start_once(box, argv):

@@ -98,6 +98,7 @@ def boot():
     subprocess.run(["sh", "-n", init], check=True)
     os.mkdir("home")
     env = {"HOME": os.path.abspath("home"), "PATH": os.environ["GUEST_PATH"], "PIP_NO_INDEX": "1"}
+    env["TMPDIR"] = env["HOME"]
     ended, _ = os.pipe()
     # The guest's end takes its process namespace along, as a VM's end would.
     apart = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]

@@ -35,7 +35,7 @@ class FakeMachine:
     def env(self):
         """The whole environment for a process on this machine. Start it with `cwd=self.home`."""
         path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
-        usual = {"HOME": str(self.home), "PATH": path, "LANG": "C.UTF-8"}
+        usual = {"HOME": str(self.home), "TMPDIR": str(self.home), "PATH": path, "LANG": "C.UTF-8"}
         return {**usual, "PIP_NO_INDEX": "1", MARK: str(self.home)}
 
     def processes(self):
