@@ -71,6 +71,7 @@ class Session:
         self.first_environment = dict(os.environ)
         self.first_raw_environment = dict(os.environ._data)  # type: ignore[attr-defined]
         self.first_path = list(sys.path)
+        self.first_streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self.first_filters = list(warnings.filters)
         self.first_loggers = set(logging.root.manager.loggerDict)
         self.first_extensions = set(shell.extension_manager.loaded)
@@ -105,7 +106,7 @@ class Session:
         if self._libraries is None:
             from fabric_kernel.common.state.library.watcher import Watcher
 
-            self._libraries = Watcher(self.shell, self.holds)
+            self._libraries = Watcher(self.shell, self.holds, self.sources)
         return self._libraries
 
     def has_configured(self, module: str, name: str) -> bool:

@@ -83,7 +83,7 @@ class Running:
                 pending += [child for child in ast.iter_child_nodes(node) if child not in body]
 
     def _note(self, node: ast.AST) -> None:
-        if isinstance(node, ast.Call | ast.ImportFrom | ast.Attribute):
+        if isinstance(node, ast.Call | ast.Import | ast.ImportFrom | ast.Attribute):
             self.may_reach_a_library = True
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             self._stores_into.add(_root(node))

@@ -161,6 +161,30 @@ assert sample.sample_shelf.ALL == {"read": read} and sample.OPTIONS == {"join": 
     assert notebook.run(load(saved), check)[0]["notices"] == []
 
 
+def test_settings_that_no_statement_shows_arrive_through_two_moves(notebook, start):
+    cells = [
+        "import threading\ndef prepare(): sample.set_threads(6); sample.set_options(join='left')",
+        "go = threading.Event()",
+        "thread = threading.Thread(target=lambda: (go.wait(), prepare())); thread.start()",
+        "go.set(); thread.join(); del thread",
+        "old = sample.strict(True)\nfor day in [sample.Day.SUNDAY]: sample.week_starts(day)",
+        "exec('sample.context.digits = 70; sample.language(\"fr\")'); bits = 210; sample.compute(1)",
+    ]
+    check = """assert (sample.get_threads(), sample._strict, sample._week) == (6, True, 6)
+assert sample.OPTIONS == {"join": "left", "language": "fr"} and sample.context.digits == 70"""
+    (saved,) = notebook.run(start, *cells, SAVE)
+    first, saved = notebook.run(load(saved), SAVE)
+    assert notebook.run(load(saved), check)[0]["notices"] == first["notices"] == []
+    notebook.run(start, SAVE, "old = sample.strict(True)", load(0), "assert not sample._strict")
+
+
+def test_what_may_be_a_setting_that_no_statement_shows_is_named(notebook, start):
+    cells = ["old = sample.quiet()", "done = list(map(lambda name: sample.set_palette(name), ['deep']))"]
+    (saved,) = notebook.run(start, *cells, SAVE)
+    palette, loud = notebook.run(load(saved))[0]["notices"]
+    assert "sample.set_palette()" in palette and "sample._loud" in loud
+
+
 def test_what_cannot_arrive_is_named_and_a_login_stays_behind(notebook, start):
     cells = ["sample.set_palette('deep')", "sample.setup_workers()", "sample.configure_login()"]
     (saved,) = notebook.run(start, *cells, SAVE)
@@ -239,6 +263,19 @@ def test_a_setting_keeps_the_markers_that_its_library_knows_by_identity(notebook
         "import joblib; joblib.parallel_config('threading', n_jobs=3);", SAVE, needs=["joblib"]
     )
     notebook.run(load(saved), "assert joblib.Parallel().n_jobs == 3", needs=["joblib"])
+
+
+def test_what_comes_back_a_little_different_is_named(notebook):
+    cells = [
+        "import io, sys, numpy as np\nclass Node: pass\nnodes, words = {Node(), Node()}, {'a', 'b'}",
+        "table = np.zeros(2, 'i4,f4'); row = table[0]; alone = table.copy()[0]",
+        "texts = np.array(['a', 'b'], np.dtypes.StringDType()); tail = texts[1:]",
+        "fixed = np.zeros(4); part = fixed[1:]; fixed.flags.writeable = False",
+        "sys.stderr = io.StringIO()",
+    ]
+    (saved,) = notebook.run(*cells, SAVE, needs=["numpy"])
+    subjects = sorted(notice.partition(": ")[0] for notice in saved["notices"])
+    assert subjects[1:] == ["nodes", "part", "row, tail"] and "sys.stderr" in subjects[0]
 
 
 def test_finished_progress_bars_get_no_notice(notebook):

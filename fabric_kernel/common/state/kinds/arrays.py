@@ -21,6 +21,8 @@ from fabric_kernel.common.state.kinds.memory import address_of
 from fabric_kernel.common.state.recipes import Items, Recipe, builder, call, call_method, reducer
 from fabric_kernel.common.state.storage import Data
 
+_NOW_A_COPY = "a view comes back as a copy, and no longer writes to its array. Take it from the array again."
+
 
 def _plain(values: Any) -> Any:
     numpy = sys.modules["numpy"]
@@ -144,7 +146,11 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     if kind and any(PICKLE_HOOKS & vars(base).keys() for base in kind.__mro__[: kind.__mro__.index(ndarray)]):
         return None
     if not _has_plain_memory(values):
+        if _owner(values) is not values and id(_owner(values)) in saving.variable_ids:
+            saving.notice(_NOW_A_COPY)
         return None
+    if values.flags.writeable and not _owner(values).flags.writeable and saving.whole:
+        saving.notice("a writable view of a read-only array comes back read-only.")
     saving.modules.add("numpy")
     recipe = _memory(saving, values, kind)
     if kind:
@@ -152,6 +158,12 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     if not values.flags.writeable:
         recipe.steps.append((call_method, "setflags", False))
     return recipe
+
+
+@reducer("numpy.void", subclasses=True)
+def _row(saving: Saving, row: Any) -> None:
+    if row.base is not None and id(_owner(row)) in saving.variable_ids:
+        saving.notice(_NOW_A_COPY)
 
 
 @reducer("numpy.MaskedArray")

@@ -35,6 +35,8 @@ def pairs(how: str, mapping: Any) -> Items:
 def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
     """The step that fills a set, and those that then put it in its order."""
     members, layout = set_order.describe(items)
+    if not layout and len(members) > 1 and id(items) in saving.variable_ids:
+        saving.notice("this set may come back in another order. Keep a list where the order matters.")
     ordering = (
         [(keep_set_order, *layout[:3], saving.store.put(layout[3]))] if layout and len(members) > 1 else []
     )

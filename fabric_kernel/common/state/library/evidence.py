@@ -22,8 +22,11 @@ _DEFINITIONS = (types.FunctionType, type)
 
 def shows_a_setting(changes: list[Change], calls: list[ast.Call], namespace: dict[str, Any]) -> bool:
     """The library kept an argument or a definition of the notebook's, or only replaced a few values."""
-    if 0 < len(changes) <= MAX_SWITCHED and all(map(_is_a_switch, changes)):
-        return True
+    are_switches = 0 < len(changes) <= MAX_SWITCHED and all(map(_is_a_switch, changes))
+    return are_switches or keeps_an_argument(changes, calls, namespace)
+
+
+def keeps_an_argument(changes: list[Change], calls: list[ast.Call], namespace: dict[str, Any]) -> bool:
     nodes = [node for call in calls for node in (*call.args, *(each.value for each in call.keywords))]
     arguments = list(filter(_is_distinctive, (value_of(node, namespace) for node in nodes)))
     arguments += [part for each in arguments if type(each) in (list, tuple, dict) for part in _within([each])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import contextvars
 import logging
 import random
@@ -36,7 +37,10 @@ _LEAVES = frozenset(
     | {types.BuiltinFunctionType, types.MethodType, types.MemberDescriptorType, types.GetSetDescriptorType}
     | {types.MethodDescriptorType, types.WrapperDescriptorType, re.Pattern}
 )
-_MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_KERNELS_PACKAGES = ("IPython", "ipykernel", "tornado", "zmq", "fabric_kernel")
+_NUMBERS_AND_TEXT = (int, float, bool, str)
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_MAPPINGS = (dict, *_WEAK)
 _PLAIN_OBJECTS = (types.SimpleNamespace, threading.local, collections.ChainMap, collections.UserDict)
 _SHELL: Path = (("module", "IPython"), ("attribute", "get_ipython"), ("call", ()))
 
@@ -97,8 +101,9 @@ def _contents(kind: str, value: Any) -> Any:
 
 
 class Survey:
-    def __init__(self, packages: Iterable[str], shell: Any) -> None:
-        self._packages = frozenset(packages)
+    def __init__(self, packages: Iterable[str], shell: Any, *, lasting: bool = False) -> None:
+        """One that is `lasting` leaves out the containers that would keep the user's objects alive."""
+        self._packages, self._is_lasting = frozenset(packages), lasting
         self._modules = self._modules_now()
         self._copies: list[tuple[str, Path, Any, Any]] = []
         self._seen = {
@@ -108,7 +113,7 @@ class Survey:
             ((("module", name),), sys.modules.get(name)) for name in self._modules
         ]
         self._seen.update(id(getattr(module, "__dict__", None)) for _, module in layer)
-        layer += self._shared_objects(shell)
+        layer += () if lasting else self._shared_objects(shell)
         self._descend(layer)
         # A library may keep its registers in a small package that is made for that.
         kinds = {type(value) for _, _, value, _ in self._copies}
@@ -116,9 +121,18 @@ class Survey:
         sizes = collections.Counter(name.partition(".")[0] for name in list(sys.modules))
         if helpers := {package for package in met if sizes[package] <= MAX_HELPER_MODULES}:
             self._packages |= helpers
-            added = [name for name in self._modules_now() if name.partition(".")[0] in helpers]
-            self._modules += added
-            self._descend([((("module", name),), sys.modules.get(name)) for name in added])
+            self.add_new_modules()
+
+    def add_new_modules(self) -> None:
+        added = self.new_modules()
+        self._modules += added
+        self._descend([((("module", name),), sys.modules.get(name)) for name in added])
+
+    def renew(self) -> None:
+        """Takes the same objects' present contents for the old ones."""
+        for number, (kind, path, value, _) in enumerate(self._copies):
+            with contextlib.suppress(RuntimeError):  # Another thread is changing it.
+                self._copies[number] = kind, path, value, _contents(kind, value)
 
     def _descend(self, layer: list[tuple[Path, Any]]) -> None:
         for _ in range(MAX_DEPTH):
@@ -177,6 +191,8 @@ class Survey:
             yield from _closure(path, value)
             return
         kinds = self._kinds(path, value)
+        if self._is_lasting and not _may_be_kept(value, kinds):
+            return
         if kinds:
             self._seen.add(id(value))
         for kind in kinds:
@@ -227,6 +243,17 @@ class Survey:
                     before, after = old.get(key, ABSENT), new.get(key, ABSENT)
                     if before is not after and not _is_incidental(value, (kind, key), before, after):
                         yield Change("value", (*path, (kind, key)), value, before)
+
+
+def _may_be_kept(value: Any, kinds: tuple[str, ...]) -> bool:
+    if "members" in kinds:
+        return (
+            type(value) is list
+            and 0 < len(value) < 8
+            and all(type(each) in _NUMBERS_AND_TEXT for each in value)
+        )
+    is_the_kernels = str(type(value).__module__).partition(".")[0] in _KERNELS_PACKAGES
+    return not (is_the_kernels or issubclass(type(value), _WEAK) or "generator" in kinds)
 
 
 def _closure(path: Path, function: Any) -> Iterator[tuple[Path, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -182,20 +183,45 @@ class Finder:
                     if steps and (start := self._path_of(root, self._namespace, {})):
                         self.aliases[name] = (*start, *steps)
 
-    def in_statement(self, statement: ast.stmt) -> list[Use]:
-        """Those in the user's functions that it calls are included."""
-        uses: list[Use] = []
-        pending = [([*_nodes([statement]), *self._script(statement)], self._namespace)]
+    def in_statement(self, statement: ast.stmt) -> tuple[list[Use], list[Use]]:
+        """Its own and those in the user's functions that it calls, then those in functions that it hands on.
+
+        The latter may run at any time, as in a thread, or never.
+        """
+        uses: dict[bool, list[Use]] = {False: [], True: []}
+        pending = collections.deque(
+            [([*_nodes([statement]), *self._script(statement)], self._namespace, False)]
+        )
         seen: set[types.FunctionType] = set()
         while pending and len(seen) < _MAX_FUNCTIONS:
-            nodes, names = pending.pop()
-            uses += self._among(nodes, names)
-            for call in nodes:
-                function = self._users_function(call.func, names) if isinstance(call, ast.Call) else None
-                if function and function not in seen:
-                    seen.add(function)
-                    pending.append((_nodes_of_function(function.__code__), function.__globals__))
-        return [use for use in uses if not CARRIED_ELSEWHERE.match(use.name)]
+            nodes, names, is_later = pending.popleft()
+            uses[is_later] += self._among(nodes, names)
+            for call in (node for node in nodes if isinstance(node, ast.Call)):
+                arguments = [*call.args, *(each.value for each in call.keywords)]
+                lambdas = [ast.Expr(each.body) for each in arguments if isinstance(each, ast.Lambda)]
+                pending += [(_nodes(lambdas), names, True)] if lambdas else []
+                for node in (call.func, *arguments, ast.Attribute(call.func, "run")):
+                    if (function := self._users_function(node, names)) and function not in seen:
+                        seen.add(function)
+                        body = _nodes_of_function(function.__code__), function.__globals__
+                        if is_later or node is not call.func:
+                            pending.append((*body, True))
+                        else:
+                            pending.appendleft((*body, False))
+        now, later = (
+            [use for use in each if not CARRIED_ELSEWHERE.match(use.name)] for each in uses.values()
+        )
+        return now, later
+
+    def libraries_in_use(self) -> set[str]:
+        """The packages that the notebook and its own modules have imported, unless `process` covers them."""
+        modules = {path[0][1] for path in self.aliases.values()} | _modules_in(self._namespace)
+        for name in [each for each in modules if each in sys.modules]:
+            names = getattr(sys.modules[name], "__dict__", {})
+            if self._is_users_file(names.get("__file__") or ""):
+                modules |= _modules_in(names)
+        packages = set(map(_top, modules)) - SELF_CONTAINED
+        return {each for each in packages if self._is_library(each) and not CARRIED_ELSEWHERE.match(each)}
 
     def plain_calls(self, statement: ast.stmt) -> list[Use]:
         """Calls of a library for their effect, and its decorators, by names that say nothing of what for."""
@@ -335,6 +361,10 @@ class Finder:
 
     def _is_users_file(self, file: str) -> bool:
         return self._is_in_workspace(file) and "-packages" not in file
+
+
+def _modules_in(names: dict[str, Any]) -> set[str]:
+    return {each.__name__ for each in list(names.values()) if issubclass(type(each), types.ModuleType)}
 
 
 def _leads_to(path: Path, value: Any) -> bool:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fabric_kernel.common.state.library import evidence, paths
+from fabric_kernel.common.state.library.baselines import Baselines, Said, is_a_switch
 from fabric_kernel.common.state.library.paths import ABSENT, Path
 from fabric_kernel.common.state.library.survey import Change, Survey, generator_state, is_generator
 from fabric_kernel.common.state.library.uses import Finder, Use
@@ -46,8 +47,10 @@ class Setting(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, shell: Any, is_in_workspace: Callable[[str], bool]) -> None:
-        self._shell = shell
+    def __init__(
+        self, shell: Any, is_in_workspace: Callable[[str], bool], sources: list[tuple[str, str]]
+    ) -> None:
+        self._shell, self._sources = shell, sources
         self.finder = Finder(shell.user_ns, is_in_workspace)
         self.settings: dict[Any, Setting] = {}
         """Oldest first, which is the order to apply them in."""
@@ -57,10 +60,19 @@ class Watcher:
         self._in_vain: collections.Counter[str] = collections.Counter()
         self._traced: set[Any] = set()
         self._undoings: dict[Any, Callable[[], object]] = {}
+        self._baselines = Baselines(shell)
+        self._covered = 0
+        """How many modules there were when the baselines were last added to."""
+        self._later: dict[str, Use] = {}
+        self._switched: dict[str, None] = {}
 
     def watch(self, statement: ast.stmt) -> Callable[[bool], None]:
         """Call before the statement runs. Call the result afterwards, with whether it succeeded."""
-        uses = self.finder.in_statement(statement)
+        self._cover_libraries()
+        uses, later = self.finder.in_statement(statement)
+        self._later |= {use.name: use for use in later}
+        # What this statement changes must be told from what came before.
+        self._take_unwatched(frozenset().union(*(use.packages for use in uses)))
         plain = [use for use in self.finder.plain_calls(statement) if self._in_vain[use.name] < MAX_IN_VAIN]
         if plain and not uses:
             packages = frozenset().union(*(use.packages for use in plain))
@@ -85,6 +97,8 @@ class Watcher:
         succeeded: bool,
     ) -> None:
         self.finder.note_aliases(statement)
+        self._baselines.renew(frozenset().union(*(use.packages for use in uses)))
+        self._cover_libraries(anyway=isinstance(statement, ast.Import | ast.ImportFrom))
         changes = list(survey.changes()) if survey else []
         self._remember_changes(changes)
         others = [use for use in uses if not (succeeded and self._take(use, statement))]
@@ -102,6 +116,40 @@ class Watcher:
             )
             left_a_trace = is_seeded if "seed" in use.words else bool(changes)
             self._judge(use, left_a_trace or _shared_state(uses)[0] != shared[0])
+
+    def _cover_libraries(self, *, anyway: bool = False) -> None:
+        if anyway or self._covered != len(sys.modules):
+            self._baselines.cover(self.finder.libraries_in_use())
+            self._covered = len(sys.modules)
+
+    def catch_up(self) -> tuple[list[str], list[str]]:
+        """Takes in what no watched statement did. Returns the calls and the values that may not follow."""
+        taken, calls = self._take_unwatched(None), dict(self.unexplained)
+        accounted_for = self.explained | {setting.source for setting in self.settings.values()}
+        for use in self._later.values():
+            if use.call and "seed" not in use.words and self._take_setter(use):
+                continue
+            if use.path and not use.call and not _is_patch(use.path):
+                self.add(Setting("value", use.path, use.name))
+            elif use.configures and use.words.isdisjoint(ABOUT_DATA) and use.name not in accounted_for:
+                own = [change for change in taken if change.path[0][1].partition(".")[0] in use.packages]
+                if use.call and evidence.keeps_an_argument(own, [use.call], self._shell.user_ns):
+                    self.explained.add(use.name)
+                else:
+                    calls[use.name] = None
+        return list(calls), list(self._switched)
+
+    def _take_unwatched(self, packages: frozenset[str] | None) -> list[Change]:
+        if not (changes := self._baselines.changes(packages)):
+            return []
+        taken = Said((text for _, text in self._sources), self._shell.user_ns).settings_among(changes)
+        self._remember_changes(taken)
+        for change in taken:
+            self._take_change(change, paths.dotted(change.path))
+        for change in filter(is_a_switch, changes):
+            if ("value", change.path) not in self.settings:
+                self._switched[paths.dotted(change.path)] = None
+        return taken
 
     def _finish_plain_calls(self, uses: list[Use], survey: Survey, succeeded: bool) -> None:
         self._take_plain_calls(uses, survey, list(survey.changes()), succeeded)
@@ -145,13 +193,16 @@ class Watcher:
         for name in survey.new_modules() if changes else ():
             self.add(Setting("module", (("module", name),), source))
         for change in changes:
-            holder = change.path[:-1] if change.how == "value" else change.path
-            if own := _of_this_thread(change.path):
-                self.add(Setting("value", own, source))
-            elif paths.find(holder) is change.owner:
-                earlier = self.settings.get((change.how, change.path))
-                first = earlier.detail if earlier else change.old if change.how == "members" else None
-                self.add(Setting(change.how, change.path, source, first))
+            self._take_change(change, source)
+
+    def _take_change(self, change: Change, source: str) -> None:
+        holder = change.path[:-1] if change.how == "value" else change.path
+        if own := _of_this_thread(change.path):
+            self.add(Setting("value", own, source))
+        elif paths.find(holder) is change.owner:
+            earlier = self.settings.get((change.how, change.path))
+            first = earlier.detail if earlier else change.old if change.how == "members" else None
+            self.add(Setting(change.how, change.path, source, first))
 
     def _take_setter(self, use: Use) -> bool:
         """A setting that compiled code holds can still be read, where the library has a getter for it."""
@@ -194,6 +245,8 @@ class Watcher:
 
     def undo(self) -> None:
         """Takes back what can be, before a snapshot's settings are applied. What left no trace can't be."""
+        self._take_unwatched(None)
+        self._baselines, self._covered, self._later, self._switched = Baselines(self._shell), 0, {}, {}
         self.settings = {
             key: each
             for key, each in self.settings.items()

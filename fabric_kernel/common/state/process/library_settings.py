@@ -77,8 +77,11 @@ def _saved(saving: Saving) -> list[Saved]:
 
 def _read_settings(saving: Saving) -> Iterator[Saved]:
     watcher = saving.session.libraries()
-    for name in watcher.unexplained:
+    calls, values = watcher.catch_up()
+    for name in calls:
         saving.notice(f"what {name}() set can't be read back, and may not follow. Call it again afterwards.")
+    if values:
+        saving.notice(f"a change of {', '.join(values)} may not follow. If you made it, make it again.")
     for setting in list(watcher.settings.values()):
         if (content := _content(saving, setting)) is ABSENT:
             continue

@@ -76,6 +76,9 @@ def _extensions_of(saving: Saving, owner: type) -> list[str]:
 
 
 def _capture_patches(saving: Saving) -> dict[str, Any]:
+    for name, first in saving.session.first_streams.items():
+        if f"sys.{name}" in saving.facts.assigned and getattr(sys, name) is not first:
+            saving.notice(f"the replacement of sys.{name} stays behind. Assign it again.")
     patches = {}
     for owner, path in _assigned(saving) + _planted(saving):
         value = references.look_up(owner, path) if "." in path else vars(owner).get(path, ABSENT)
