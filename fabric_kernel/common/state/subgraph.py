@@ -37,6 +37,7 @@ from fabric_kernel.common.state.kinds.layouts import (
     is_written_in_python,
     native_base,
 )
+from fabric_kernel.common.state.pickle_memo import Memo, ids_in_both, memo_of, objects_in
 from fabric_kernel.common.state.recipes import ATOMS, Recipe, Unmovable, builder, kind_name, reducer
 from fabric_kernel.common.state.storage import OWN_CHUNK, PROTOCOL, Data, Store, Stream
 
@@ -66,8 +67,7 @@ class Subgraph:
         """What the pickle refers to, and the writer must write first."""
         self.seeded = 0
         """How many of `outside` the pickler's memo began with."""
-        self.inside: dict[int, tuple[int, Any]] = {}
-        """By id, each object's number in the memo, and the object."""
+        self.inside: Memo = {}
 
     def write(self, data: bytes) -> None:
         self.parts.append(data)
@@ -210,23 +210,19 @@ def _pickle(saving: Saving, root: Any, known: Known, containers: list[Any], subg
     """Fills `subgraph`. Returns the objects that it took in though they are written elsewhere."""
     pickler = _Pickler(saving, subgraph, known, containers)
     pickler.dump(root)
-    inside = subgraph.inside = pickler.memo.copy()
-    for identity in pickler.not_inside:
-        inside.pop(identity, None)
+    inside = subgraph.inside = memo_of(pickler, pickler.not_inside)
     if "numpy" in sys.modules and any(NAN_IN_PICKLE in part for part in subgraph.parts):
         raise _Unsuited  # `numpy.nan` would lose its identity.
     has_sets = any(mark in part for part in subgraph.parts for mark in SETS_IN_PICKLE)
-    held = list(map(operator.itemgetter(1), inside.values())) if has_sets else []
-    sets = list(compress(held, map(set_order.SETS.__contains__, map(type, held))))
+    held = objects_in(inside) if has_sets else []
+    sets = [
+        each
+        for each in compress(held, map(set_order.SETS.__contains__, map(type, held)))
+        if id(each) in inside
+    ]
     pickler.dump(set_order.Arranged(None, sets))
-    shared = sorted(
-        {
-            inside[identity][0]: inside[identity][1]
-            for table in known
-            for identity in inside.keys() & table.keys()
-        }.items()
-    )
-    return [value for _, value in shared if has_identity(value)]
+    shared = dict(inside[identity] for table in known for identity in ids_in_both(inside, table))
+    return [value for _, value in sorted(shared.items()) if has_identity(value)]
 
 
 def pack(saving: Saving, root: Any, known: Known) -> tuple[Subgraph | None, int]:

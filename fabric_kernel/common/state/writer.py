@@ -6,7 +6,7 @@ import dataclasses
 from collections import ChainMap
 from collections.abc import Generator, Iterator
 from itertools import islice, repeat
-from typing import Any
+from typing import Any, cast
 
 from fabric_kernel.common.state import bulk, subgraph, unnoticed
 from fabric_kernel.common.state.context import Saving
@@ -291,7 +291,7 @@ class Writer:
         for segment in bulk.segments(items.columns):
             yield items.how
             inside = [each.inside for each in self._subgraphs]
-            known = ChainMap[int, Any](self._places, *inside) if inside else self._places
+            known = ChainMap[int, Any](self._places, *cast(Any, inside)) if inside else self._places
             may_restart = self._may_restart and self._saving.store.size < LITTLE_DATA
             most_shared = MANY_OBJECTS if may_restart else float("inf")
             if packed := bulk.pack(self._saving, segment, items.copied, known, self._unmade, most_shared):

@@ -107,6 +107,22 @@ assert cycle[Key(9)] == 9 and next(iter(cycle)).owner is cycle"""
     notebook.run(load(saved), check, needs=["pydantic"])
 
 
+@pytest.mark.parametrize("python", ["3.10", "3.14"])
+def test_parts_of_large_graphs_are_still_shared_with_other_variables(notebook, python):
+    make = """class Node:
+    def __init__(self, depth, parent):
+        self.parent, self.tags = parent, {"a", "b"} if depth == 8 else ()
+        self.children = [Node(depth - 1, self) for _ in range(3 * bool(depth))]
+first, second = Node(8, None), Node(8, None)
+second.children[0].tags = first.children[2].children
+parts = [first.children[1], first.children[1].children, first.tags, second.children[2].children[0]]"""
+    check = """assert parts[0] is first.children[1] and parts[1] is parts[0].children
+assert parts[2] is first.tags
+assert parts[3].parent.parent is second and second.children[0].tags is first.children[2].children"""
+    (saved,) = notebook.run(make, SAVE, python=python)
+    notebook.run(load(saved), check, python=python)
+
+
 def test_restoring_in_the_same_kernel_undoes_later_cells(notebook):
     before = "import os, sys\nkept = [1]\nos.environ['MODE'] = 'a'\nkept"
     after = "kept.append(2)\ny = open = 1\nos.environ.update(MODE='b', OTHER='c')\nsys.path += ['/x']\n7"

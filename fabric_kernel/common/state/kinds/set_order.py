@@ -22,7 +22,7 @@ _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 _HEAD = object.__basicsize__
 _SMALL_TABLE = 8
 _LINEAR_PROBES = 9
-_HAS_KNOWN_LAYOUT = (
+HAS_KNOWN_LAYOUT = (
     sys.implementation.name == "cpython"
     and sys.version_info < (3, 15)
     and _WORD == 8
@@ -38,7 +38,7 @@ def describe(items: Any) -> tuple[list[Any], Layout | None]:
     base: Any = set if isinstance(items, set) else frozenset
     members = list(base.__iter__(items))
     by_address: Any = object.__hash__
-    if not _HAS_KNOWN_LAYOUT or any(
+    if not HAS_KNOWN_LAYOUT or any(
         kind.__hash__ is by_address for kind in set(map(type, members)) - {type(None)}
     ):
         return members, None
@@ -57,7 +57,7 @@ def arrange(
     """Gives a set that is still being loaded the saved layout, unless its members hash differently here."""
     base: Any = set if isinstance(target, set) else frozenset
     present = list(base.__iter__(target))
-    if not _HAS_KNOWN_LAYOUT or len(present) != len(members) or hash(tuple(members)) != checksum:
+    if not HAS_KNOWN_LAYOUT or len(present) != len(members) or hash(tuple(members)) != checksum:
         return
     # The table holds one reference to each member, so it must go on pointing at those very objects.
     if sum(map(id, members)) != sum(map(id, present)):
