@@ -167,11 +167,14 @@ def test_settings_that_no_statement_shows_arrive_through_two_moves(notebook, sta
         "go = threading.Event()",
         "thread = threading.Thread(target=lambda: (go.wait(), prepare())); thread.start()",
         "go.set(); thread.join(); del thread",
+        "line = 'sample.set_verbosity()'; exec(line)",
         "old = sample.strict(True)\nfor day in [sample.Day.SUNDAY]: sample.week_starts(day)",
-        "exec('sample.context.digits = 70; sample.language(\"fr\")'); bits = 210; sample.compute(1)",
+        "run = exec; run('sample.context.digits = 70; sample.language(\"fr\")')",
+        "bits = 210; sample.compute(1)",
     ]
     check = """assert (sample.get_threads(), sample._strict, sample._week) == (6, True, 6)
-assert sample.OPTIONS == {"join": "left", "language": "fr"} and sample.context.digits == 70"""
+assert sample.OPTIONS == {"join": "left", "language": "fr"} and sample.context.digits == 70
+assert sample.logging.getLogger("sample").level == 5"""
     (saved,) = notebook.run(start, *cells, SAVE)
     first, saved = notebook.run(load(saved), SAVE)
     assert notebook.run(load(saved), check)[0]["notices"] == first["notices"] == []

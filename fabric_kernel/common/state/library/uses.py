@@ -44,6 +44,8 @@ KEEPS_A_HANDLE = REACHES_THE_LIBRARY | {
     "use",
     "disable",
 }
+# These write to a record of work, and not to the library.
+ABOUT_DATA = frozenset({"tag", "tags", "title", "label", "description", "password", "key"})
 ARITHMETIC = frozenset({"add", "append", "insert", "remove"})
 # Their classes are declared again at a load, which fills their registries.
 KEEP_REGISTRIES = ("sqlalchemy", "django")
@@ -255,8 +257,12 @@ class Finder:
                 yield Use((), f"{package}'s {meta.__name__}", frozenset({package}), ast.Call(node, [], []))
 
     def _script(self, statement: ast.stmt) -> list[ast.AST]:
-        """What `%run script.py` will run."""
+        """What `%run script.py` or `exec` will run."""
         match _discarded(statement):
+            case ast.Call(ast.Name("exec"), [code, *_]) if (
+                type(text := value_of(code, self._namespace)) is str
+            ):
+                return _nodes(parse(text).body)
             case ast.Call(ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]):
                 file = next((word for word in line.split() if not word.startswith("-")), "").strip("\"'")
                 file = file if file.endswith(".py") else f"{file}.py"

@@ -7,7 +7,6 @@ import collections
 import functools
 import inspect
 import os
-import re
 import sys
 import threading
 import types
@@ -17,9 +16,10 @@ from typing import Any, NamedTuple
 
 from fabric_kernel.common.state.library import evidence, paths
 from fabric_kernel.common.state.library.baselines import Baselines, Said, is_a_switch
+from fabric_kernel.common.state.library.getters import getters_of, plain_getter
 from fabric_kernel.common.state.library.paths import ABSENT, Path
 from fabric_kernel.common.state.library.survey import Change, Survey, generator_state, is_generator
-from fabric_kernel.common.state.library.uses import Finder, Use
+from fabric_kernel.common.state.library.uses import ABOUT_DATA, Finder, Use
 
 # A statement that changes more than this is starting something up.
 MAX_CHANGES = 500
@@ -30,9 +30,6 @@ REPEATABLE = frozenset({"set", "enable", "disable", "use", "limits", "patch", "a
 REPEATABLE_WITH_TEXT = frozenset(
     {"enable", "disable", "use", "limits", "option", "options", "param", "flags"}
 )
-# These write to a record of work, and not to the library.
-ABOUT_DATA = frozenset({"tag", "tags", "title", "label", "description", "password", "key"})
-_SETTER = re.compile(r"(\w*?)set(_?)(\w+)")
 
 
 class Setting(NamedTuple):
@@ -81,7 +78,7 @@ class Watcher:
             if use.path and not use.call and use.path[0][1] in sys.modules and not _is_patch(use.path):
                 self.remember(paths.find(use.path[:-1]), use.path[-1], paths.find(use.path))
         plain = [use for use in plain if all(use.call is not each.call for each in uses)]
-        surveyed = [use for use in (*uses, *plain) if (use.call or not use.path) and not _getter(use)]
+        surveyed = [use for use in (*uses, *plain) if (use.call or not use.path) and not plain_getter(use)]
         survey = (
             Survey(frozenset().union(*(use.packages for use in surveyed)), self._shell) if surveyed else None
         )
@@ -124,7 +121,8 @@ class Watcher:
 
     def catch_up(self) -> tuple[list[str], list[str]]:
         """Takes in what no watched statement did. Returns the calls and the values that may not follow."""
-        taken, calls = self._take_unwatched(None), dict(self.unexplained)
+        self._take_unwatched(None)
+        calls = dict(self.unexplained)
         accounted_for = self.explained | {setting.source for setting in self.settings.values()}
         for use in self._later.values():
             if use.call and "seed" not in use.words and self._take_setter(use):
@@ -132,16 +130,12 @@ class Watcher:
             if use.path and not use.call and not _is_patch(use.path):
                 self.add(Setting("value", use.path, use.name))
             elif use.configures and use.words.isdisjoint(ABOUT_DATA) and use.name not in accounted_for:
-                own = [change for change in taken if change.path[0][1].partition(".")[0] in use.packages]
-                if use.call and evidence.keeps_an_argument(own, [use.call], self._shell.user_ns):
-                    self.explained.add(use.name)
-                else:
-                    calls[use.name] = None
+                calls[use.name] = None
         return list(calls), list(self._switched)
 
-    def _take_unwatched(self, packages: frozenset[str] | None) -> list[Change]:
+    def _take_unwatched(self, packages: frozenset[str] | None) -> None:
         if not (changes := self._baselines.changes(packages)):
-            return []
+            return
         taken = Said((text for _, text in self._sources), self._shell.user_ns).settings_among(changes)
         self._remember_changes(taken)
         for change in taken:
@@ -149,7 +143,10 @@ class Watcher:
         for change in filter(is_a_switch, changes):
             if ("value", change.path) not in self.settings:
                 self._switched[paths.dotted(change.path)] = None
-        return taken
+        for use in self._later.values():
+            own = [change for change in taken if change.path[0][1].partition(".")[0] in use.packages]
+            if use.call and evidence.keeps_an_argument(own, [use.call], self._shell.user_ns):
+                self.explained.add(use.name)
 
     def _finish_plain_calls(self, uses: list[Use], survey: Survey, succeeded: bool) -> None:
         self._take_plain_calls(uses, survey, list(survey.changes()), succeeded)
@@ -206,7 +203,7 @@ class Watcher:
 
     def _take_setter(self, use: Use) -> bool:
         """A setting that compiled code holds can still be read, where the library has a getter for it."""
-        for getter, first_arguments in _getters(use):
+        for getter, first_arguments in getters_of(use):
             if (value := paths.find(getter)) is not ABSENT and not inspect.isroutine(value):
                 self.add(Setting("setter", use.path, use.name, (getter, first_arguments, value)))
                 return True
@@ -274,49 +271,6 @@ def _is_patch(path: Path) -> bool:
     owner = paths.find(path[:-1])
     is_property = path[-1][0] != "attribute" or hasattr(type(owner), path[-1][1])
     return not is_property and (type(owner) is types.ModuleType or isinstance(owner, type))
-
-
-def _getters(use: Use) -> list[tuple[Path, tuple[Any, ...]]]:
-    """Paths that may read back what a call sets, each with the arguments that go before the value."""
-    if getter := _getter(use):
-        return [(getter, ())]
-    match use.call:
-        case ast.Call(_, [ast.Constant(str(key)), _], []) if use.path and use.words & {"set", "update"}:
-            owner, name = use.path[:-1], use.path[-1][1]
-            if use.words & ABOUT_DATA or not re.search(
-                "conf|opt|setting|param|flag", use.name, re.IGNORECASE
-            ):
-                return []
-            readers = [
-                (("attribute", reader), ("call", (key,)))
-                for reader in (re.sub("set|update", "get", name, count=1), "read")
-            ]
-            return [((*owner, *steps), (key,)) for steps in (*readers, (("attribute", key),))]
-    return []
-
-
-def _getter(use: Use) -> Path | None:
-    """The call of `get_x()` or its like, for a call of `set_x(value)`."""
-    if not (use.path and use.call and len(use.call.args) == 1) or use.call.keywords or "seed" in use.words:
-        return None
-    if use.path[0][1] not in sys.modules or not (parts := _SETTER.fullmatch(str(use.path[-1][1]))):
-        return None
-    prefix, gap, subject = parts.groups()
-    for name in (f"{prefix}get{gap}{subject}", f"is_{subject}", f"is_{subject}_enabled"):
-        path = (*use.path[:-1], ("attribute", name))
-        if callable(function := paths.find(path)) and _takes_no_arguments(function):
-            return (*path, ("call", ()))
-    return None
-
-
-def _takes_no_arguments(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return False
-    except ValueError:  # A compiled function has no signature.
-        return True
-    return True
 
 
 def _shared_state(uses: list[Use]) -> tuple[Any, Any]:
