@@ -26,17 +26,28 @@ def _make(folder, count):
             file.write(b"" if number % 4 else os.urandom(300).hex().encode())
 
 
+def _read_all(folder):
+    """The system may have dropped the larger project from memory and kept the smaller."""
+    for parent, _, names in os.walk(folder):
+        for name in (name for name in names if name.endswith(".txt")):
+            with open(f"{parent}/{name}", "rb", 0) as file:
+                file.read()
+
+
 def _measure(count):
     with scratch() as folder, Sshd() as host:
         _make(folder, count)
         with Notebook(folder) as notebook, peak_memory(notebook.process) as peak:
             notebook.run("x = 1")
+            _read_all(folder)
             handoff = timed(lambda: notebook.fabric(f"handoff {host.words}"))
             assert int(notebook.value("sum(len(f) for *_, f in __import__('os').walk('.'))")) == count
             cell = cell_time(notebook, cells=200)
             (folder / "new.py").write_text("y = 2")
             edit = timed(lambda: notebook.run("import new"))
             seconds = sum(notebook.process.cpu_times()[:2])
+        _read_all(folder)
+        _read_all(host.home)
         with Notebook(folder, host.words) as notebook:
             again = timed(lambda: notebook.run("import new"))
     return handoff, cell, edit, again, seconds, peak[0]

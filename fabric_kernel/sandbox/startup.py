@@ -26,7 +26,7 @@ from fabric_kernel.proxy.placeholders import placeholders
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.inventory import note_use
 from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
-from fabric_kernel.sandbox.lifetime.machine_folders import project_path
+from fabric_kernel.sandbox.lifetime.machine_folders import has_been_synced, project_path
 from fabric_kernel.sandbox.lifetime.record import Record, new_id
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.mounts import plan_local
@@ -61,7 +61,9 @@ async def new_machine(
     """A machine that is on record, and is destroyed again if the block fails."""
     provider = check_target(session, target)
     workspace = session.workspace(on_host=target.provider in ON_HOST)
-    if not (provider.local or (target.dir and Path(os.path.expanduser(target.dir)) == workspace.root)):
+    is_shared = provider.local or (target.dir and Path(os.path.expanduser(target.dir)) == workspace.root)
+    # Sync checks the limits too, so a return to a server need not wait for two scans.
+    if not (is_shared or (provider.disk_lasts and has_been_synced(workspace.root, target))):
         await workspace.check_sendable(target.link)
     if target.requirements:
         from fabric_kernel.packages.requirements import read_requirements

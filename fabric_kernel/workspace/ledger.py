@@ -93,6 +93,15 @@ class Ledger:
 
     def update(self, synced: dict[str, Synced | None], **facts: Any) -> None:
         """None forgets a path."""
+        self._write(synced, facts)
+        self.changed += synced
+
+    def note_sent(self, synced: dict[str, Synced | None], known: dict[str, Stamp]) -> None:
+        """Like `update`, but a path that went as it is `known` on the host needs no second look."""
+        self._write(synced, {})
+        self.changed += [path for path in synced if known.get(path) != self.host(path)]
+
+    def _write(self, synced: dict[str, Synced | None], facts: dict[str, Any]) -> None:
         if not (synced or facts):
             return
         self._apply(synced)
@@ -131,6 +140,7 @@ class Ledger:
                 }
             self.contested.update(path for path, now in news.items() if now and now.claims > 1)
             self._apply(news)
+            self.changed += news
         self._has_read = True
 
     def _apply(self, synced: dict[str, Synced | None]) -> None:
@@ -140,7 +150,6 @@ class Ledger:
                 self.synced[path] = last_synced
             else:
                 self.synced.pop(path, None)
-        self.changed += synced
 
 
 def _line(synced: dict[str, Synced | None], facts: dict[str, Any], **first: str) -> bytes:

@@ -162,7 +162,7 @@ class Outbound:
                         tell_of_conflict(workspace, report, path, conflict)
                     elif (stamp := ours or ledger.host(path)) and not stamp.is_folder:
                         (report.sent if ours else report.deleted).append(path)
-                ledger.update(synced)
+                ledger.note_sent(synced, known)
 
             await push(channel, sender, sources, note)
         self._open_files |= sender.open_files

@@ -183,7 +183,11 @@ class Service:
             return await in_thread(_entries, real)
 
     async def _receive(self, channel: Channel, receiver: Receiver, watch: Watch | None) -> None:
+        count = 0
+
         def report(outcomes: list[Outcome]) -> None:
+            nonlocal count
+            count += len(outcomes)
             if watch:
                 done = [each for each in outcomes if each.stamp or not (each.problem or each.conflict)]
                 watch.already_known({each.path: each.stamp for each in done})
@@ -192,6 +196,8 @@ class Service:
 
         async with self._unwatched():
             await receiver.receive(channel, report)
+            if watch:
+                watch.push_ended(count)
 
     @contextlib.asynccontextmanager
     async def _unwatched(self) -> AsyncIterator[None]:

@@ -27,6 +27,7 @@ _REST, _LONGEST_REST = 0.25, 60.0
 # A small file that never rests, such as a log, is still reported this often.
 _LOG_INTERVAL, _LOG_SIZE = 10.0, 1 << 20
 _PAGE = 2000
+_WORTH_ADOPTING = 5000
 _FOLDERS_WITH_WORK = (".git", ".hg", ".svn", ".cache")
 
 
@@ -75,6 +76,7 @@ class Watch:
         self._rests: dict[str, float] = {}
         self._cell_since_look = bool(watches.in_cell) or watches.work_unreported
         self._gone_before_cell: set[str] = set()
+        self._new_folders: set[str] = set()
         self._intent = Intent(watches.removals) if layout.may_be_purged else None
         self._unchanged_at = time.time_ns()
 
@@ -101,9 +103,17 @@ class Watch:
             if self._intent:
                 self._intent.forget(path)
             if stamp:
+                if stamp.is_folder and path not in self._tracker.known:
+                    self._new_folders.add(path)
                 self._tracker.known[path] = stamp
             elif (known := self._tracker.known.get(path)) and not known.is_folder:
                 del self._tracker.known[path]  # A folder stays for as long as it holds anything.
+
+    def push_ended(self, entries: int) -> None:
+        """A look would scan all that has just arrived. If that is much, the next sync's scan is enough."""
+        if entries > _WORTH_ADOPTING and not self._cell_since_look:
+            self._tracker.adopt(self._new_folders)
+        self._new_folders = set()
 
     def cell_began(self) -> None:
         if not (self._cell_since_look or self.lock.locked() or self._tracker.quiet()):

@@ -76,6 +76,14 @@ class Tracker:
         """Have `changes` look at this path and all below it."""
         self._touched.add(path)
 
+    def adopt(self, folders: set[str]) -> None:
+        """Follow these new folders without a scan. The caller has put all that they hold in `known`."""
+        for folder in folders:
+            self._watch(folder)
+        if self._notices:
+            self.quiet()
+            self._touched -= folders
+
     def report_again(self, path: str) -> None:
         """Have `changes` give this file, even if its stamp is the same."""
         self.known[path] = Stamp(0)

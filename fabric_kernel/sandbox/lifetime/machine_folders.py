@@ -18,6 +18,7 @@ from fabric_kernel.link import Link
 from fabric_kernel.providers import Machine
 from fabric_kernel.sandbox.lifetime.record import Record, all_records
 from fabric_kernel.sandbox.scratch import is_scratch
+from fabric_kernel.workspace import usage
 
 _FORMAT = 1
 _PARENT, _NOTE = "machines", "folder.json"
@@ -94,6 +95,11 @@ def all_folders() -> list[MachineFolder]:
                 target, machine = Target.from_json(stored.pop("target")), Machine(**stored.pop("machine"))
                 folders.append(MachineFolder(target, machine, **stored))
     return sorted(folders, key=lambda folder: (folder.workspace, folder.target.label, folder.path))
+
+
+def has_been_synced(root: Path, target: Target) -> bool:
+    folders = (each for each in all_folders() if (each.workspace, each.target) == (str(root), target))
+    return any(usage.recall(each.state_folder) for each in folders)
 
 
 def _digest(*texts: str) -> str:
