@@ -92,6 +92,11 @@ class Packages:
         if not (roots := [entry for entry in roots if entry.name not in overruled]):
             return list(overruled.values())
         async with self._turn:
+            if (await self._prepared()).local:  # Here asking twice is quicker than importing the installer.
+                names = [entry.name for entry in roots]
+                present = parse_entries(await self._link.call(packages_requests.present, names=names))
+                if all(entry.is_met_by(present.get(entry.name)) for entry in roots):
+                    return list(overruled.values())
             outcome = await self._install(roots, known, store)
         self.missing = list(outcome.problems.values())
         if outcome.change:
@@ -153,6 +158,8 @@ class Packages:
 
     def _overruling(self, entry: Entry) -> str | None:
         """The notice for a version that `--requirements` rules out."""
+        if not self._declared:
+            return None
         from fabric_kernel.common.packages.distribution import canonical
         from fabric_kernel.packages.acquisition import as_version
 

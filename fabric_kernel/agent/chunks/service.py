@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import types
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,8 @@ class Service:
         self._pins: dict[str, list[str]] = {}
         self._latest: list[str] = []
         """The last state stays even when it is released, so that the next save writes only the change."""
+        self._snapshots: deque[list[str]] = deque(maxlen=2 if agent.layout.local else 0)
+        """A restore saves first, and most often wants the snapshot before. The store shares these packs."""
         self._bookkeeping = asyncio.Lock()
         self._workers = 0
         self._untidy = False
@@ -83,6 +86,7 @@ class Service:
             self._pins[pin] = saved["chunks"]
             if names is None:
                 self._latest, self._spare = saved["chunks"], 0
+                self._snapshots.append(saved["chunks"])
         return saved
 
     @chunks_requests.load.handler
@@ -212,9 +216,9 @@ class Service:
     async def _collect(self) -> None:
         while self._untidy:
             self._untidy = False
-            pins, spare = [self._latest, *self._pins.values(), *self.autosaver.chunk_lists()], self._spare
+            pins = [self._latest, *self._snapshots, *self._pins.values(), *self.autosaver.chunk_lists()]
             with contextlib.suppress(OSError):  # On a full disk, whole packs have still been removed.
-                await off_loop(self._shelf.collect, set().union(*pins), spare)
+                await off_loop(self._shelf.collect, set().union(*pins), self._spare)
 
 
 def _keep(packs: PackWriter, chunk: str, fingerprint: bytes, data: bytes) -> None:
