@@ -213,13 +213,11 @@ def _pickle(saving: Saving, root: Any, known: Known, containers: list[Any], subg
     inside = subgraph.inside = memo_of(pickler, pickler.not_inside)
     if "numpy" in sys.modules and any(NAN_IN_PICKLE in part for part in subgraph.parts):
         raise _Unsuited  # `numpy.nan` would lose its identity.
-    has_sets = any(mark in part for part in subgraph.parts for mark in SETS_IN_PICKLE)
-    held = objects_in(inside) if has_sets else []
-    sets = [
-        each
-        for each in compress(held, map(set_order.SETS.__contains__, map(type, held)))
-        if id(each) in inside
-    ]
+    may_have_sets = any(mark in part for part in subgraph.parts for mark in SETS_IN_PICKLE)
+    held = objects_in(inside) if may_have_sets else []
+    held = [] if set_order.SETS.isdisjoint(map(type, held)) else held
+    is_set = map(set_order.SETS.__contains__, map(type, held))
+    sets = [each for each in compress(held, is_set) if id(each) in inside]
     pickler.dump(set_order.Arranged(None, sets))
     shared = dict(inside[identity] for table in known for identity in ids_in_both(inside, table))
     return [value for _, value in sorted(shared.items()) if has_identity(value)]
