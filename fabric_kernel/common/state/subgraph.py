@@ -143,14 +143,23 @@ class _Pickler(pickle.Pickler):
             return _if_flat if is_hashed_by_state else None
         is_plain_python = all(map(is_written_in_python, kind.__mro__[:-1])) and kind is not object
         if (
-            is_plain_python
-            and not (is_hashed_by_state or reducers_for(saving, kind) or kind in copyreg.dispatch_table)
-            and references.name_of(kind)
-            and not omissions.is_configured(saving, kind)
-            and not omissions.left_out(value, instances.harmless_reduction(value))
+            not (is_plain_python or _has_only_state_hooks(kind))
+            or reducers_for(saving, kind)
+            or kind in copyreg.dispatch_table
+            or not references.name_of(kind)
+            or omissions.is_configured(saving, kind)
+            or omissions.left_out(value, instances.harmless_reduction(value))
         ):
-            return self._unless_constant(kind, instances.harmless_reduction)
-        return self._leave_outside
+            return self._leave_outside
+        return self._unless_constant(
+            kind, self._if_made_whole if is_hashed_by_state else instances.harmless_reduction
+        )
+
+    def _if_made_whole(self, value: Any) -> Any:
+        """An object that its constructor finishes, such as a SymPy expression, can be hashed at once."""
+        reduction = instances.harmless_reduction(value)
+        is_whole = type(reduction) is tuple and all(part is None for part in reduction[2:])
+        return reduction if is_whole else self._leave_outside(value)
 
     def _unless_constant(self, kind: type, way: Callable[[Any], Any]) -> Callable[[Any], Any]:
         constants = instances.constants_of(self._saving, kind).keys() | self._saving.fixtures.keys()
@@ -174,6 +183,13 @@ class _Pickler(pickle.Pickler):
         outside.append(value)
         self.not_inside.append(id(value))
         return operator.getitem, (outside, len(outside) - 1)
+
+
+def _has_only_state_hooks(kind: type) -> bool:
+    """Whether a compiled class, such as an XML element, is made empty and then given its state."""
+    hooks = PICKLE_HOOKS & vars(kind).keys()
+    is_simple = kind.__base__ is object and kind.__hash__ is object.__hash__
+    return is_simple and hooks == {"__getstate__", "__setstate__"}
 
 
 def _is_a_record(saving: Saving, kind: type) -> bool:

@@ -123,6 +123,18 @@ assert parts[3].parent.parent is second and second.children[0].tags is first.chi
     notebook.run(load(saved), check, python=python)
 
 
+def test_thousands_of_expressions_and_xml_elements_keep_their_hashes_and_aliases(notebook):
+    make = """import sympy, xml.etree.ElementTree as xml
+s, f = sympy.Symbol("s", positive=True), sympy.Function("f")
+terms, root = {(s + n) ** 2 / f(s + sympy.pi): n for n in range(1500)}, xml.Element("root")
+for n in range(3000): xml.SubElement(root, "row", n=str(n)).text = "t"
+last, term = root[-1], next(iter(terms))"""
+    check = """assert terms[(s + 7) ** 2 / f(s + sympy.pi)] == 7 and terms[term] == 0 and s.is_positive
+assert last is root[2999] and xml.tostring(last) == b'<row n="2999">t</row>'"""
+    (saved,) = notebook.run(make, SAVE)
+    assert notebook.run(load(saved), check)[0]["not_carried"] == []
+
+
 def test_restoring_in_the_same_kernel_undoes_later_cells(notebook):
     before = "import os, sys\nkept = [1]\nos.environ['MODE'] = 'a'\nkept"
     after = "kept.append(2)\ny = open = 1\nos.environ.update(MODE='b', OTHER='c')\nsys.path += ['/x']\n7"
