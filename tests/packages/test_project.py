@@ -1,7 +1,11 @@
 """A notebook's project on a server that has none of it: git, settings, packages, and what must be remade."""
 
+import os
 import subprocess
+import sys
 
+from fabric_kernel.packages.host_python import uv_program
+from fabric_kernel.packages.requirements import read_requirements
 from tests.support.notebook import Notebook
 from tests.support.wheelhouse import Wheelhouse
 
@@ -84,3 +88,19 @@ def test_requirements_and_rebuild_at_a_handoff(folder, tmp_path, host):
         assert notebook.value("'train' in globals(), open('made.txt').read()") == "(False, '...')"
         assert notebook.fabric("rebuild train")["rebuilt"] == ["train"]
         assert "No variable called 'typo'" in notebook.error("%fabric rebuild typo")
+
+
+def test_a_lock_file_and_a_list_of_requirements_give_their_pins(folder, tmp_path):
+    project = (
+        "[project]\nname = 'survey'\nversion = '1'\ndependencies = ['tiny<2']\n[tool.uv]\npackage = true\n"
+    )
+    write(folder, {"pyproject.toml": project, "base.txt": "tiny==1.0 \\\n  --hash=sha256:00  # pinned\n"})
+    (folder / "requirements.txt").write_bytes("\ufeff-r base.txt\r\nother>=3\r\n".encode())
+    with Wheelhouse(tmp_path / "wheels") as house:
+        for version in ("1.0", "2.0"):
+            house.add("tiny", version)
+        lock = [uv_program(), "lock", "--quiet", "--python", sys.executable]
+        subprocess.run(lock, cwd=folder, env=os.environ | house.env, check=True)
+    locked, listed = (read_requirements(folder / name, folder) for name in ("uv.lock", "requirements.txt"))
+    assert (locked.named, listed.named) == (["tiny==1.0"], ["tiny==1.0", "other>=3"])
+    assert locked.project["name"] == listed.project["name"] == "survey"
