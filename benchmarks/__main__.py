@@ -14,6 +14,7 @@ GROUPS = (
     "frame",
     "text_file",
     "project",
+    "large_files",
     "packages",
     "scaling",
     "cluster",

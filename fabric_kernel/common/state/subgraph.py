@@ -188,7 +188,7 @@ class _Pickler(pickle.Pickler):
 def _has_only_state_hooks(kind: type) -> bool:
     """Whether a compiled class, such as an XML element, is made empty and then given its state."""
     hooks = PICKLE_HOOKS & vars(kind).keys()
-    is_simple = kind.__base__ is object and kind.__hash__ is object.__hash__
+    is_simple = kind.__base__ is object and "__hash__" not in vars(kind)
     return is_simple and hooks == {"__getstate__", "__setstate__"}
 
 

@@ -188,6 +188,16 @@ def test_what_may_be_a_setting_that_no_statement_shows_is_named(notebook, start)
     assert "sample.set_palette()" in palette and "sample._loud" in loud
 
 
+def test_a_librarys_own_bookkeeping_is_neither_carried_nor_named(notebook, start):
+    cells = [
+        "def work(): vars(sample).update({'_we' + 'ek': 7**9000})\n"
+        "def fill(): vars(sample)['PARTS'].update(dict.fromkeys(range(500), 500))",
+        "done = work(), fill()",
+    ]
+    (saved,) = notebook.run(start, *cells, SAVE)
+    assert notebook.run(load(saved), "assert sample._week == 0 and not sample.PARTS")[0]["notices"] == []
+
+
 def test_what_cannot_arrive_is_named_and_a_login_stays_behind(notebook, start):
     cells = ["sample.set_palette('deep')", "sample.setup_workers()", "sample.configure_login()"]
     (saved,) = notebook.run(start, *cells, SAVE)

@@ -81,7 +81,7 @@ class Said:
     def _has_value(self, value: Any) -> bool:
         if isinstance(value, enum.Enum):
             return f".{value.name}" in self._text
-        if type(value) not in (int, float, str) or value in (0, 1, ""):
+        if type(value) not in (int, float, str) or value in (0, 1, "") or sys.getsizeof(value) > 500:
             return False
         written = re.escape(str(value))
         pattern = rf"['\"]{written}['\"]" if type(value) is str else rf"(?<![\w.]){written}(?![\w.])"

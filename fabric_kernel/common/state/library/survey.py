@@ -24,6 +24,7 @@ MAX_HELPER_MODULES = 5
 # A larger container is compared, but what it holds is not; and a much larger one is data, not settings.
 MAX_FOLLOWED = 2000
 MAX_COPIED = 100_000
+MAX_GROWTH = 100
 # What a library works out for itself, or notes about the process that it runs in.
 TRANSIENT = re.compile(
     r"^__|^_abc_|cache|memo(?!ry)|(^|_)(locks?|pid|pool|threads|initiali[sz]ed|started|loaded|running|ready|"
@@ -51,6 +52,11 @@ class Change(NamedTuple):
     path: Path
     owner: Any
     old: Any
+
+
+def names_in(module: Any) -> dict[str, Any]:
+    """Unlike `vars`, it does not make a lazy module load."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
 def generator_state(generator: Any) -> Any:
@@ -112,7 +118,7 @@ class Survey:
         layer: list[tuple[Path, Any]] = [
             ((("module", name),), sys.modules.get(name)) for name in self._modules
         ]
-        self._seen.update(id(getattr(module, "__dict__", None)) for _, module in layer)
+        self._seen.update(id(names_in(module)) for _, module in layer)
         layer += () if lasting else self._shared_objects(shell)
         self._descend(layer)
         # A library may keep its registers in a small package that is made for that.
@@ -130,9 +136,14 @@ class Survey:
 
     def renew(self) -> None:
         """Takes the same objects' present contents for the old ones."""
-        for number, (kind, path, value, _) in enumerate(self._copies):
+        for number, (kind, path, value, old) in enumerate(self._copies):
             with contextlib.suppress(RuntimeError):  # Another thread is changing it.
-                self._copies[number] = kind, path, value, _contents(kind, value)
+                if not self._is_a_cache(kind, value, old):
+                    self._copies[number] = kind, path, value, _contents(kind, value)
+
+    def _is_a_cache(self, kind: str, value: Any, old: Any) -> bool:
+        """Over a whole session, a mapping may grow by millions."""
+        return self._is_lasting and kind == "item" and dict.__len__(value) > len(old) + MAX_GROWTH
 
     def _descend(self, layer: list[tuple[Path, Any]]) -> None:
         for _ in range(MAX_DEPTH):
@@ -224,6 +235,8 @@ class Survey:
 
     def changes(self) -> Iterator[Change]:
         for kind, path, value, old in self._copies:
+            if self._is_a_cache(kind, value, old):
+                continue
             try:
                 new = _contents(kind, value)
             except RuntimeError:  # Another thread is changing it, so this statement is not.

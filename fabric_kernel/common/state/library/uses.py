@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from fabric_kernel.common.state.cells import parse
 from fabric_kernel.common.state.library.evidence import value_of
 from fabric_kernel.common.state.library.paths import Path, Step, dotted, find
+from fabric_kernel.common.state.library.survey import names_in
 
 # A call with such a word in its name, whose result is discarded, is there to change the library.
 CONFIGURES = frozenset(
@@ -218,8 +219,7 @@ class Finder:
     def libraries_in_use(self) -> set[str]:
         """The packages that the notebook and its own modules have imported, unless `process` covers them."""
         modules = {path[0][1] for path in self.aliases.values()} | _modules_in(self._namespace)
-        for name in [each for each in modules if each in sys.modules]:
-            names = getattr(sys.modules[name], "__dict__", {})
+        for names in [names_in(sys.modules.get(each)) for each in modules]:
             if self._is_users_file(names.get("__file__") or ""):
                 modules |= _modules_in(names)
         packages = set(map(_top, modules)) - SELF_CONTAINED
@@ -358,7 +358,7 @@ class Finder:
 
     def _is_library(self, module: str) -> bool:
         top = _top(module)
-        file = getattr(sys.modules.get(top), "__dict__", {}).get("__file__") or ""
+        file = names_in(sys.modules.get(top)).get("__file__") or ""
         return (
             top not in ("", "None", "__main__")
             and top not in sys.stdlib_module_names
@@ -370,7 +370,8 @@ class Finder:
 
 
 def _modules_in(names: dict[str, Any]) -> set[str]:
-    return {each.__name__ for each in list(names.values()) if issubclass(type(each), types.ModuleType)}
+    modules = (each for each in list(names.values()) if issubclass(type(each), types.ModuleType))
+    return {str(names_in(each).get("__name__")) for each in modules}
 
 
 def _leads_to(path: Path, value: Any) -> bool:

@@ -125,6 +125,8 @@ class Watcher:
         calls = dict(self.unexplained)
         accounted_for = self.explained | {setting.source for setting in self.settings.values()}
         for use in self._later.values():
+            if use.path and use.path[0][1] not in sys.modules:
+                continue  # It has not run.
             if use.call and "seed" not in use.words and self._take_setter(use):
                 continue
             if use.path and not use.call and not _is_patch(use.path):
