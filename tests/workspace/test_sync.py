@@ -253,3 +253,13 @@ async def test_a_transfer_over_ssh_goes_on_after_the_link_drops(bench, tmp_path)
             await bench.link.close()
             await provider.destroy(machine)
             await provider.close()
+
+
+async def test_folders_of_a_large_first_sync_are_watched_without_a_scan(bench):
+    await bench.start({f"data/{number % 3}/{number}": "" for number in range(5100)})
+    async with bench.cell() as box:
+        box.write({"data/2/result": "new", "data/0/0": "changed"})
+    await bench.until(
+        lambda: (bench.host / "data/2/result").exists() and (bench.host / "data/0/0").read_text()
+    )
+    assert (await bench.copy.sync()).sent == []
