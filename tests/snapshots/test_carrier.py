@@ -130,20 +130,22 @@ async def test_released_states_go_and_pinned_ones_stay(store, tmp_path):
         await sandbox.run(DATA)
         pinned, twin = await sandbox.carrier.save(), await sandbox.carrier.save()
         await sandbox.carrier.release(twin)
+        released = []
         for seed in range(1, 4):
             await sandbox.run(f"data = random.Random({seed}).randbytes(4 << 20)")
-            await sandbox.carrier.release(released := await sandbox.carrier.save())
+            released.append(await sandbox.carrier.save())
+            await sandbox.carrier.release(released[-1])
         for number in range(MAX_SMALL_PACKS + 10):
             await sandbox.run(f"n = {number}")
             await sandbox.carrier.save(["n"])
         await sandbox.carrier.release(twin)
         await sandbox.carrier.load(pinned, timeout=60)
         await sandbox.run("assert len(data) == 8 << 20")
-        assert sum(pack.stat().st_size for pack in sandbox.packs()) < 13 * MB
+        assert sum(pack.stat().st_size for pack in sandbox.packs()) < 17 * MB  # With the last two.
         assert len(sandbox.packs()) < MAX_SMALL_PACKS
         await sandbox.carrier.release(twin)
         with pytest.raises(SnapshotError, match="no longer has"):
-            await sandbox.carrier.load(released, timeout=60)
+            await sandbox.carrier.load(released[0], timeout=60)
 
 
 async def test_cancelled_and_failed_saves_damage_nothing(store, tmp_path):
