@@ -86,7 +86,7 @@ def serve(layout: Layout, listener: socket.socket, parent: int, start: Start, ad
         from fabric_kernel.agent.server import Agent
 
         gc.freeze()
-        gc.set_threshold(20_000)  # As on the host, for the sake of large projects.
+        gc.set_threshold(700, 10, 200)  # As on the host, for the sake of large projects.
         gc.enable()  # The receiver turned it off: imports make no garbage worth looking for.
         asyncio.set_event_loop(loop := asyncio.SelectorEventLoop())  # Windows's default can't watch ZeroMQ.
         loop.run_until_complete(Agent(layout, parent, spare, revived=start == "again").serve(listener, admit))

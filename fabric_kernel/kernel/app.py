@@ -52,7 +52,7 @@ async def _serve(sockets: Sockets, console: Console, session: HostSession) -> No
     supervisor.start_early()
     sockets.open(dispatcher.receive)
     gc.freeze()
-    gc.set_threshold(20_000)  # At the default, half of a large project's bookkeeping is the collector's.
+    gc.set_threshold(700, 10, 200)  # Full collections would double a large project's bookkeeping.
     gc.enable()
     tasks = Tasks(console)
     tasks.start(dispatcher.work(), "The queue of cells")

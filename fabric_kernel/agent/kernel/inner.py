@@ -270,8 +270,8 @@ def main() -> None:
         app.kernel.removals, app.kernel.current_folder = RemovalLog(layout), CurrentFolder(layout.workspace)
         app.kernel.removals.observe_this_process()
     state.track(shell, layout.workspace, setup["secret_names"])
-    pace(sys.stdout)
-    pace(sys.stderr)
+    pace(sys.stdout, shell)
+    pace(sys.stderr, shell)
     gc.freeze()  # Or the first cell would pay for a look at all that was imported.
     gc.enable()
     app.start()

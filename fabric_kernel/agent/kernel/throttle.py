@@ -15,8 +15,13 @@ _BURST_SECONDS = 0.2
 _SHORT = 128
 
 
-def pace(stream: Any) -> None:
+def pace(stream: Any, shell: Any) -> None:
     write, paid_until = stream.write, 0.0
+
+    def start_afresh() -> None:
+        """The host has read all of a cell's output before it sends the next."""
+        nonlocal paid_until
+        paid_until = 0.0
 
     def paced(text: str) -> Any:
         nonlocal paid_until
@@ -29,3 +34,4 @@ def pace(stream: Any) -> None:
         return write(text)
 
     stream.write = paced
+    shell.events.register("pre_execute", start_afresh)
