@@ -32,6 +32,11 @@ SHAPES = {
         self.parent, self.children = parent, [Node(depth - 1, self) for _ in range(3 * bool(depth))]
 x = Node(11, None)""",
     "100,000 sets of text": "x = {n: {str(n * step % 5000) for step in range(8)} for n in range(100_000)}",
+    "200,000 small frozensets": "x = {frozenset((n, n * 7 % 1000, n % 13)): n for n in range(200_000)}",
+    "10,000 small Series": "import pandas as pd\nx = {n: pd.Series([n, 2.0]) for n in range(10_000)}",
+    "100,000 XML elements": """import xml.etree.ElementTree as xml
+x = xml.Element('root')
+for n in range(100_000): xml.SubElement(x, 'row', n=str(n)).text = 't'""",
 }
 # What a command costs however little it stores, which cloudpickle's time is credited with.
 COMMAND_SECONDS = 0.05
