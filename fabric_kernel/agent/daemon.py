@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
 import os
 import signal
@@ -84,10 +83,9 @@ def serve(layout: Layout, listener: socket.socket, parent: int, start: Start, ad
         import asyncio
 
         from fabric_kernel.agent.server import Agent
+        from fabric_kernel.common.garbage import start_collecting
 
-        gc.freeze()
-        gc.set_threshold(700, 10, 200)  # As on the host, for the sake of large projects.
-        gc.enable()  # The receiver turned it off: imports make no garbage worth looking for.
+        start_collecting()
         asyncio.set_event_loop(loop := asyncio.SelectorEventLoop())  # Windows's default can't watch ZeroMQ.
         loop.run_until_complete(Agent(layout, parent, spare, revived=start == "again").serve(listener, admit))
     except BaseException:

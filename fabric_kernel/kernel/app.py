@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import json
 import os
 import signal
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from fabric_kernel.common.garbage import start_collecting
 from fabric_kernel.config.folders import drop_from_import_path, find_root
 from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.kernel.console import Console
@@ -51,9 +51,7 @@ async def _serve(sockets: Sockets, console: Console, session: HostSession) -> No
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
     supervisor.start_early()
     sockets.open(dispatcher.receive)
-    gc.freeze()
-    gc.set_threshold(700, 10, 200)  # Full collections would double a large project's bookkeeping.
-    gc.enable()
+    start_collecting()
     tasks = Tasks(console)
     tasks.start(dispatcher.work(), "The queue of cells")
     tasks.start(_watch_parent(dispatcher.stopping), "Watching the Jupyter server")
