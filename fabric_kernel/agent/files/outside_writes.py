@@ -48,7 +48,7 @@ class OutsideWrites:
     def tell(self) -> None:
         """Name on stderr what has appeared since the last call."""
         new = {path for path in self._named_paths() if self._was_written(path)}
-        new |= {path for path in self._new_entries() if not _is_among(path, new)}
+        new |= {path for path in self._new_entries() if not _is_among(path, new | self._told)}
         new = {path for path in new if not _is_among(os.path.dirname(path), new) and path not in self._told}
         self._told |= new
         if new:
@@ -78,7 +78,7 @@ class OutsideWrites:
                     if not _may_be_work(path := os.path.join(folder, name)) or path in self._skipped:
                         continue
                     if _holds_work(path):
-                        yield from () if _is_among(path, self._told) else (path,)
+                        yield path
                     elif os.path.isdir(path):
                         self._watch([path])
 

@@ -145,11 +145,12 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     kind = None if type(values) is ndarray else type(values)
     if kind and any(PICKLE_HOOKS & vars(base).keys() for base in kind.__mro__[: kind.__mro__.index(ndarray)]):
         return None
+    owner = _owner(values)
     if not _has_plain_memory(values):
-        if _owner(values) is not values and id(_owner(values)) in saving.variable_ids:
+        if owner is not values and id(owner) in saving.variable_ids:
             saving.notice(_NOW_A_COPY)
         return None
-    if values.flags.writeable and not _owner(values).flags.writeable and saving.whole:
+    if values.flags.writeable and not owner.flags.writeable and saving.whole:
         saving.notice("a writable view of a read-only array comes back read-only.")
     saving.modules.add("numpy")
     recipe = _memory(saving, values, kind)

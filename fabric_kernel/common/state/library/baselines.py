@@ -5,16 +5,15 @@ from __future__ import annotations
 import enum
 import re
 import sys
-import types
 from collections.abc import Iterable
 from typing import Any
 
 from fabric_kernel.common.state.library import paths
+from fabric_kernel.common.state.library.evidence import DEFINITIONS, is_notebooks_definition
 from fabric_kernel.common.state.library.paths import ABSENT
 from fabric_kernel.common.state.library.survey import Change, Survey
 from fabric_kernel.common.state.recipes import ATOMS
 
-_DEFINITIONS = (types.FunctionType, type)
 # A library's note that it has done something, as in `_plugins_registered`.
 _DONE = re.compile(r"(?<!abl)ed$|(^|_)(init|done|setup|set|shown|run|has|was|did)(_|$)", re.IGNORECASE)
 
@@ -62,7 +61,7 @@ class Said:
     def _asked_for(self, change: Change) -> bool:
         kind, key = change.path[-1]
         new = paths.find(change.path)
-        if issubclass(type(new), _DEFINITIONS) and getattr(new, "__module__", None) == "__main__":
+        if is_notebooks_definition(new):
             return type(key) is str
         is_added = change.old is ABSENT and not callable(new)
         if not (_is_a_choice(new) and (_is_a_choice(change.old) or is_added)):
@@ -105,6 +104,6 @@ def _may_be_derived(change: Change) -> bool:
 
 def _is_a_choice(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, _DEFINITIONS):
+    if issubclass(kind, DEFINITIONS):
         return "<locals>" not in value.__qualname__
     return (type(kind) is type and kind in ATOMS) or issubclass(kind, enum.Enum)

@@ -17,7 +17,7 @@ from fabric_kernel.common.state.recipes import ATOMS
 MAX_SWITCHED = 5
 MAX_SEARCHED = 2000
 MAX_DEPTH = 4
-_DEFINITIONS = (types.FunctionType, type)
+DEFINITIONS = (types.FunctionType, type)
 
 
 def shows_a_setting(changes: list[Change], calls: list[ast.Call], namespace: dict[str, Any]) -> bool:
@@ -35,9 +35,13 @@ def keeps_an_argument(changes: list[Change], calls: list[ast.Call], namespace: d
     return any(
         id(part) in identities
         or (type(part) in (int, float, str) and part in constants)
-        or (issubclass(type(part), _DEFINITIONS) and getattr(part, "__module__", None) == "__main__")
+        or is_notebooks_definition(part)
         for part in _within([part for change in changes for part in _new_parts(change)])
     )
+
+
+def is_notebooks_definition(value: Any) -> bool:
+    return issubclass(type(value), DEFINITIONS) and getattr(value, "__module__", None) == "__main__"
 
 
 def value_of(node: ast.expr, namespace: dict[str, Any]) -> Any:
@@ -86,7 +90,7 @@ def _within(layer: list[Any]) -> Iterator[Any]:
     """These, and what they hold a few steps down."""
     for _ in range(MAX_DEPTH):
         yield from (layer := layer[:MAX_SEARCHED])
-        holders = [each for each in layer if not issubclass(type(each), (*_DEFINITIONS, types.ModuleType))]
+        holders = [each for each in layer if not issubclass(type(each), (*DEFINITIONS, types.ModuleType))]
         layer = gc.get_referents(*holders)
         layer += [each.get(None) for each in holders if type(each) is contextvars.ContextVar]
         layer += [key for each in holders if type(each) is dict for key in each]

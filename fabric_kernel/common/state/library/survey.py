@@ -130,7 +130,8 @@ class Survey:
             self.add_new_modules()
 
     def add_new_modules(self) -> None:
-        added = self.new_modules()
+        known = set(self._modules)
+        added = [name for name in self._modules_now() if name not in known]
         self._modules += added
         self._descend([((("module", name),), sys.modules.get(name)) for name in added])
 

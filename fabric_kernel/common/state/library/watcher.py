@@ -69,19 +69,18 @@ class Watcher:
         uses, later = self.finder.in_statement(statement)
         self._later |= {use.name: use for use in later}
         # What this statement changes must be told from what came before.
-        self._take_unwatched(frozenset().union(*(use.packages for use in uses)))
+        self._take_unwatched(_packages_of(uses))
         plain = [use for use in self.finder.plain_calls(statement) if self._in_vain[use.name] < MAX_IN_VAIN]
         if plain and not uses:
-            packages = frozenset().union(*(use.packages for use in plain))
-            return functools.partial(self._finish_plain_calls, plain, Survey(packages, self._shell))
+            return functools.partial(
+                self._finish_plain_calls, plain, Survey(_packages_of(plain), self._shell)
+            )
         for use in uses:
             if use.path and not use.call and use.path[0][1] in sys.modules and not _is_patch(use.path):
                 self.remember(paths.find(use.path[:-1]), use.path[-1], paths.find(use.path))
         plain = [use for use in plain if all(use.call is not each.call for each in uses)]
         surveyed = [use for use in (*uses, *plain) if (use.call or not use.path) and not plain_getter(use)]
-        survey = (
-            Survey(frozenset().union(*(use.packages for use in surveyed)), self._shell) if surveyed else None
-        )
+        survey = Survey(_packages_of(surveyed), self._shell) if surveyed else None
         return functools.partial(self._finish, statement, uses, plain, survey, _shared_state(uses))
 
     def _finish(
@@ -94,7 +93,7 @@ class Watcher:
         succeeded: bool,
     ) -> None:
         self.finder.note_aliases(statement)
-        self._baselines.renew(frozenset().union(*(use.packages for use in uses)))
+        self._baselines.renew(_packages_of(uses))
         self._cover_libraries(anyway=isinstance(statement, ast.Import | ast.ImportFrom))
         changes = list(survey.changes()) if survey else []
         self._remember_changes(changes)
@@ -253,6 +252,10 @@ class Watcher:
         }
         while self._undoings:
             self._undoings.popitem()[1]()
+
+
+def _packages_of(uses: list[Use]) -> frozenset[str]:
+    return frozenset().union(*(use.packages for use in uses))
 
 
 def refill(container: Any, members: list[Any]) -> None:
