@@ -34,6 +34,17 @@ x = Node(11, None)""",
     "100,000 sets of text": "x = {n: {str(n * step % 5000) for step in range(8)} for n in range(100_000)}",
     "200,000 small frozensets": "x = {frozenset((n, n * 7 % 1000, n % 13)): n for n in range(200_000)}",
     "10,000 small Series": "import pandas as pd\nx = {n: pd.Series([n, 2.0]) for n in range(10_000)}",
+    "5,000 groups of a DataFrame": """import pandas as pd
+x = dict(list(pd.DataFrame({'k': [n % 5000 for n in range(50_000)], 'v': 1.5, 's': 't'}).groupby('k')))""",
+    "100,000 rows of a matrix": "import numpy as np\nx = list(np.random.random((100_000, 16)))",
+    "100,000 instances with a __getstate__": """class Row:
+    def __init__(self, n): self.n, self.name = n, str(n)
+    def __getstate__(self): return dict(vars(self))
+x = [Row(n) for n in range(100_000)]""",
+    "300,000 dicts and a selection of them": """rows = [{'id': n, 'name': str(n)} for n in range(300_000)]
+x = [row for row in rows if row['id'] % 2]""",
+    "a dict of 2,000,000 numbers": "x = {n: 2 * n for n in range(2_000_000)}",
+    "one set of 500,000 tuples": "x = {(n, str(n)) for n in range(500_000)}",
     "100,000 XML elements": """import xml.etree.ElementTree as xml
 x = xml.Element('root')
 for n in range(100_000): xml.SubElement(x, 'row', n=str(n)).text = 't'""",
@@ -119,12 +130,12 @@ def _small_objects(make):
                 ).stdout
             )
 
-        notebook.run("import cloudpickle, tempfile, time\npath = tempfile.mkstemp()[1]")
+        notebook.run("import cloudpickle, tempfile, time\nrows = None\npath = tempfile.mkstemp()[1]")
         # In the cell that makes the state, so that no autosave has done its work.
         save = json.loads(notebook.run(f"{make}\n%fabric snapshot full --json").stdout)["seconds"]
-        notebook.run("del x")
+        notebook.run("del x, rows")
         restore = json.loads(notebook.run("%fabric restore full --json").stdout)["seconds"]
-        dump = seconds("with open(path, 'wb') as file: cloudpickle.dump(x, file, 5)")
+        dump = seconds("with open(path, 'wb') as file: cloudpickle.dump((rows, x), file, 5)")
         load = seconds("with open(path, 'rb') as file: copy = cloudpickle.load(file)")
         notebook.run("__import__('os').remove(path)")
     return save, dump + COMMAND_SECONDS, restore, load + COMMAND_SECONDS

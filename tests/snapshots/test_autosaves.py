@@ -103,9 +103,10 @@ async def test_quick_cells_can_each_be_had_back_even_after_a_crash(store, tmp_pa
 async def test_a_kernel_that_cant_be_copied_is_saved_in_place_with_care(store, tmp_path):
     async with kernel(tmp_path, store, local=True) as sandbox:
         await sandbox.run("import sys, types, threading; sys.modules['jax'] = types.ModuleType('jax')")
-        await sandbox.run(f"{MEDDLER}x = 1", step("first"))
+        crowd = "[__import__('types').SimpleNamespace() for _ in range(3000)]"
+        await sandbox.run(f"{MEDDLER}x = 1; crowd = {crowd} + [Meddler()]", step("first"))
         news = await until_news(sandbox, lambda news: "first" in news["saved"])
-        assert news["problems"] == {"left_out": "meddler"}
+        assert news["problems"] == {"left_out": "meddler, crowd"}
         await sandbox.run(
             "x = 2; stop = threading.Event()\n"
             "threading.Thread(target=lambda: stop.wait(), name='busy').start()",

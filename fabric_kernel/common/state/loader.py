@@ -11,7 +11,8 @@ from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.state import process
 from fabric_kernel.common.state.context import Loading, silenced, undisturbed
 from fabric_kernel.common.state.namespace import variables_of
-from fabric_kernel.common.state.reader import Failed, Reader
+from fabric_kernel.common.state.reader import Reader
+from fabric_kernel.common.state.recipes import Failed
 from fabric_kernel.common.state.saver import FORMAT
 from fabric_kernel.common.state.session import session_of
 from fabric_kernel.common.state.storage import Fetcher, Source

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading
@@ -15,26 +16,15 @@ from fabric_kernel.common.state.recipes import (
     MAKE,
     SPLIT,
     STEP,
-    Unmovable,
-    builders,
-    explain,
+    Failed,
+    bound_builder,
+    builders_that_take_failures,
     optional,
     spread,
 )
 from fabric_kernel.common.state.storage import STOPS, Data
 
 Link = tuple[str, int]
-
-
-class Failed:
-    """Stands for an object that is missing."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-
-def _failure(error: BaseException) -> Failed:
-    return Failed(str(error) if isinstance(error, Unmovable) else f"it failed to load ({explain(error)})")
 
 
 class Reader:
@@ -44,18 +34,15 @@ class Reader:
         # Equal strings load as one object, so that `is` still holds where it did.
         self._texts: dict[str, str] = {}
         self._modules_seen = {"__main__", "builtins"}
-        self._builders: dict[str, Callable[..., Any]] = {
-            name: functools.partial(build, loading)
-            if build.__code__.co_varnames[:1] == ("loading",)
-            else build
-            for name, build in builders.items()
-        }
+        self._builder = functools.cache(functools.partial(bound_builder, loading))
 
     def read(self, key: str, pages: list[Data], links: list[Link]) -> Any:
         """The record's value, or a `Failed`. Records must be read in the order they were written."""
         objects: list[Any] = []
         self._objects[key] = self._objects[""] = objects
         self._damaged = False
+        # By number, the objects that were made in spite of failed arguments, and the others among these.
+        self._sound_arguments: dict[int, list[bool]] = {}
         self._postponed: list[tuple[int, Callable[[], object]]] = []
         value, number_of_value = self._run(pages, links, objects)
         for number, finish in self._postponed:
@@ -65,7 +52,7 @@ class Reader:
             except STOPS:
                 raise
             except BaseException as error:
-                objects[number], self._damaged = _failure(error), True
+                objects[number], self._damaged = Failed.by(error), True
         if self._damaged:
             self._spread_failures(pages, links, objects)
         return value if number_of_value is None else objects[number_of_value]
@@ -131,19 +118,19 @@ class Reader:
             self._texts.update({held: held for name, held in names if type(held) is str and name.isupper()})
 
     def _build(self, name: str, arguments: list[Any]) -> Any:
-        if self._damaged:
+        if self._damaged and name in builders_that_take_failures:
+            self._sound_arguments[len(self._objects[""])] = [type(each) is not Failed for each in arguments]
+        elif self._damaged:
             for argument in arguments:
                 if type(argument) is Failed:
                     return None if name == optional.__name__ else argument
         try:
-            if name not in self._builders:
-                raise Unmovable("it was saved by a newer Fabric; upgrade fabric-kernel to load it")
-            return self._builders[name](*arguments)
+            return self._builder(name)(*arguments)
         except STOPS:
             raise
         except BaseException as error:
             self._damaged = True
-            return _failure(error)
+            return Failed.by(error)
 
     def _spread_failures(self, pages: list[Data], links: list[Link], objects: list[Any]) -> None:
         """In a cycle, an object can take hold of one that fails afterwards."""
@@ -164,6 +151,8 @@ class Reader:
             elif operation in (MAKE, FAIL):
                 stack.append(made)
                 made += 1
+            if operation == MAKE and made - 1 in self._sound_arguments:
+                held = list(compress(held, self._sound_arguments[made - 1]))
             if operation in (MAKE, STEP) and detail != optional.__name__:
                 edges += [(stack[-1], number) for number in held if number is not None]
         failed = {number: item.reason for number, item in enumerate(objects) if type(item) is Failed}

@@ -5,6 +5,7 @@ Builders are stored by name. Their names and arguments are part of the stored fo
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_ERROR_TEXT = 4000
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+NUMBERS = frozenset({bool, int, float})
+CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+# Immutable, so identity doesn't matter, and pickled alike by every Python.
+VALUES = frozenset(
+    [f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta")]
+    + [f"numpy.{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)]
+    + [
+        "builtins.range",
+        "numpy.bool",
+        "numpy.str_",
+        "numpy.datetime64",
+        "decimal.Decimal",
+        "pandas.Timestamp",
+        "uuid.UUID",
+    ]
+)
 
 # An instruction is `(operation, count, detail)`. Anything else in a record is a constant to push.
 MAKE = 0  # Pop `count` arguments, and push what the builder `detail` makes of them.
@@ -23,10 +40,23 @@ SPLIT = 5  # Take the last `detail` items off the list on top, and number them a
 
 builders: dict[str, Callable[..., Any]] = {}
 reducers: dict[str, tuple[Callable[..., Any], bool]] = {}
+pure_reducers: set[Callable[..., Any]] = set()
+builders_that_take_failures: set[str] = set()
 
 
 class Unmovable(Exception):
     """Says what an object is that can't be carried, as a noun: "a running thread"."""
+
+
+class Failed:
+    """Stands for an object that is missing."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    @classmethod
+    def by(cls, error: BaseException) -> Failed:
+        return cls(str(error) if isinstance(error, Unmovable) else f"it failed to load ({explain(error)})")
 
 
 class Items(NamedTuple):
@@ -66,14 +96,30 @@ def builder(function: Function) -> Function:
     return function
 
 
-def reducer(*kinds: str, subclasses: bool = False) -> Callable[[Function], Function]:
+def takes_failures(function: Function) -> Function:
+    """Marks a builder that runs even if some of its arguments are `Failed`."""
+    builders_that_take_failures.add(function.__name__)
+    return function
+
+
+def bound_builder(loading: Any, name: str) -> Callable[..., Any]:
+    if name not in builders:
+        raise Unmovable("it was saved by a newer Fabric; upgrade fabric-kernel to load it")
+    build = builders[name]
+    return functools.partial(build, loading) if build.__code__.co_varnames[:1] == ("loading",) else build
+
+
+def reducer(*kinds: str, subclasses: bool = False, pure: bool = False) -> Callable[[Function], Function]:
     """Registers `function(saving, value) -> Recipe | None` for types given as `package.Class`.
 
     Types are named so that no library is imported. None leaves the value to the usual treatment.
+    A `pure` reducer's recipes may be thrown away, and built in any order, so they can go in a subgraph.
     """
 
     def register(function: Function) -> Function:
         reducers.update(dict.fromkeys(kinds, (function, subclasses)))
+        if pure:
+            pure_reducers.add(function)
         return function
 
     return register

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import pickle
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 CHUNK = 256 * 1024
@@ -41,6 +43,10 @@ class Stored(list[Any]):
 
 class Inline(bytes):
     """Small data, written to a record as it is."""
+
+
+class Many(list[Any]):
+    """Stands for its items among the objects that a pickle refers to."""
 
 
 class Store:
@@ -105,6 +111,14 @@ def put_constants(store: Store, value: Any, *, inline: bool = True) -> Data:
     return stream.finish(inline=inline)
 
 
+def seed_memo(pickler: pickle.Pickler, seeds: list[Any]) -> None:
+    """Has the pickler refer to these objects by their places in the list."""
+    memo = dict(zip(map(id, seeds), enumerate(seeds), strict=True))
+    # The next number is the memo's length, so one that is listed twice must count twice.
+    spares = [object() for _ in range(len(seeds) - len(memo))]
+    pickler.memo = memo | {id(spare): (0, spare) for spare in spares} if spares else memo
+
+
 def as_constant(data: Data) -> Data:
     return bytes(memoryview(data)) if isinstance(data, bytes) else list(data)
 
@@ -161,27 +175,23 @@ class Fetcher:
 
     def unpickle(self, data: Data, outside: Sequence[Any] = ()) -> Any:
         """`outside` are the objects that the pickler's memo began with."""
-        return self.unpickler(data, outside).load()
+        seeds = chain.from_iterable(each if type(each) is Many else [each] for each in outside)
+        return self.unpickler(data, list(seeds)).load()
 
-    def unpickler(self, data: Data, outside: Sequence[Any]) -> Any:
+    def unpickler(
+        self, data: Data, outside: Sequence[Any], kind: type[RebasingUnpickler] | None = None
+    ) -> Any:
         stream = self.read(data)
         has_paths = any(old.encode(errors="surrogatepass") in stream for old in self.old_folders)
         remember = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
         file = io.BytesIO(remember * len(outside) + stream)
-        unpickler: Any = _RebasingUnpickler(file) if has_paths else _Unpickler(file)
-        unpickler.outside, unpickler.rebase = iter(outside), self.rebase
+        unpickler: Any = (kind or (RebasingUnpickler if has_paths else _Unpickler))(file)
+        unpickler.persistent_load, unpickler.rebase = functools.partial(next, iter(outside)), self.rebase
         return unpickler
 
 
-class _Outside:
-    outside: Any
-
-    def persistent_load(self, _: Any) -> Any:
-        return next(self.outside)
-
-
-class _Unpickler(_Outside, pickle.Unpickler):
-    pass
+class _Unpickler(pickle.Unpickler):
+    """Unlike its parent in Python 3.13.0, it takes attributes."""
 
 
 def _rebasing(load_text: Any) -> Any:
@@ -192,7 +202,7 @@ def _rebasing(load_text: Any) -> Any:
     return load
 
 
-class _RebasingUnpickler(_Outside, pickle._Unpickler):
+class RebasingUnpickler(pickle._Unpickler):
     dispatch = pickle._Unpickler.dispatch | {
         code[0]: _rebasing(pickle._Unpickler.dispatch[code[0]])
         for code in (pickle.SHORT_BINUNICODE, pickle.BINUNICODE)

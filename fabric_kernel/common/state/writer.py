@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import ChainMap
 from collections.abc import Generator, Iterator
 from itertools import islice, repeat
-from typing import Any, cast
+from typing import Any
 
-from fabric_kernel.common.state import bulk, subgraph, unnoticed
+from fabric_kernel.common.state import bulk, unnoticed
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import nans, recipe_for
 from fabric_kernel.common.state.kinds.containers import (
@@ -21,7 +20,7 @@ from fabric_kernel.common.state.kinds.containers import (
     new_tuple,
     unpickled,
 )
-from fabric_kernel.common.state.kinds.instances import new_instance
+from fabric_kernel.common.state.kinds.instances import new_by_protocol, new_instance
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     DROP,
@@ -37,7 +36,9 @@ from fabric_kernel.common.state.recipes import (
     optional,
     spread,
 )
+from fabric_kernel.common.state.segments import segments
 from fabric_kernel.common.state.storage import STOPS, Data, Inline, Stored, as_constant, put_constants
+from fabric_kernel.common.state.subgraphs import packing, unpacking
 
 LONG_TEXT = 1024
 PAGE_LENGTH = 50_000
@@ -45,15 +46,17 @@ PAGE_BYTES = 2 << 20
 # Reducers that invent new objects without end would otherwise fill the memory.
 MAX_DEPTH = 2_000_000
 MAX_UNMADE = 250_000
-# A record that has followed this many objects one by one, and stored little, starts again with subgraphs.
+# A record starts again, with subgraphs, once it has followed this many objects one by one, and that has cost
+# more than it would to store its data again.
 MANY_OBJECTS = 2000
-LITTLE_DATA = 2 << 20
+BYTES_PER_OBJECT = 1024
 MAX_SUBGRAPHS = 32
+MAX_SUBGRAPH_DEPTH = 250
 # Attempts at subgraphs end after this many, or once they have wasted this many times the largest's bytes.
 MAX_ATTEMPTS = 24
 MAX_WASTE = 3
 # The builders of the objects that a subgraph may start at.
-SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_tuple, frozen)
+SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_by_protocol, new_tuple, frozen)
 
 
 @dataclasses.dataclass
@@ -82,20 +85,24 @@ class Writer:
         self._failed: dict[int, str] = {}
         # Ids mean something only while their objects live.
         self._alive: list[Any] = []
-        self._subgraphs: list[subgraph.Subgraph] = []
+        self._subgraphs: list[packing.Subgraph] = []
+        self._stack: list[tuple[int, Iterator[Any]]] = []
+        self._borrowed_before: list[Any] = []
 
     def write(self, key: str, value: Any) -> Record:
         """A value that holds something unmovable is still written, for the objects that others share."""
         try:
             return self._write(key, value, with_subgraphs=False)
         except bulk.ManySmallObjects:
-            pass  # Leaving the block frees the first try's references, which would make objects look shared.
+            # Leaving the block frees the first try's references, which would make objects look shared.
+            self._borrowed_before = [item for _, item in self._record.borrowed]
         return self._write(key, value, with_subgraphs=True)
 
     def _write(self, key: str, value: Any, with_subgraphs: bool) -> Record:
         self._record = record = Record(key)
         self._may_restart = not with_subgraphs and len(self._subgraphs) < MAX_SUBGRAPHS
         self._attempts_left = MAX_ATTEMPTS if with_subgraphs else 0
+        self._too_many = MANY_OBJECTS
         self._wasted_bytes: list[int] = []
         self._page: list[Any] = []
         self._page_bytes = self._made = self._segments = 0
@@ -127,6 +134,8 @@ class Writer:
                 del self._alive[alive_before:]
                 raise
             return Record(key, failure=f"it could not be saved ({explain(error)})")
+        finally:
+            self._stack.clear()  # Its generators refer to this writer, and would keep the objects alive.
         if self._seeds:
             direct = id(value) in self._failed
             spread(self._failed, self._seeds, zip(self._edges[::2], self._edges[1::2], strict=True))
@@ -140,7 +149,8 @@ class Writer:
 
     def _walk(self, root: Any) -> None:
         page, edges, places, own_places = self._page, self._edges, self._places, self._own_places
-        stack: list[tuple[int, Iterator[Any]]] = [(0, iter((root,)))]
+        stack = self._stack
+        stack.append((0, iter((root,))))
         while stack:
             holder, children = stack[-1]
             for child in children:
@@ -172,10 +182,15 @@ class Writer:
                 self._end_page()
             if len(stack) > MAX_DEPTH or len(self._unmade) > MAX_UNMADE or self._made > self._max_objects:
                 raise TooLarge("its objects are nested without end")
-            if self._may_restart and self._made - self._segments > MANY_OBJECTS:
-                self._may_restart = False
-                if self._saving.store.size < LITTLE_DATA and len(stack) < MANY_OBJECTS // 8:
-                    raise bulk.ManySmallObjects
+            if self._may_restart and self._made - self._segments > self._too_many:
+                self._too_many = self._worth_a_restart()
+                if self._made - self._segments > self._too_many:
+                    self._may_restart = False
+                    if len(stack) < MAX_SUBGRAPH_DEPTH:
+                        raise bulk.ManySmallObjects
+
+    def _worth_a_restart(self) -> int:
+        return max(MANY_OBJECTS, self._saving.store.size // BYTES_PER_OBJECT)
 
     def _begin(self, value: Any) -> Recipe | None:
         self._alive.append(value)
@@ -222,40 +237,47 @@ class Writer:
             self._unmade[id(value)] = unmade
         yield from self._follow(value, recipe)
 
-    def _try_subgraph(self, value: Any) -> subgraph.Subgraph | None:
-        known: subgraph.Known = [
+    def _try_subgraph(self, value: Any) -> packing.Subgraph | None:
+        known: packing.Known = [
             self._places,
             self._unmade,
             self._saving.fixtures,
             *(each.inside for each in self._subgraphs),
         ]
-        packed, size = subgraph.pack(self._saving, value, known)
+        packed, size = packing.pack(self._saving, value, known, self._borrowed_before)
+        self._borrowed_before = []  # Only the record's value itself is sure to hold them.
         self._attempts_left -= 1
         self._wasted_bytes.append(0 if packed else size)
         if sum(self._wasted_bytes) > MAX_WASTE * max(self._wasted_bytes):
             self._attempts_left = 0
         return packed
 
-    def _add_subgraph(self, packed: subgraph.Subgraph, root: Any) -> Generator[Any, None, bool]:
+    def _add_subgraph(self, packed: packing.Subgraph, root: Any) -> Generator[Any, None, bool]:
         """Writes what is outside it. Then the subgraph follows, unless that failed or led back inside."""
         written, failures, attempts = len(self._places), len(self._seeds), self._attempts_left
         self._attempts_left = 0
         yield from packed.outside
         newly_written = islice(reversed(self._places), len(self._places) - written)
         leads_back = any(
-            identity in packed.inside and subgraph.has_identity(packed.inside[identity][1])
+            identity in packed.inside and packing.has_identity(packed.inside.object_with(identity))
             for identity in newly_written
         )
-        if leads_back or len(self._seeds) > failures:
+        if leads_back or len(self._seeds) > failures or self._may_yet_fail(packed.outside):
             self._page.append((DROP, len(packed.outside), None))
             return False
         self._attempts_left = attempts
-        yield from (packed.seeded, packed.inside[id(root)][0], packed.store(self._saving.store))
-        self._page += [(MAKE, len(packed.outside) + 3, subgraph.unpack_subgraph.__name__), (DROP, 1, None)]
+        yield from (packed.seeded, packed.number_of(root), packed.store(self._saving.store))
+        self._page += [(MAKE, len(packed.outside) + 3, unpacking.unpack_subgraph.__name__), (DROP, 1, None)]
         self._places[id(packed)] = (self._record.key, self._made)
         self._made += 1
         self._subgraphs.append(packed)
         return True
+
+    def _may_yet_fail(self, objects: list[Any]) -> bool:
+        """Whether one of these holds an unfinished object. Its failure would cost all of a subgraph."""
+        exposed = {identity: "" for identity, _ in self._stack if identity}
+        spread(exposed, list(exposed), zip(self._edges[::2], self._edges[1::2], strict=True))
+        return not exposed.keys().isdisjoint(map(id, objects))
 
     def _follow(self, value: Any, recipe: Recipe) -> Iterator[Any]:
         """Yields each object that must be pushed, and writes the instructions in between."""
@@ -288,16 +310,14 @@ class Writer:
                     yield item
             self._page.append((STEP, count, fill.__name__))
             return
-        for segment in bulk.segments(items.columns):
+        earlier = bulk.Earlier(self._places, self._subgraphs)
+        for segment in segments(items.columns):
             yield items.how
-            inside = [each.inside for each in self._subgraphs]
-            known = ChainMap[int, Any](self._places, *cast(Any, inside)) if inside else self._places
-            may_restart = self._may_restart and self._saving.store.size < LITTLE_DATA
-            most_shared = MANY_OBJECTS if may_restart else float("inf")
-            if packed := bulk.pack(self._saving, segment, items.copied, known, self._unmade, most_shared):
+            most_shared = self._worth_a_restart() if self._may_restart else float("inf")
+            if packed := bulk.pack(self._saving, segment, items.copied, earlier, self._unmade, most_shared):
                 yield packed.data
                 yield from packed.outside
-                self._add_packed(packed, nans.places_in(segment))
+                self._add_packed(packed)
             else:
                 yield from segment
                 self._page.append((STEP, 1 + len(segment), fill.__name__))
@@ -305,14 +325,14 @@ class Writer:
             if len(self._page) > 2000 or self._page_bytes > 64 * 1024:
                 self._end_page()
 
-    def _add_packed(self, packed: bulk.Packed, nan_places: bytes) -> None:
-        if not packed.exports and not nan_places:
+    def _add_packed(self, packed: bulk.Packed) -> None:
+        if not packed.exports and not packed.nan_places:
             self._page.append((STEP, 2 + len(packed.outside), fill_in_bulk.__name__))
             return
         count = len(packed.exports)
         self._page.append((MAKE, 1 + len(packed.outside), unpickled.__name__))
-        if nan_places:
-            self._page += (nan_places, (STEP, 1, nans.put_nans.__name__))
+        if packed.nan_places:
+            self._page += (packed.nan_places, (STEP, 1, nans.put_nans.__name__))
         if count:
             self._page.append((SPLIT, 0, count))
         self._page.append((STEP, 2, fill_from.__name__))

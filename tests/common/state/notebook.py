@@ -49,6 +49,13 @@ def run_step(shell, store, step, job):
         if bool(error) != ("# expected-error" in step["text"]):
             raise error or AssertionError("the cell was expected to fail")
         return None
+    if step["do"] == "prefer subgraphs":
+        from fabric_kernel.common.state import writer
+        from fabric_kernel.common.state.subgraphs import memo, packing
+
+        writer.MANY_OBJECTS = packing.MIN_OBJECTS = packing.MIN_INSIDE_PER_OUTSIDE = memo.WORTH_READING = 0
+        writer.MAX_SUBGRAPHS = 1000
+        return None
     if step["do"] == "save":
         store.new_bytes = 0
         store.last = json.loads(json.dumps(state.save(shell, store, step.get("names"))))

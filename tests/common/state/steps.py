@@ -1,6 +1,8 @@
 """Steps for the `notebook` fixture, besides cells."""
 
 SAVE = {"do": "save"}
+# Later saves treat any value as they would one with thousands of objects.
+AS_IF_MANY = {"do": "prefer subgraphs"}
 
 
 def save(*names):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.common.state.steps import SAVE, load
+from tests.common.state.steps import AS_IF_MANY, SAVE, load
 
 MAKE = """
 import json
@@ -19,9 +19,10 @@ assert describe(globals()[name] for name in sound) == json.load(open("shape.json
 """
 
 
+@pytest.mark.parametrize("how", [[], [AS_IF_MANY]], ids=["few", "many"])
 @pytest.mark.parametrize("poison", [None, "lambda: (x for x in ())", "Broken"])
-def test_random_graphs_keep_their_shape_and_only_the_poisoned_are_lost(notebook, poison):
+def test_random_graphs_keep_their_shape_and_only_the_poisoned_are_lost(notebook, poison, how):
     definitions = Path(__file__).with_name("graphs.py").read_text()
-    (saved,) = notebook.run(definitions, MAKE.format(poison=poison), SAVE)
+    (saved,) = notebook.run(*how, definitions, MAKE.format(poison=poison), SAVE)
     (report,) = notebook.run(load(saved), CHECK)
     assert bool(report["not_carried"]) == bool(poison)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import mmap
 import sys
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from itertools import chain
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
-from fabric_kernel.common.state.kinds.containers import new_tuple
 from fabric_kernel.common.state.kinds.instances import (
     add_attributes,
     attribute_steps,
@@ -42,7 +42,8 @@ def _has_plain_memory(values: Any) -> bool:
 
 
 def start_of(values: Any) -> int:
-    return values.__array_interface__["data"][0]
+    # An array's first field. `__array_interface__` takes six times as long.
+    return ctypes.c_size_t.from_address(id(values) + object.__basicsize__).value
 
 
 def _owner(values: Any) -> Any:
@@ -95,7 +96,7 @@ def _own_memory(saving: Saving, values: Any, kind: Any) -> Recipe:
     packed = _plain(values) if _is_packed(values) else _plain(values).copy()
     arguments = (
         kind,
-        Recipe(new_tuple, *values.shape),
+        values.shape,
         _described(values.dtype),
         "C" if packed.flags.c_contiguous else "F",
     )
@@ -107,10 +108,8 @@ def _own_memory(saving: Saving, values: Any, kind: Any) -> Recipe:
 
 
 def _view(values: Any, kind: Any, owner: Any, owner_start: int) -> Recipe:
-    shape, strides = Recipe(new_tuple, *values.shape), Recipe(new_tuple, *values.strides)
-    return Recipe(
-        array_view, kind, owner, shape, _described(values.dtype), start_of(values) - owner_start, strides
-    )
+    offset = start_of(values) - owner_start
+    return Recipe(array_view, kind, owner, values.shape, _described(values.dtype), offset, values.strides)
 
 
 def _memory(saving: Saving, values: Any, kind: Any) -> Recipe:
@@ -139,7 +138,7 @@ def array_of_storage(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
 
 
-@reducer("numpy.ndarray", subclasses=True)
+@reducer("numpy.ndarray", subclasses=True, pure=True)
 def _array(saving: Saving, values: Any) -> Recipe | None:
     ndarray = sys.modules["numpy"].ndarray
     kind = None if type(values) is ndarray else type(values)

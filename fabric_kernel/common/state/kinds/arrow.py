@@ -37,7 +37,7 @@ def _buffers(values: Any) -> list[Any]:
     return [buffer for buffer in values.buffers() if buffer is not None] + labels
 
 
-@reducer("pyarrow.Array", subclasses=True)
+@reducer("pyarrow.Array", subclasses=True, pure=True)
 def _array(saving: Saving, values: Any) -> Recipe:
     recipe = reduce_instance(saving, values)
     return Recipe(rebased_arrow_array, recipe) if "string" in str(values.type) else recipe

@@ -22,9 +22,9 @@ SLICE = 64 * 1024
 def listed(items: Iterable[Any]) -> list[Any]:
     """`list(items)`, in steps that let a signal in."""
     iterator = iter(items)
-    result = list(islice(iterator, SLICE))
-    while result and len(result) % SLICE == 0 and (more := list(islice(iterator, SLICE))):
-        result += more
+    result, length = list(islice(iterator, SLICE)), 0
+    while len(result) == (length := length + SLICE):
+        result += islice(iterator, SLICE)
     return result
 
 

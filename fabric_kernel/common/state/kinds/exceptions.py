@@ -29,7 +29,7 @@ def new_exception(kind: Any, base: Any, *arguments: Any) -> Any:
     return error
 
 
-@reducer("builtins.BaseException", subclasses=True)
+@reducer("builtins.BaseException", subclasses=True, pure=True)
 def _exception(saving: Saving, error: BaseException) -> Recipe:
     """Pickle would call the class with `args`, which few constructors take, and forget the cause."""
     kind = type(error)

@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 128 * 1024
 # sharing memory as they did, so this knowledge must come back too.
 
 
-@reducer("pandas.BlockValuesRefs")
+@reducer("pandas.BlockValuesRefs", pure=True)
 def _sharers(saving: Saving, sharers: Any) -> Recipe:
     return Recipe(call, type(sharers))
 
@@ -40,7 +40,7 @@ def join_index(index: Any, sharers: Any) -> None:
     sharers.add_index_reference(index)
 
 
-@reducer("pandas.Block", subclasses=True)
+@reducer("pandas.Block", subclasses=True, pure=True)
 def _block(saving: Saving, block: Any) -> Recipe:
     recipe = reduce_instance(saving, block)
     if getattr(block, "refs", None) is not None:
@@ -48,7 +48,7 @@ def _block(saving: Saving, block: Any) -> Recipe:
     return recipe
 
 
-@reducer("pandas.Index", subclasses=True)
+@reducer("pandas.Index", subclasses=True, pure=True)
 def _index(saving: Saving, index: Any) -> Recipe:
     recipe = reduce_instance(saving, index)
     # A range has no memory to share.
@@ -57,12 +57,12 @@ def _index(saving: Saving, index: Any) -> Recipe:
     return recipe
 
 
-@reducer("pandas.SingleBlockManager")
+@reducer("pandas.SingleBlockManager", pure=True)
 def _series_manager(saving: Saving, manager: Any) -> Recipe:
     return Recipe(call, type(manager), manager.blocks[0], manager.axes[0])
 
 
-@reducer("pandas.NDFrame", subclasses=True)
+@reducer("pandas.NDFrame", subclasses=True, pure=True)
 def _frame(saving: Saving, frame: Any) -> Recipe:
     """Pickle would drop what a cell added, as in `frame.name = ...`."""
     recipe = reduce_instance(saving, frame)

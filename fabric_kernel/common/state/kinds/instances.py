@@ -17,9 +17,11 @@ from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import omissions, references, versions
 from fabric_kernel.common.state.kinds.containers import listed, pairs, set_steps
 from fabric_kernel.common.state.kinds.layouts import (
+    PICKLE_HOOKS,
     VALUE_BASES,
     is_written_in_python,
     layout_of,
+    names_of,
     native_base,
     standard_parent,
 )
@@ -249,9 +251,27 @@ def _belongs_to_a_variable(saving: Saving, kind: type) -> bool:
     return saving.memo[key]
 
 
-def harmless_reduction(value: Any) -> Any:
+def pickle_does_alike(saving: Saving, value: Any) -> bool:
+    """Whether `reduce_instance` adds nothing to the reduction of an object that has its own."""
+    kind = type(value)
+    defined = names_of(kind)
+    return not (
+        ("__new__" in defined and defined.isdisjoint(PICKLE_HOOKS - {"__getstate__", "__setstate__"}))
+        or (defined & {"__getattr__", "__getattribute__"} and "__setstate__" not in defined)
+        or "__class__" in defined
+        or standard_parent(saving, kind) not in (None, object)
+        or _belongs_to_a_variable(saving, kind)
+        or omissions.is_guarded(saving, value, harmless_reduction(value))
+    )
+
+
+def may_drop_attributes(kind: type) -> bool:
     """A careless `__getstate__` drops attributes from the live object, where it meant to from a copy."""
-    if not type(value).__dictoffset__ or not _defines(type(value), "__getstate__"):
+    return bool(kind.__dictoffset__) and _defines(kind, "__getstate__")
+
+
+def harmless_reduction(value: Any) -> Any:
+    if not may_drop_attributes(type(value)):
         return value.__reduce_ex__(PROTOCOL)
     attributes = object.__getattribute__(value, "__dict__")
     before = dict(attributes)

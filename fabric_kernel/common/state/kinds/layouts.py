@@ -42,6 +42,11 @@ def native_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if not is_written_in_python(base))
 
 
+def names_of(kind: type) -> set[str]:
+    """What those of its classes that are written in Python define."""
+    return {name for base in kind.__mro__ if is_written_in_python(base) for name in vars(base)}
+
+
 def _find_layout(kind: type) -> Layout:
     written = [base for base in kind.__mro__ if is_written_in_python(base)]
     native = native_base(kind)

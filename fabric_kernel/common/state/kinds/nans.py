@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import pickle
 import struct
 import sys
 import zlib
@@ -14,8 +15,10 @@ from typing import Any
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.recipes import Recipe, builder, reducer
 
+IN_PICKLE = pickle.BINFLOAT + struct.pack(">d", math.nan)
 
-def _numpys() -> Any:
+
+def of_numpy() -> Any:
     return getattr(sys.modules.get("numpy"), "nan", None)
 
 
@@ -35,14 +38,14 @@ def new_nan(bits: bytes) -> float:
 
 @reducer("builtins.float")
 def _nan(saving: Saving, value: float) -> Recipe:
-    if value is math.nan or value is _numpys():
+    if value is math.nan or value is of_numpy():
         return Recipe(nan_of, "math" if value is math.nan else "numpy", keeps_identity=False)
     return Recipe(new_nan, struct.pack("<d", value))
 
 
 def places_in(segment: list[Any]) -> bytes:
     """Which of these items are `numpy.nan`, as in a column of objects. Empty if none is."""
-    nan = _numpys()
+    nan = of_numpy()
     if nan is None or not any(map(is_, segment, repeat(nan))):
         return b""
     return zlib.compress(bytes(map(is_, segment, repeat(nan))), 1)

@@ -66,10 +66,20 @@ def _keys_to_settings(saving: Saving, value: Any, reduction: Any) -> list[tuple[
     return [item for item in numbers if item[0] in ("id", "key") or item[0].endswith("_id")]
 
 
+def _is_trusted(saving: Saving, kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in TRUSTED or references.is_the_users(saving, kind)
+
+
+def is_guarded(saving: Saving, value: Any, reduction: Any) -> bool:
+    """Whether `guard` has work to do for objects like this one."""
+    kind = type(value)
+    return not _is_trusted(saving, kind) and bool(is_configured(saving, kind) or left_out(value, reduction))
+
+
 def guard(saving: Saving, value: Any, reduction: Any) -> tuple[Any, list[Any]]:
     """The reduction, with the files that it needs, and the steps that check the loaded object."""
     kind = type(value)
-    if str(kind.__module__).partition(".")[0] in TRUSTED or references.is_the_users(saving, kind):
+    if _is_trusted(saving, kind):
         return reduction, []
     steps = [(set_attribute, *item) for item in _keys_to_settings(saving, value, reduction)]
     if not (names := left_out(value, reduction)):

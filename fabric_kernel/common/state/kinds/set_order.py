@@ -11,8 +11,8 @@ import ctypes
 import functools
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from itertools import compress, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, takewhile
 from operator import ne
 from typing import Any
 
@@ -37,18 +37,29 @@ def describe(items: Any) -> tuple[list[Any], Layout | None]:
     """The members in order, and their layout. It is None if no other process would hash them alike."""
     base: Any = set if isinstance(items, set) else frozenset
     members = list(base.__iter__(items))
+    return members, _layout(items, base.__iter__(items), members) if _can_be_arranged(members) else None
+
+
+def _can_be_arranged(members: Iterable[Any]) -> bool:
     by_address: Any = object.__hash__
-    if not HAS_KNOWN_LAYOUT or any(
-        kind.__hash__ is by_address for kind in set(map(type, members)) - {type(None)}
-    ):
-        return members, None
-    iterator = base.__iter__(items)
-    position = ctypes.c_ssize_t.from_address(id(iterator) + _HEAD + 2 * _WORD)
-    ends = array.array("I", [position.value for _ in iterator])
-    filled, used, mask = _Header.from_address(id(items) + _HEAD)[:3]
-    if len(ends) != len(members) or (ends and ends[-1] > mask + 1):
-        return members, None  # Another thread is changing it.
-    return members, (hash(tuple(members)), mask + 1, filled != used, ends.tobytes())
+    kinds = set(map(type, members)) - {type(None)}
+    return HAS_KNOWN_LAYOUT and not any(kind.__hash__ is by_address for kind in kinds)
+
+
+def _layout(items: Any, iterator: Iterator[Any], members: list[Any]) -> Layout | None:
+    words, header = _memory(), (id(items) + _HEAD) // _WORD - 1
+    position = (id(iterator) + _HEAD) // _WORD + 1
+    ends = array.array("I", [words[position] for _ in iterator])
+    size = words[header + 2] + 1
+    if len(ends) != len(members) or (ends and ends[-1] > size):
+        return None  # Another thread is changing it.
+    return hash(tuple(members)), size, words[header] != words[header + 1], ends.tobytes()
+
+
+@functools.cache
+def _memory() -> memoryview:
+    """All of the process's memory from its second word on, since no buffer may start at address 0."""
+    return memoryview((ctypes.c_char * (1 << 57)).from_address(_WORD)).cast("B").cast("q")
 
 
 def arrange(
@@ -65,7 +76,7 @@ def arrange(
         if set(map(id, members)) != set(map(id, present)):
             return
     # Each slot is a member's address, then its hash. The first two words are spare, as `ends` count from 1.
-    table, slots = array.array("q", bytes(2 * _WORD * (size + 1))), array.array("I", ends)
+    table, slots = array.array("q", [0, 0]) * (size + 1), array.array("I", ends)
     for member, end in zip(members, slots, strict=True):
         table[2 * end] = id(member)
         table[2 * end + 1] = hash(member)
@@ -76,17 +87,22 @@ def arrange(
             if not table[2 * probe + 2]:
                 table[2 * probe + 2], table[2 * probe + 3], filled = _removed_mark(), -1, filled + 1
     if filled < size:
-        _replace_table(target, table[2:].tobytes(), size, filled)
+        _replace_table(target, memoryview(table)[2:], size, filled)
 
 
 class Arranged:
     """Pickles as `value`, whose load also arranges those of `sets` that pickle would put in another order."""
 
     def __init__(self, value: Any, sets: list[Any]) -> None:
-        reordered = compress(sets, map(ne, map(list, sets), map(list, map(set, map(iter, sets)))))
-        described = ((items, *describe(items)) for items in reordered)
+        reordered = list(compress(sets, map(ne, map(list, sets), map(list, map(set, map(iter, sets))))))
+        if not _can_be_arranged(chain.from_iterable(reordered)):
+            reordered = list(filter(_can_be_arranged, reordered))
         self.value = value
-        self.layouts = [(items, members, *layout) for items, members, layout in described if layout]
+        self.layouts = [
+            (items, members, *layout)
+            for items, members in zip(reordered, map(list, reordered), strict=True)
+            if (layout := _layout(items, iter(items), members))
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return arrange_all, (self.value, self.layouts)
@@ -124,12 +140,12 @@ def _removed_mark() -> int:
     return ctypes.c_ssize_t.from_address(_Header.from_address(id(probe) + _HEAD)[3]).value
 
 
-def _replace_table(target: Any, table: bytes, size: int, filled: int) -> None:
+def _replace_table(target: Any, table: memoryview, size: int, filled: int) -> None:
     header = _Header.from_address(id(target) + _HEAD)
     old, built_in = header[3], id(target) + _HEAD + 6 * _WORD
-    if not (new := built_in if size == _SMALL_TABLE else _allocate(len(table))):
+    if not (new := built_in if size == _SMALL_TABLE else _allocate(table.nbytes)):
         raise MemoryError
-    (ctypes.c_char * len(table)).from_address(new).raw = table
+    _memory()[new // _WORD - 1 :][: len(table)] = table
     header[:] = [filled, header[1], size - 1, new]
     if old != built_in:
         _free(old)

@@ -86,7 +86,9 @@ def _count(saving: Saving, counter: Any) -> Recipe | None:
     return None
 
 
-@reducer("collections.Counter", "collections.OrderedDict", "collections.defaultdict", subclasses=True)
+@reducer(
+    "collections.Counter", "collections.OrderedDict", "collections.defaultdict", subclasses=True, pure=True
+)
 def _mapping(saving: Saving, mapping: Any) -> Recipe | None:
     """Pickle would call a subclass's constructor, and with no arguments."""
     kind = type(mapping)

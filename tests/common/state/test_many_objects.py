@@ -1,0 +1,157 @@
+"""Thousands of small objects are pickled together, and must come back as single ones do."""
+
+import pickle
+
+import pytest
+
+from fabric_kernel.common.state.subgraphs.opcodes import may_make_a_set
+from tests.common.state.steps import SAVE, load
+
+ROUTES = ["3.10", "3.14"]
+
+
+def move(notebook, make, check, **how):
+    (saved,) = notebook.run(make, SAVE, **how)
+    (report,) = notebook.run(load(saved), check, **how)
+    return [lost["name"] for lost in report["not_carried"]]
+
+
+@pytest.mark.parametrize("python", ROUTES)
+def test_selections_from_long_lists_hold_the_same_objects(notebook, python):
+    make = """import types
+users = [{'id': n} for n in range(30_000)]
+items = [types.SimpleNamespace(id=n) for n in range(3000)]
+odd = [user for user in users if user['id'] % 2]
+orders = {n: (users[n * 7], items[n % 3000], [n]) for n in range(4000)}
+mixed = [users[n // 2] if n % 50 else [users[n // 2]] for n in range(4000)]"""
+    check = """assert all(a is b for a, b in zip(odd, users[1::2], strict=True))
+assert all(u is users[n * 7] and i is items[n % 3000] and own == [n] for n, (u, i, own) in orders.items())
+assert all((each if n % 50 else each[0]) is users[n // 2] for n, each in enumerate(mixed))"""
+    assert move(notebook, make, check, python=python) == []
+
+
+@pytest.mark.parametrize("python", ROUTES)
+@pytest.mark.parametrize("fault", ["int(state['n'] != 7 or 'x')", "state['n'] == 7 and sys.exit()"])
+def test_one_that_fails_to_load_costs_only_its_holders(notebook, python, fault):
+    make = f"""import sys
+class Row:
+    def __init__(self, n): self.n, self.tags = n, [n]
+    def __setstate__(self, state):
+        {fault}
+        vars(self).update(state)
+rows = [Row(n) for n in range(3000)]
+bad, its_tags, good, others, some = rows[7], rows[7].tags, rows[8], rows[8:], rows[:100]"""
+    check = "assert good is others[0] and len(others) == 2992 and its_tags == [7]"
+    assert move(notebook, make, check, python=python) == ["rows", "bad", "some"]
+
+
+def test_a_class_that_is_missing_on_arrival_costs_only_its_holders(notebook):
+    make = """import types
+with open('gone.py', 'w') as file: file.write('class Thing: pass')
+import gone
+rows = [types.SimpleNamespace(tags=[n]) for n in range(3000)] + [gone.Thing()]
+row = rows[5]
+del gone, file"""
+    (saved,) = notebook.run(make, SAVE, "import os; os.remove('gone.py')")
+    (report,) = notebook.run(load(saved), "assert row.tags == [5]")
+    assert [(lost["name"], "gone" in lost["reason"]) for lost in report["not_carried"]] == [("rows", True)]
+
+
+@pytest.mark.parametrize("python", ROUTES)
+def test_subclasses_and_shared_attributes_bypass_their_own_methods(notebook, python):
+    make = """class Counted(list):
+    def append(self, item): raise AssertionError
+    extend = __iter__ = append
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+class Twin(dict):
+    def __init__(self, **items): super().__init__(items); self.__dict__ = self
+class Label(str):
+    def __new__(cls, text, n): return super().__new__(cls, text)
+class Borg:
+    state = {}
+    def __init__(self): self.__dict__ = self.state
+rows = [(Counted([n]), Dotted(n=n), Twin(n=n), Label('a', n), Borg()) for n in range(1500)]
+borgs = [Borg() for _ in range(3000)]
+rows[9][3].note = 'kept'"""
+    check = """counted, dotted, twin, label, borg = rows[9]
+twin.m = borg.m = 1
+assert (counted[0], dotted.n, twin, label, label.note) == (9, 9, {'n': 9, 'm': 1}, 'a', 'kept')
+assert rows[10][4].m == borgs[2000].m == 1"""
+    assert move(notebook, make, check, python=python) == []
+
+
+def test_instances_in_a_short_list_still_share_their_attributes(notebook):
+    make = """class Borg:
+    def __init__(self, state): self.__dict__ = state
+borgs = [Borg(state) for state in [{'n': 0}] * 50]
+singles = [Borg({'n': n}) for n in range(50)]
+names = vars(singles[3])"""
+    check = "borgs[0].n = names['n'] = 9\nassert borgs[40].n == singles[3].n == 9"
+    assert move(notebook, make, check) == []
+
+
+@pytest.mark.parametrize("neighbours", ["[nodes[n // 2]]", "{nodes[n // 2]}", "{(nodes[n // 2], 1): 2}"])
+def test_nodes_that_hash_by_their_attributes_are_found_again(notebook, neighbours):
+    make = f"""class Node:
+    n = -1
+    def __hash__(self): return self.n
+    def __eq__(self, other): return self.n == other.n
+nodes = [Node() for _ in range(3000)]
+for n, node in enumerate(nodes): node.n = n
+for n, node in enumerate(nodes): node.near = {neighbours}
+index = {{node: node.n for node in nodes}}"""
+    check = """assert all(key in node.near for node in nodes for key in node.near)
+assert [index[node] for node in nodes] == list(range(3000))"""
+    assert move(notebook, make, check) == []
+
+
+@pytest.mark.parametrize("beside", ["None", "float('nan')", "pickle.dumps(float('nan'))"])
+def test_numpys_nan_is_itself_and_what_looks_like_it_is_unharmed(notebook, beside):
+    make = f"""import pickle, types, numpy as np
+rows = [types.SimpleNamespace(value=np.nan if n % 2 else n) for n in range(3000)]
+rows[0].other = {beside}"""
+    check = f"assert rows[2999].value is np.nan and repr(rows[0].other) == repr({beside})"
+    assert move(notebook, make, check, needs=["numpy"]) == []
+
+
+def test_small_frames_and_views_share_memory_as_before(notebook):
+    make = """import numpy as np, pandas as pd
+matrix = np.zeros((3000, 400))
+rows, frames = list(matrix), [pd.DataFrame({'a': [n, 2], 'b': ['x', 'y']}) for n in range(300)]
+pairs = [(frame, frame['a']) for frame in map(pd.DataFrame.copy, frames)]
+frames[200].source = 'kept'"""
+    check = """matrix[2500] = 7
+frame, column = pairs[250]
+frame.iloc[0, 0] = -1
+assert rows[2500][3] == 7 and frames[200].source == 'kept' and frames[299].a.tolist() == [299, 2]
+assert column.tolist() == [250, 2] or pd.__version__ < '3'"""
+    assert move(notebook, make, check, needs=["pandas"]) == []
+
+
+def test_a_list_of_numbers_keeps_the_odd_object_among_them(notebook):
+    make = """shared, blob, empty = [1], bytearray(b'a'), {}
+numbers = [n / 2 for n in range(50_000)]
+numbers[101], numbers[20_001], numbers[40_001] = shared, blob, empty"""
+    check = "assert numbers[101] is shared and numbers[20_001] is blob and numbers[40_001] is empty"
+    assert move(notebook, make, check) == []
+
+
+def test_a_save_keeps_no_hold_on_the_objects(notebook):
+    make = """import gc, types, weakref
+class Row: pass
+gc.disable()
+rows = [types.SimpleNamespace(row=Row()) for _ in range(3000)]"""
+    notebook.run(make, SAVE, "last = weakref.ref(rows[-1].row)\ndel rows\nassert last() is None")
+
+
+@pytest.mark.parametrize(
+    ("value", "has_set"),
+    [
+        ([0x9491, "text", 1.5, b"\x91\x94", 1 << 70], False),
+        ([0x9491, "text", frozenset({1, 2})], True),
+        (["text" * 100, {1, 2}], True),
+    ],
+)
+def test_bytes_within_values_are_not_taken_for_sets(value, has_set):
+    assert may_make_a_set(pickle.dumps(value, 5)) is has_set
