@@ -235,7 +235,8 @@ class Link:
             wait = None if isinstance(cause, AuthError) else backoff
             backoff = min(backoff * 2, _MAX_BACKOFF)
             try:
-                await asyncio.wait_for(self._retry_now.wait(), wait)
+                async with asyncio.timeout(wait):
+                    await self._retry_now.wait()
             except TimeoutError:
                 continue
 

@@ -27,6 +27,18 @@ class RateLimitError(TransientError):
     retry_after = 0.0
 
 
+async def _keeping_cancellation(attempt: Callable[[], Awaitable[T]]) -> T:
+    """An SDK may answer a cancellation with a result or an error, and a loop around it would go on."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        return await attempt()
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
+
+
 async def with_retries(attempt: Callable[[], Awaitable[T]], delays: Sequence[float] = DELAYS) -> T:
     """Call `attempt` again after each `TransientError`, once per delay, and longer for a rate limit.
 
@@ -35,7 +47,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], delays: Sequence[flo
     remaining, spread, patience = list(delays), 1.0, RATE_LIMIT_SECONDS if delays else 0.0
     while True:
         try:
-            return await attempt()
+            return await _keeping_cancellation(attempt)
         except RateLimitError as error:
             wait = error.retry_after + _random.uniform(0.1, spread)
             spread, patience = min(2 * spread, _WIDEST_SPREAD), patience - wait

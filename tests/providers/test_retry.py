@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 
@@ -35,3 +36,22 @@ async def test_a_rate_limit_is_waited_out_for_as_long_as_it_says_but_not_for_eve
     assert min(waits) > 5 and 60 < sum(waits) <= RATE_LIMIT_SECONDS
     refusal.retry_after = 3600
     assert not await waits_after(refusal, monkeypatch)
+
+
+@pytest.mark.parametrize("error", [None, TransientError()])
+async def test_a_cancellation_that_a_call_swallows_still_ends_the_caller(error):
+    called = asyncio.Event()
+
+    async def stubborn():
+        assert not called.is_set()
+        called.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        if error:
+            raise error
+
+    calling = asyncio.create_task(with_retries(stubborn))
+    await called.wait()
+    calling.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await calling

@@ -130,7 +130,8 @@ class SdkProcess(Process):
         self._closed = True
         self._can_write = False
         try:
-            await asyncio.wait_for(self._hang_up(), GRACE_SECONDS)
+            async with asyncio.timeout(GRACE_SECONDS):
+                await self._hang_up()
         except Exception as error:
             # The process or the network may be gone already. The error's text may hold a key.
             log.debug("Closing a process's stdin failed with %s", type(error).__name__)

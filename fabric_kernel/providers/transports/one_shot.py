@@ -28,9 +28,8 @@ async def spawn_by_commands(
     folder = hello["folder"].decode(errors="replace")
 
     async def shell(script: str, *arguments: str) -> bytes:
-        finished = await asyncio.wait_for(
-            run(["sh", "-c", script, "sh", folder, *arguments]), _COMMAND_SECONDS
-        )
+        async with asyncio.timeout(_COMMAND_SECONDS):
+            finished = await run(["sh", "-c", script, "sh", folder, *arguments])
         if finished.code:
             raise ConnectionResetError
         return finished.stdout
