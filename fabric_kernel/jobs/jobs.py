@@ -18,6 +18,7 @@ from fabric_kernel.jobs import collection
 from fabric_kernel.jobs.output import fetch_output
 from fabric_kernel.jobs.record import Job, all_jobs, free_name, names_lock
 from fabric_kernel.jobs.results import remove_job
+from fabric_kernel.link.answers import checked
 from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.lifetime.waiting_watchdog import WaitingWatchdog
 from fabric_kernel.sandbox.live import LiveSandbox
@@ -56,7 +57,7 @@ class Jobs:
             assert lock
             undo.callback(lock.release)
             self._register(job, name)
-            sandbox = await _unless_withdrawn(job, startup.create(session, target))
+            sandbox = await _unless_withdrawn(job, startup.create(session, target, is_job=True))
             undo.push_async_callback(sandbox.discard)
             sandbox.listen(lambda message: None)
             await send_inputs(sandbox)
@@ -69,6 +70,10 @@ class Jobs:
             undo.push_async_callback(cancel, cell)
             job.update(status="running", started=time.time(), until=until)
             undo.pop_all()
+        if not sandbox.unowned.keeps_results:
+            session.reporter.notice(
+                f"The results of job '{job.name}' end with its sandbox. Have this computer online by then."
+            )
 
         async def follow() -> None:
             try:
@@ -166,9 +171,10 @@ class Jobs:
             "plain": sandbox.untrusted and not job.trust,
             "seconds": until and until - self._session.clock.now(),
             "is_launched": bool(sandbox.target.exec),
+            "parking": sandbox.unowned.parking,
         }
         with sandbox.channel(job_requests.expect, order=order) as channel:
-            await channel.receive()
+            await sandbox.unowned.pause_after(checked(await channel.receive_json(), int))
             cell = asyncio.create_task(sandbox.run_cell(request))
             arrived = asyncio.create_task(channel.result())
             try:

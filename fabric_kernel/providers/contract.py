@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.secrets import Secrets
 from fabric_kernel.config.target import Mount, Target
 from fabric_kernel.errors import UsageError
@@ -19,6 +20,7 @@ from fabric_kernel.reporter import Reporter
 ID_TAG = "fabric-id"
 OWNER_TAG = "fabric-owner"
 LEASE_SECONDS = 300.0
+PARKING_FOLDER = "/mnt/fabric-results"
 
 _SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl", "secret", "proxy"})
 _REMOTE_OPTIONS = frozenset({"dir", "link", "keep_running"})
@@ -44,6 +46,8 @@ class Request:
     """For a `local` provider: all that the sandbox may see of the host, outer folders first."""
     needs_python: bool = True
     """False for `fabric create` and `fabric shell`: an image without Python is then left as it is."""
+    is_job: bool = False
+    """Its results should last until `destroy`, however long after the machine's end that comes."""
 
 
 @dataclass
@@ -206,6 +210,21 @@ class Provider(ABC):
     async def pause(self, machine: Machine) -> None:
         """Stop the bill and keep the memory. Called only where `pausable`."""
         raise NotImplementedError
+
+    def keeps_results(self, machine: Machine) -> bool:
+        """Whether what a job left is still to be had once the machine's lease has run out."""
+        return not self.leased or self.pausable or machine.persistent or bool(self.parking(machine))
+
+    def parking(self, machine: Machine) -> Parking | None:
+        """For a job's machine that has a volume and can end itself. It then needs `start_again`."""
+        return None
+
+    async def start_again(self, machine: Machine) -> Machine | None:
+        """For a job's machine that has ended: one with the same disk or volume, or None if that is gone."""
+        return None
+
+    async def pause_after(self, machine: Machine, argv: Sequence[str]) -> None:  # noqa: B027
+        """Where the service can do it alone: run `argv` there, and pause the machine once that has ended."""
 
     async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> None:  # noqa: B027
         """For a `local` provider: mount the sandbox's file `source` over `paths` there, if it can."""

@@ -19,6 +19,7 @@ from fabric_kernel.providers.file_calls import FileCalls
 from fabric_kernel.providers.sdk import PAUSED_RETENTION, Output, SdkProcess, SdkProvider
 
 _START_SECONDS = 180
+_IDLE_SECONDS = 300
 _VCPUS_PER_CORE = 2
 _STATUSES = {"started": "running", "pausing": "paused", "paused": "paused"}
 _STARTING = ("queued", "creating", "starting")
@@ -203,6 +204,15 @@ class DaytonaProvider(SdkProvider, FileCalls):
             if (await self._client.get(machine.handle["id"])).state in _DELETED:
                 raise self.gone() from None
             raise TransientError("Daytona is busy with the sandbox. Try again in a moment.") from None
+
+    async def pause_after(self, machine: Machine, argv: Sequence[str]) -> None:
+        async def arrange(found: Machine) -> None:
+            sandbox = await self._get(found)
+            await sandbox.process.start(argv=argv)  # Daytona counts a running process as activity.
+            # In place of the deletion of a paused sandbox, so results last until they are collected.
+            await sandbox.update_lifecycle_policy(idle_expiry_seconds=_IDLE_SECONDS, on_idle_timeout="pause")
+
+        await self._call_on(machine, arrange)
 
     async def _pause(self, machine: Machine) -> None:
         sandbox = await self._client.get(machine.handle["id"])

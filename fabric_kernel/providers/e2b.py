@@ -63,13 +63,14 @@ class E2BProvider(SdkProvider, FileCalls):
     async def _create(self, request: Request) -> Machine:
         lease = math.ceil(request.lease)
         template, size = await self._template()
+        retention = {} if request.is_job else {"paused_retention": PAUSED_RETENTION}
         try:
             sandbox = await self.sdk.AsyncSandbox.create(
                 template,
                 timeout=min(lease, _HOUR),
                 metadata=self.tags(request.id),
                 network=self._network(),
-                lifecycle={"on_timeout": "pause", "auto_resume": False, "paused_retention": PAUSED_RETENTION},
+                lifecycle={"on_timeout": "pause", "auto_resume": False, **retention},
                 idempotency_key=request.id,
                 **size,
                 **self._auth | {"request_timeout": _CREATE_SECONDS},

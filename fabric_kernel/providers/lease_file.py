@@ -13,6 +13,7 @@ from fabric_kernel.providers.processes import run_to_end
 
 _LEASE_FILE = '"${HOME:-/tmp}/.fabric-lease"'
 _RENEW = f"echo $(($(date +%s) + $1)) >{_LEASE_FILE}"
+LEASE_COMMAND = ("sh", "-c", _RENEW, "sh")
 HOLD_LEASE = f"""end=$(($(date +%s) + $1))
 while [ "$(date +%s)" -le "$end" ]; do
   sleep 1
@@ -22,5 +23,5 @@ exit 0"""
 
 
 async def renew_lease(spawn: Callable[[Sequence[str]], Awaitable[Process]], seconds: int) -> None:
-    if (await run_to_end(await spawn(["sh", "-c", _RENEW, "sh", str(seconds)]))).code:
+    if (await run_to_end(await spawn([*LEASE_COMMAND, str(seconds)]))).code:
         raise ProviderError("Fabric can't write its lease in the sandbox's home. Free some disk there.")

@@ -10,10 +10,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.images import default_image, resolve_image
 from fabric_kernel.errors import UsageError
-from fabric_kernel.providers.contract import LEASE_SECONDS, Listing, Machine, Process, Request
-from fabric_kernel.providers.lease_file import HOLD_LEASE, renew_lease
+from fabric_kernel.providers.contract import LEASE_SECONDS, PARKING_FOLDER, Listing, Machine, Process, Request
+from fabric_kernel.providers.lease_file import HOLD_LEASE, LEASE_COMMAND, renew_lease
 from fabric_kernel.providers.sdk import Output, SdkProcess, SdkProvider
 
 _APP = "fabric-kernel"
@@ -62,31 +63,55 @@ class ModalProvider(SdkProvider):
         return self._app
 
     async def _create(self, request: Request) -> Machine:
-        image = resolve_image(self.target.image or default_image())
+        return await self._start(request, self.target.gpu, self.target.ttl)
+
+    def parking(self, machine: Machine) -> Parking | None:
+        parking = Parking(folder=PARKING_FOLDER, lease_command=list(LEASE_COMMAND))
+        return parking if machine.handle.get("has_volume") else None
+
+    async def start_again(self, machine: Machine) -> Machine | None:
+        if not self.parking(machine):
+            return None
+        return await self._call(lambda: self._start(Request(machine.id, is_job=True), gpu=None, ttl=None))
+
+    def _volume_name(self, sandbox_id: str) -> str:
+        """Volumes have no tags, so the name holds them."""
+        return f"fabric-{self.host.owner}-{sandbox_id}"
+
+    async def _start(self, request: Request, gpu: str | None, ttl: float | None) -> Machine:
+        image, app = resolve_image(self.target.image or default_image()), await self._connect()
+        volumes = {}
+        if request.is_job:
+            name = self._volume_name(request.id)
+            volumes[PARKING_FOLDER] = self.sdk.Volume.from_name(
+                name, create_if_missing=True, client=self._client
+            )
         # The layers above end a sandbox at its --ttl, and need a moment to bring its files home.
-        life = math.ceil(min(_LONGEST_LIFE, (self.target.ttl or math.inf) + LEASE_SECONDS))
+        life = math.ceil(min(_LONGEST_LIFE, (ttl or math.inf) + LEASE_SECONDS))
         deadline = time.time() + life
         try:
             sandbox = await self.sdk.Sandbox.create.aio(
                 *("sh", "-c", HOLD_LEASE, "sh", str(math.ceil(request.lease))),
-                app=await self._connect(),
+                app=app,
                 client=self._client,
                 name=request.id,
                 tags=self.tags(request.id),
                 image=self.sdk.Image.from_registry(image).entrypoint([]),
                 timeout=life,
-                gpu=self.target.gpu,
+                gpu=gpu,
+                volumes=volumes,
                 cpu=self.target.cpus and max(_FEWEST_CORES, self.target.cpus / _VCPUS_PER_CORE),
                 memory=self.memory_mib,
                 **self._network(),
             )
         except self.sdk.exception.AlreadyExistsError:
             # An earlier try made it, and the reply was lost.
-            return Machine(request.id, await self._look_up(request.id), deadline=deadline)
+            handle = await self._look_up(request.id) | {"has_volume": request.is_job}
+            return Machine(request.id, handle, deadline=deadline)
         except self.sdk.exception.ImageBuildError as error:
             raise self.unknown_image(image, error, "Check its name, and that it is public.") from None
         machine = self.made(request, sandbox.object_id)
-        machine.deadline = deadline
+        machine.deadline, machine.handle["has_volume"] = deadline, request.is_job
         await self._keep(sandbox)
         return machine
 
@@ -141,6 +166,23 @@ class ModalProvider(SdkProvider):
             with contextlib.suppress(self.sdk.exception.NotFoundError):
                 found.append(self.listing(await sandbox.get_tags.aio(), {"id": sandbox.object_id}, "running"))
         return found
+
+    async def list(self) -> Sequence[Listing] | None:
+        running = {each.machine.id: each for each in await super().list() or ()}
+        prefix = self._volume_name("")
+        for volume in await self._call(lambda: self.sdk.Volume.objects.list.aio(client=self._client)):
+            if (volume.name or "").startswith(prefix):
+                alone = Listing(Machine(volume.name.removeprefix(prefix)), "stopped")
+                if handle := running.setdefault(alone.machine.id, alone).machine.handle:
+                    handle["has_volume"] = True
+        return [*running.values()]
+
+    async def destroy(self, machine: Machine) -> None:
+        may_have_volume = machine.handle.get("has_volume", not machine.handle)
+        await super().destroy(machine)
+        if may_have_volume and self._app:
+            delete, name = self.sdk.Volume.objects.delete.aio, self._volume_name(machine.id)
+            await self._call(lambda: delete(name, allow_missing=True, client=self._client))
 
     async def _renew(self, machine: Machine, seconds: int) -> None:
         await renew_lease(lambda argv: self._spawn(machine, argv), seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -10,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.errors import ProviderError
+from fabric_kernel.errors import ProviderError, SandboxGoneError
 from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Listing, Machine, Process, Request
 from fabric_kernel.providers.file_calls import FileCalls
 from fabric_kernel.providers.sdk import Output, SdkProcess, SdkProvider
@@ -19,6 +20,7 @@ _HOBBY_LIMIT = 45 * 60
 _PRO_LIMIT = 24 * 3600
 _NOTICE = 15 * 60
 _MIB_PER_CPU = 2048
+_NEVER = 0
 _STATUSES = {"running": "running", "pending": "starting"}
 
 
@@ -54,7 +56,8 @@ class VercelProvider(SdkProvider, FileCalls):
                 image=self.target.image,
                 execution_time_limit=min(lease, _HOBBY_LIMIT),
                 resources=self._resources(),
-                persistent=False,
+                persistent=request.is_job,
+                snapshot_expiration=_NEVER if request.is_job else None,
                 network_policy=self._network(),
                 tags=self.tags(request.id),
             )
@@ -71,9 +74,26 @@ class VercelProvider(SdkProvider, FileCalls):
             raise
         machine = self.made(request, request.id)
         machine.handle["started"], machine.deadline = started, started + _PRO_LIMIT
+        machine.handle["keeps_disk"] = request.is_job
         if lease > _HOBBY_LIMIT:
             await self._renew(machine, lease)
         return machine
+
+    def keeps_results(self, machine: Machine) -> bool:
+        return bool(machine.handle.get("keeps_disk"))
+
+    async def start_again(self, machine: Machine) -> Machine | None:
+        async def resume() -> None:
+            await (await self._client.get_sandbox(name=machine.handle["id"])).session()
+
+        if not self.keeps_results(machine):
+            return None
+        started = time.time()
+        try:
+            await self._call(resume)
+        except SandboxGoneError:
+            return None
+        return dataclasses.replace(machine, handle=machine.handle | {"started": started})
 
     def _resources(self) -> Any:
         """Each CPU brings 2 GiB of memory, and Vercel gives one CPU or an even number."""
@@ -160,7 +180,9 @@ class VercelProvider(SdkProvider, FileCalls):
         machine.deadline = started + handle.get("limit", _PRO_LIMIT)
 
     async def _destroy(self, machine: Machine) -> None:
-        await (await self._client.get_sandbox(name=machine.handle["id"])).destroy()
+        await (await self._client.get_sandbox(name=machine.handle["id"])).destroy(
+            delete_orphan_snapshots=True
+        )
 
     async def close(self) -> None:
         self._last_session = ("", None)

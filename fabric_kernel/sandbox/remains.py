@@ -7,17 +7,25 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
+from fabric_kernel.common.files.stamps import parse_stamp
+from fabric_kernel.common.requests import job as job_requests
 from fabric_kernel.errors import SandboxGoneError
+from fabric_kernel.link import Destination, Link
+from fabric_kernel.link.answers import checked
 from fabric_kernel.packages import Layers
-from fabric_kernel.providers import Request
+from fabric_kernel.providers import Provider, Request
 from fabric_kernel.providers.retry import with_retries
+from fabric_kernel.sandbox.lifetime.machine_folders import state_folder_for
 from fabric_kernel.sandbox.lifetime.record import Record
+from fabric_kernel.sandbox.lifetime.unowned import COLLECTION_SECONDS
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.mounts import plan_local
 from fabric_kernel.sandbox.parts import Parts
 from fabric_kernel.sandbox.recorded import connected, machine_of
 from fabric_kernel.sandbox.session import HostSession
+from fabric_kernel.workspace.ledger import Ledger, Synced
 
 
 @contextlib.asynccontextmanager
@@ -59,4 +67,41 @@ async def _open_another_way(session: HostSession, record: Record) -> bool:
             way, to_disk = provider.way_to_disk(record.machine)
             target = dataclasses.replace(record.target, provider=way.provider, exec=way.exec)
             record.update(target=target, machine=to_disk)
-        return provider.local or provider.disk_lasts
+        else:
+            return bool(record.job) and await _start_again(session, record, provider)
+        return True
+
+
+async def _start_again(session: HostSession, record: Record, provider: Provider) -> bool:
+    """The record changes last, so that a try which is cut short begins anew."""
+    if (machine := await provider.start_again(record.machine)) is None:
+        return False
+    await provider.renew(machine, COLLECTION_SECONDS)
+    is_there = True
+    if parking := provider.parking(machine):
+        assert record.destination
+        link = Link(provider, machine, Destination(**record.destination), session.settings.link_timeout)
+        try:
+            await link.open("again")
+            is_there = await _unpark(link, record, parking["folder"])
+        finally:
+            await link.close()
+    record.update(machine=machine)
+    return is_there
+
+
+async def _unpark(link: Link, record: Record, folder: str) -> bool:
+    """Every file has a new stamp there. Unless the ledger learns them, all would count as the job's work."""
+    ledger = Ledger(state_folder_for(record, link))
+    async with ledger.locked():
+        untouched: dict[str, Synced | None] = {}
+        with link.channel(job_requests.unpark, folder=folder) as channel:
+            while (page := await channel.receive_json()) is not None:
+                for path, before, now in checked(page, list[tuple[str, Any, Any]]):
+                    synced, stamp = ledger.synced.get(path), parse_stamp(now)
+                    if synced and stamp and synced.sandbox == parse_stamp(before):
+                        untouched[path] = synced._replace(sandbox=stamp)
+            if (identity := await channel.result()) is None:
+                return False
+        ledger.update(untouched, machine=identity[:100])
+    return True

@@ -56,7 +56,12 @@ def check_target(session: HostSession, target: Target) -> Provider:
 
 @contextlib.asynccontextmanager
 async def new_machine(
-    session: HostSession, target: Target, *, needs_python: bool = True, sandbox_id: str | None = None
+    session: HostSession,
+    target: Target,
+    *,
+    needs_python: bool = True,
+    sandbox_id: str | None = None,
+    is_job: bool = False,
 ) -> AsyncIterator[ManagedMachine]:
     """A machine that is on record, and is destroyed again if the block fails."""
     provider = check_target(session, target)
@@ -76,7 +81,7 @@ async def new_machine(
         note_use(target, session.root)
         session.reporter.progress(f"Starting a sandbox on {target.label}")
         layers = Layers(target, session.root)
-        request = Request(record.id, needs_python=needs_python)
+        request = Request(record.id, needs_python=needs_python, is_job=is_job)
         if provider.local:
             mounts, destination = await plan_local(target, workspace, layers, record.home / "private")
             await machine.create(dataclasses.replace(request, mounts=mounts))
@@ -101,6 +106,7 @@ async def create(
     *,
     kernel: bool = True,
     sandbox_id: str | None = None,
+    is_job: bool = False,
     on_synced: Callable[[LiveSandbox], None] = lambda sandbox: None,
 ) -> LiveSandbox:
     """A new sandbox with the workspace. It ends with this process.
@@ -108,7 +114,7 @@ async def create(
     Without `kernel`, its kernel is started only by its first cell. `on_synced` is called once it has the
     files, while its kernel may still be starting.
     """
-    async with new_machine(session, target, sandbox_id=sandbox_id) as machine:
+    async with new_machine(session, target, sandbox_id=sandbox_id, is_job=is_job) as machine:
         return await furnish(session, machine, kernel=kernel, on_synced=on_synced)
 
 

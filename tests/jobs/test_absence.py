@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 
@@ -10,28 +11,23 @@ from fabric_kernel.jobs.record import all_jobs, find_job, read_job
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.lifetime.record import all_records, read_record
 from fabric_kernel.sandbox.targets import open_provider
-from tests.support.jobs import in_terminal, start, switch_off, watchdogs_of
+from tests.support.jobs import (
+    assert_all_is_there,
+    assert_the_morning_has_all,
+    fit,
+    in_terminal,
+    leave_overnight,
+    start,
+    switch_off,
+    watchdogs_of,
+)
 from tests.support.lifecycle import assert_host_is_clean, gate
 from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
+from tests.support.standins.daytona import DaytonaStandIn
 from tests.support.standins.e2b import E2BStandIn
-
-
-def fit(go):
-    return (
-        f"for n in range(3): print(n, flush=True)\n{gate(go)}"
-        "display({'image/png': 'iVBO', 'text/plain': 'a chart'}, raw=True); print('end')\n"
-        "open('weights', 'w').write('w'); model = {'rate': rate}"
-    )
-
-
-def assert_all_is_there(folder):
-    with Notebook(folder, "subprocess") as notebook:
-        waited = notebook.run("%fabric wait fit")
-        assert waited.stdout == "0\n1\n2\nend\n" and waited.of("display_data")
-        assert [each["image/png"] for each in notebook.fabric("logs fit")["results"]] == ["iVBO"]
-        assert (notebook.value("model"), (folder / "weights").read_text()) == ("{'rate': 2}", "w")
-    until(lambda: not all_records())
+from tests.support.standins.modal import ModalStandIn
+from tests.support.standins.vercel import VercelStandIn
 
 
 def test_on_a_server_it_ends_by_itself_while_the_laptop_is_off(folder, host, far_path):
@@ -53,15 +49,76 @@ def test_on_a_server_it_ends_by_itself_while_the_laptop_is_off(folder, host, far
 
 
 def test_on_a_cloud_the_watchdog_collects_it_and_ends_the_bill(folder, tmp_path, monkeypatch):
-    with E2BStandIn().running(monkeypatch):
+    with E2BStandIn().running(monkeypatch) as service:
         with Notebook(folder, "subprocess") as notebook:
             notebook.run("rate = 2")
             job = start(notebook, "e2b --background fit -o model", fit(tmp_path / "go"))
             assert job["ends_in_seconds"] > 23 * 3600
+            assert not service.live[0].request.paused_retention_seconds
         (tmp_path / "go").touch()
         until(lambda: not all_records() and not watchdogs_of(find_job(folder, "fit")))
         assert json.loads(in_terminal(folder, "list", "--json"))["sandboxes"] == []
     assert_all_is_there(folder)
+
+
+def test_on_modal_it_leaves_its_results_on_a_volume_and_ends_its_machine(folder, tmp_path, monkeypatch):
+    with ModalStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "modal --gpu T4", tmp_path / "go")
+        (tmp_path / "go").touch()
+        until(lambda: not service.live)
+        assert_the_morning_has_all(folder)
+        gpus = [box.request.resources.gpu_config.count for box in service.boxes.values()]
+        assert (gpus, service.live, service.volumes) == ([1, 0], [], {})
+
+
+def test_on_modal_a_volume_that_fails_costs_nothing(folder, tmp_path, monkeypatch):
+    with ModalStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "modal", tmp_path / "go")
+        (box,), (volume,) = service.live, service.volumes.values()
+        Path(volume, "private.tar").symlink_to("/dev/full")
+        service.hang_up()
+        (tmp_path / "go").touch()
+        (log,) = box.machine.home.glob(".cache/fabric-kernel/sandboxes/*/agent.log")
+        until(lambda: "No space left" in log.read_text())
+        assert_the_morning_has_all(folder)
+        assert (len(service.boxes), service.live, service.volumes) == (1, [], {})
+
+
+def test_on_modal_one_whose_machine_was_ended_is_lost_and_leaves_no_volume(folder, tmp_path, monkeypatch):
+    with ModalStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "modal", tmp_path / "never")
+        service.expire()
+        (job,) = json.loads(in_terminal(folder, "jobs", "--json"))["jobs"]
+        assert job["status"] == "lost" and "time limit" in job["reason"]
+        assert (service.live, service.volumes, all_records()) == ([], {}, [])
+
+
+def test_on_daytona_it_runs_to_its_end_and_is_then_paused(folder, tmp_path, monkeypatch):
+    def state_after_a_while():
+        service.let_idle_time_pass()
+        return box.state
+
+    with DaytonaStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "daytona", tmp_path / "go")
+        (box,) = service.live
+        service.hang_up()
+        until(lambda: sum(job.code is None for job in box.jobs.values()) <= 1)
+        assert state_after_a_while() == "running"
+        (tmp_path / "go").touch()
+        until(lambda: state_after_a_while() == "paused")
+        assert_the_morning_has_all(folder)
+        assert not service.live
+
+
+def test_on_vercel_its_results_outlast_the_time_limit(folder, tmp_path, monkeypatch):
+    with VercelStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "vercel", tmp_path / "go")
+        (box,) = service.live
+        (tmp_path / "go").touch()
+        until(lambda: list(box.machine.home.glob(".cache/fabric-kernel/sandboxes/*/job-end.json")))
+        service.expire()
+        assert_the_morning_has_all(folder)
+        assert box.state == "deleted"
 
 
 def test_after_a_restart_of_this_computer_an_unfinished_job_is_lost_with_its_output(folder):

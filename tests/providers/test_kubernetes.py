@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is
 from tests.support.cluster import private_cluster
 from tests.support.direct_workers import check_workers_talk_directly
 from tests.support.engines import BARE_IMAGE, KERNEL_IMAGE, PYTHON_IMAGE, REGISTRY, point_at, put_on_path, run
+from tests.support.jobs import assert_the_morning_has_all, leave_overnight
+from tests.support.notebook import until
 
 MEGABYTE = 1 << 20
 
@@ -47,6 +50,24 @@ spec:
       volumeMounts: [{{name: scratch, mountPath: /scratch}}]
 """
 
+STORAGE = """\
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: usual
+  annotations: {{storageclass.kubernetes.io/is-default-class: "true"}}
+provisioner: kubernetes.io/no-provisioner
+volumeBindingMode: WaitForFirstConsumer
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata: {{name: disk-{name}}}
+spec:
+  storageClassName: usual
+  accessModes: [ReadWriteOnce]
+  capacity: {{storage: 100Gi}}
+  hostPath: {{path: /var/lib/disk-{name}, type: DirectoryOrCreate}}
+"""
 
 # What admission webhooks do to a pod: a mesh puts its proxy first, and GKE mounts drivers and signs it.
 WEBHOOKS = f"""\
@@ -223,6 +244,37 @@ class TestKubernetes(Starter, ProviderContract):
             pytest.skip("It needs the test image.")
         words = f"kubernetes --image {KERNEL_IMAGE} --env PIP_NO_INDEX=1 --trust"
         await asyncio.to_thread(check_workers_talk_directly, folder, "subprocess", words)
+
+    @pytest.fixture
+    def storage_class(self, target):
+        """The default one, with a volume that a claim can take."""
+        apply = ["kubectl", "apply", "--filename=-"]
+        subprocess.run(apply, input=STORAGE.format(name=os.urandom(4).hex()), text=True, check=True)
+        yield
+        kubectl("delete", "storageclass,persistentvolumes", "--all", "--wait=false")
+
+    async def test_a_job_leaves_its_results_on_a_volume_and_ends_its_pod(self, storage_class, folder):
+        name = leave_overnight(folder, f"kubernetes --image {KERNEL_IMAGE}", "/tmp/go")["sandbox_id"]
+        kubectl("exec", name, "--", "touch", "/tmp/go")
+        until(lambda: kubectl("get", "pod", name, "--output=jsonpath={.status.phase}") == "Succeeded")
+        assert_the_morning_has_all(folder)
+        until(lambda: not kubectl("get", "pods,persistentvolumeclaims", f"--selector=fabric-id={name}"))
+
+    async def test_a_job_runs_without_a_volume_where_it_gets_none(self, start, shown, request, monkeypatch):
+        sandbox = await start({"is_job": True})
+        assert "no default storage class" in shown and not sandbox.provider.keeps_results(sandbox.machine)
+
+        request.getfixturevalue("storage_class")
+        sandbox = await start({"is_job": True})
+        provider, machine = sandbox.provider, sandbox.machine
+        kubectl("delete", "pod", machine.id, "--now")
+        (stray,) = [each.machine for each in await provider.list() if each.machine.id == machine.id]
+
+        monkeypatch.setattr(kubernetes, "VOLUME_SECONDS", 0)
+        second = await start({"is_job": True})  # The only volume is taken.
+        assert "None came" in shown and not provider.keeps_results(second.machine)
+        await provider.destroy(stray)
+        until(lambda: not kubectl("get", "persistentvolumeclaims"))
 
     async def test_a_host_killed_in_mid_create_leaves_nothing(self, provider, tmp_path):
         assert not await destroy_after_a_killed_host(provider, "--output=name", tmp_path)

@@ -74,8 +74,9 @@ kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=pki --bind-addres
 retry ctr --namespace k8s.io images import "$archive"
 retry kubectl --kubeconfig=kubeconfig get --raw /readyz
 common=(--kubeconfig=kubeconfig --leader-elect=false --secure-port=0)
+volume_controllers=persistentvolume-binder,pvc-protection,pv-protection
 kube-controller-manager "${common[@]}" \
-    --controllers=serviceaccount,nodelifecycle,resourcequota,root-ca-cert-publisher &> controllers.log &
+    --controllers=serviceaccount,nodelifecycle,resourcequota,root-ca-cert-publisher,$volume_controllers &> controllers.log &
 kube-scheduler "${common[@]}" &> scheduler.log &
 kubelet --config=kubelet.yaml --kubeconfig=kubeconfig --node-ip=$node --hostname-override=node &> kubelet.log &
 

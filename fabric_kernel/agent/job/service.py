@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
 import time
 import types
 from typing import TYPE_CHECKING, Any
 
+from fabric_kernel.agent.files.project_folder import identify
 from fabric_kernel.agent.job.journal import Journal
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import job as job_requests
 from fabric_kernel.common.requests import shell as shell_requests
-from fabric_kernel.common.requests.job import End, Order, Results
+from fabric_kernel.common.requests.job import End, Order, Parking, Results
 from fabric_kernel.common.wire.channel import Channel
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ _LONGEST_LEAD = 120.0
 _YEAR = 365 * 24 * 3600.0
 # How long a finished job's agent waits for a host: one that has hung up, and one that is only silent.
 _AFTER_HANG_UP, _AFTER_SILENCE = 3.0, 30.0
+_PARKING_SECONDS = 3600
+_PAGE = 2000
 _NOBODY: Any = types.SimpleNamespace(send_nowait=lambda line: None)
 _LOST: End = {"status": "lost", "reason": "Its processes were killed.", "seconds": 0.0, "results": None}
 
@@ -50,7 +54,7 @@ class Service:
     async def expect(self, channel: Channel, order: Order) -> None:
         self._journal.begin()
         self._cell, self._order, self._kernel.recorder = order["cell"], order, self
-        await channel.send(b"")
+        await channel.send_json(os.getpid())
         await self._arrived.wait()
 
     @job_requests.read.handler
@@ -68,6 +72,16 @@ class Service:
             if end or not follow:
                 return end
             await self._journal.grown.wait()
+
+    @job_requests.unpark.handler
+    async def unpark(self, channel: Channel, folder: str) -> str | None:
+        from fabric_kernel.agent.job.parking import unpark
+
+        if (stamps := await asyncio.to_thread(unpark, self._agent.layout, folder)) is None:
+            return None
+        for start in range(0, len(stamps), _PAGE):
+            await channel.send_json(stamps[start : start + _PAGE])
+        return identify(self._agent.layout)
 
     @job_requests.cancel.handler
     async def cancel(self, channel: Channel, grace: float) -> None:
@@ -123,6 +137,8 @@ class Service:
             finally:
                 self._end = end
                 self._journal.grown.set()
+            if order["parking"]:
+                await self._park(order["parking"], seconds and began + seconds)
             if not (order["is_launched"] and self._agent.layout.temporary_disk):
                 await self._leave()
 
@@ -161,8 +177,27 @@ class Service:
         results: Results = {"saved": saved, "packages": packages, "parcels": parcels}
         return results, listed and f"These could not be saved: {listed}."
 
+    async def _park(self, parking: Parking, limit: float | None) -> None:
+        """End the machine too, once all is on the volume. If that fails, it stays to its limit."""
+        from fabric_kernel.agent.job.parking import park, set_lease
+
+        while True:
+            await self._until_alone()
+            if limit and limit < time.time() + _PARKING_SECONDS:
+                set_lease(parking, _PARKING_SECONDS)
+            if not await asyncio.to_thread(park, self._agent.layout, parking["folder"]):
+                return
+            if self._is_alone():
+                return set_lease(parking, -1)
+
     async def _leave(self) -> None:
         """End all processes unless a host is collecting. The files stay, for the agent that a host starts."""
-        while self._agent.silence() < (_AFTER_SILENCE if self._agent.has_host else _AFTER_HANG_UP):
-            await asyncio.sleep(0.5)
+        await self._until_alone()
         await self._agent.service("agent").end_after(_NOBODY, 0)
+
+    async def _until_alone(self) -> None:
+        while not self._is_alone():
+            await asyncio.sleep(0.5)
+
+    def _is_alone(self) -> bool:
+        return self._agent.silence() >= (_AFTER_SILENCE if self._agent.has_host else _AFTER_HANG_UP)

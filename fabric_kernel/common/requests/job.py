@@ -9,6 +9,15 @@ from fabric_kernel.common.requests.shell import Parcel
 MAX_OUTPUT = 1 << 30
 
 
+class Parking(TypedDict):
+    """How a machine whose disk ends with it can end without a host, and lose nothing."""
+
+    folder: str
+    """On a volume that outlasts the machine."""
+    lease_command: list[str]
+    """Run there with a number as one more argument, it ends the machine in that many seconds."""
+
+
 class Order(TypedDict):
     cell: str
     """The id of the `execute_request` that follows."""
@@ -19,6 +28,7 @@ class Order(TypedDict):
     """How long until the sandbox's time is up. The job is stopped early enough to save its results."""
     is_launched: bool
     """The user's launcher made the machine. If its disk is temporary, the agent must wait for a host."""
+    parking: Parking | None
 
 
 class Results(TypedDict):
@@ -36,7 +46,7 @@ class End(TypedDict):
 
 @Request
 def expect(*, order: Order) -> None:
-    """Send one message when the cell may be sent, and answer when it has arrived."""
+    """Send the agent's process id when the cell may be sent, and answer when it has arrived."""
 
 
 @Request
@@ -44,6 +54,14 @@ def read(*, offset: int, follow: bool) -> End | None:
     """Send the output from this byte on: lines of JSON, each a Jupyter message's type and content.
 
     With `follow`, go on until the job has ended. Without, answer None if it has not.
+    """
+
+
+@Request
+def unpark(*, folder: str) -> str | None:
+    """Put back what an earlier machine parked, and send pages of `(path, stamp there, stamp here)`.
+
+    Answer with what tells the workspace from others, or None if nothing was parked.
     """
 
 

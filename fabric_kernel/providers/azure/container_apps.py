@@ -57,6 +57,7 @@ class ContainerAppsProvider(AzureProvider, FileCalls):
             await self._sandbox(machine).wait_for_running(poll_interval=1)
         except RuntimeError as error:
             raise ProviderError(f"Azure could not start the sandbox: {self.detail(error)}.") from None
+        machine.handle["is_job"] = request.is_job
         await self._renew(machine, math.ceil(request.lease))
         await self._delete_twins(machine)
         return machine
@@ -64,7 +65,7 @@ class ContainerAppsProvider(AzureProvider, FileCalls):
     async def _delete_twins(self, machine: Machine) -> None:
         """The SDK's HTTP library repeats a PUT whose reply was lost, and each one makes a sandbox."""
         for found in await self._find(self.tags(machine.id)):
-            if found.machine.handle != machine.handle:
+            if found.machine.handle["id"] != machine.handle["id"]:
                 await self._sandbox(found.machine).delete()
 
     async def _boot(self, request: Request) -> str:
@@ -129,7 +130,9 @@ class ContainerAppsProvider(AzureProvider, FileCalls):
     async def _renew(self, machine: Machine, seconds: int) -> None:
         # The link's own commands restart the idle clock.
         suspend = self.sdk.AutoSuspendPolicy(enabled=True, interval=seconds, mode="Memory")
-        delete = self.sdk.AutoDeletePolicy(enabled=True, delete_interval_seconds=PAUSED_RETENTION)
+        delete = self.sdk.AutoDeletePolicy(
+            enabled=not machine.handle.get("is_job"), delete_interval_seconds=PAUSED_RETENTION
+        )
         await self._sandbox(machine).set_lifecycle_policy(self.sdk.LifecyclePolicy(suspend, delete))
 
     async def _pause(self, machine: Machine) -> None:

@@ -21,6 +21,7 @@ CONTAINER = "sandbox"
 
 # Both scripts count in the node's uptime: no other program is needed, and no two clocks must agree.
 RENEW = f"read -r now _ < /proc/uptime; echo $((${{now%.*}} + $1)) > {FOLDER}/lease"
+LEASE_COMMAND = ("sh", "-c", RENEW, "sh")
 _MAIN = f"""\
 trap exit TERM
 {RENEW}
@@ -108,6 +109,13 @@ def manifest(
     for kind in ("requests", "limits"):
         container.setdefault("resources", {}).setdefault(kind, {}).update(resources)
     return pod
+
+
+def drop_gpus(pod: Pod) -> None:
+    """And any other device, whose name has a domain."""
+    resources = pod["spec"]["containers"][0]["resources"]
+    for kind in ("requests", "limits"):
+        resources[kind] = {name: amount for name, amount in resources[kind].items() if "/" not in name}
 
 
 def restrict(pod: Pod) -> None:

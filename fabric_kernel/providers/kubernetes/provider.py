@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -11,7 +12,9 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -25,18 +28,31 @@ from fabric_kernel.errors import (
     UsageError,
 )
 from fabric_kernel.providers.cli_base import CliProvider
-from fabric_kernel.providers.contract import ID_TAG, OWNER_TAG, Host, Listing, Machine, Request
-from fabric_kernel.providers.kubernetes import pods
+from fabric_kernel.providers.contract import (
+    ID_TAG,
+    LEASE_SECONDS,
+    OWNER_TAG,
+    PARKING_FOLDER,
+    Host,
+    Listing,
+    Machine,
+    Request,
+)
+from fabric_kernel.providers.kubernetes import pods, volumes
 from fabric_kernel.providers.kubernetes.lease import LeaseStream
 from fabric_kernel.providers.kubernetes.pods import Pod
+from fabric_kernel.reporter import format_duration
 
 START_SECONDS = 1800.0
 """A new node and a large image can take this long."""
 AUTOSCALER_SECONDS = 30.0
 """How long an autoscaler gets to claim a pod that fits on no node."""
+VOLUME_SECONDS = 120.0
 
 _POD_OPTIONS = frozenset({"image", "cpus", "memory", "gpu", "pod_template"})
 _NODE_IS_COMING = {"TriggeredScaleUp", "Nominated"}
+_CLAIMS = "persistentvolumeclaims"
+_DRY_RUN = ("create", "--dry-run=server", "--filename=-", "--output=json")
 _HOME = f"{pods.FOLDER}/home"
 _WRAPPER = ("sh", "-c", pods.SET_ENVIRONMENT, "sh")
 
@@ -45,8 +61,12 @@ class _PodSecurityError(ProviderError):
     """The namespace's Pod Security level refused the pod."""
 
 
+class _NoVolumeError(ProviderError):
+    """A job's pod can't have its volume."""
+
+
 class KubernetesProvider(CliProvider):
-    """A machine's handle holds `context`, `namespace`, `pod`, `container` and `uid`."""
+    """A machine's handle holds `context`, `namespace`, `pod`, `container`, `uid` and `has_volume`."""
 
     name = "kubernetes"
     summary = "a pod in your cluster, through kubectl"
@@ -106,29 +126,90 @@ class KubernetesProvider(CliProvider):
     async def create(self, request: Request) -> Machine:
         machine = Machine(request.id, await self._current_scope(), persistent=self.target.pod is not None)
         machine.handle["pod"] = self.target.pod or request.id
-        if not machine.persistent:
-            machine.home = _HOME
-            template, tags = await self._read_template(), self.tags(request.id)
+        if machine.persistent:
+            await self._until_usable(machine)
+            return machine
+        machine.home = _HOME
+        if request.is_job:
             try:
-                pod = pods.manifest(template, self.target, self.image, request.id, tags, request.lease)
-            except (AttributeError, LookupError, TypeError):
-                raise self._bad_template("its spec needs lists of containers and volumes") from None
-            if template.get("metadata", {}).get("namespace") not in (None, machine.handle.get("namespace")):
-                raise UsageError("The pod template names another namespace. Give that one as --namespace.")
-            await self._fit_to_cluster(machine, pod)
-            # The name is ours alone, so a conflict means that an earlier try's reply was lost.
-            with contextlib.suppress(ConflictError):
-                arguments = (*self._scope(machine), *_creation(machine), "--filename=-", "--output=name")
-                await self.call_to_create(*arguments, stdin=json.dumps(pod).encode())
+                await self._claim_volume(machine)
+                await self._start_pod(machine, request.lease)
+                return machine
+            except _NoVolumeError as error:
+                self.host.reporter.notice(
+                    f"The job gets no volume for its results, so its pod stays until they are home. {error}"
+                )
+                await self._delete_pod(machine)
+                await self._delete_volume(machine)
+        await self._start_pod(machine, request.lease)
+        return machine
+
+    def parking(self, machine: Machine) -> Parking | None:
+        parking = Parking(folder=PARKING_FOLDER, lease_command=list(pods.LEASE_COMMAND))
+        return parking if machine.handle.get("has_volume") else None
+
+    async def start_again(self, machine: Machine) -> Machine | None:
+        claim = ("get", _CLAIMS, machine.id, "--ignore-not-found", "--output=name")
+        if not (self.parking(machine) and await self.call(*self._scope(machine), *claim)):
+            return None
+        machine = dataclasses.replace(machine, handle=dict(machine.handle))
+        try:
+            await self._delete_pod(machine)
+            await self._start_pod(machine, LEASE_SECONDS, with_gpus=False)
+        except (QuotaError, _NoVolumeError):  # The volume may be on a node that takes only pods with a GPU.
+            await self._delete_pod(machine)
+            await self._start_pod(machine, LEASE_SECONDS)
+        return machine
+
+    async def _claim_volume(self, machine: Machine) -> None:
+        claim = json.dumps(volumes.claim(machine.id, self.tags(machine.id), self.target.memory)).encode()
+        try:
+            admitted = await self.call_json(*self._scope(machine), *_DRY_RUN, stdin=claim)
+        except TransientError:
+            raise
+        except (AuthError, ProviderError) as error:
+            raise _NoVolumeError(f"The cluster refuses a claim. {error}") from None
+        if not admitted["spec"].get("storageClassName"):
+            raise _NoVolumeError("The cluster has no default storage class.")
+        machine.handle["has_volume"] = True
+        await self._create_object(machine, claim)
+
+    async def _start_pod(self, machine: Machine, lease: float, *, with_gpus: bool = True) -> None:
+        template, tags = await self._read_template(), self.tags(machine.id)
+        try:
+            pod = pods.manifest(template, self.target, self.image, machine.id, tags, lease)
+        except (AttributeError, LookupError, TypeError):
+            raise self._bad_template("its spec needs lists of containers and volumes") from None
+        if template.get("metadata", {}).get("namespace") not in (None, machine.handle.get("namespace")):
+            raise UsageError("The pod template names another namespace. Give that one as --namespace.")
+        if not with_gpus:
+            pods.drop_gpus(pod)
+        await self._fit_to_cluster(machine, pod)
+        if self.parking(machine):
+            volumes.mount(pod, machine.id)
+        await self._create_object(machine, json.dumps(pod).encode())
+        await self._until_usable(machine)
+        if self.parking(machine) and not await self._can_write_to_volume(machine):
+            raise _NoVolumeError("The pod's user can't write to one. Set `fsGroup` in --pod-template.")
+        await self._open_lease(machine)
+
+    async def _create_object(self, machine: Machine, manifest: bytes) -> None:
+        # The name is ours alone, so a conflict means that an earlier try's reply was lost.
+        with contextlib.suppress(ConflictError):
+            arguments = (*self._scope(machine), *_creation(machine), "--filename=-", "--output=name")
+            await self.call_to_create(*arguments, stdin=manifest)
+
+    async def _until_usable(self, machine: Machine) -> None:
         pod = await self._wait_until_running(machine)
         machine.handle.update(container=pods.sandbox_container(pod), uid=pod["metadata"]["uid"])
-        if not machine.persistent:
-            await self._open_lease(machine)
-        return machine
+
+    async def _can_write_to_volume(self, machine: Machine) -> bool:
+        script = f"[ ! -w {PARKING_FOLDER} ] || echo yes"
+        return "yes" in await self.call(*self.exec_arguments(machine, terminal=False), "sh", "-c", script)
 
     async def _fit_to_cluster(self, machine: Machine, pod: Pod) -> None:
         """Change the manifest to suit the cluster's admission rules, which a dry run shows."""
-        dry_run = (*self._scope(machine), "create", "--dry-run=server", "--filename=-", "--output=json")
+        dry_run = (*self._scope(machine), *_DRY_RUN)
         try:
             admitted = await self.call_json(*dry_run, stdin=json.dumps(pod).encode())
         except _PodSecurityError:
@@ -191,7 +272,10 @@ class KubernetesProvider(CliProvider):
             if pods.is_hopeless(reason) or waited > START_SECONDS:
                 raise ProviderError(f"The pod can't start. {reason}. Check --image and --pod-template.")
             stuck = reason.startswith("Unschedulable") and waited > AUTOSCALER_SECONDS
-            if stuck and not await self._node_is_coming(machine):
+            if self.parking(machine) and volumes.may_be_why(reason):
+                if waited > VOLUME_SECONDS and not await self._node_is_coming(machine):
+                    raise _NoVolumeError(f"None came in {format_duration(VOLUME_SECONDS)}: {reason}.")
+            elif stuck and not await self._node_is_coming(machine):
                 raise QuotaError(f"The pod fits on no node. {reason}. Ask for less, or check --pod-template.")
             await asyncio.sleep(min(0.2 + waited / 10, 3.0))
 
@@ -224,7 +308,7 @@ class KubernetesProvider(CliProvider):
         if (lease := self._leases.get(machine.id)) and await lease.renew(math.ceil(seconds)):
             return
         await self._close_lease(machine.id)
-        script = ("sh", "-c", pods.RENEW, "sh", str(math.ceil(seconds)))
+        script = (*pods.LEASE_COMMAND, str(math.ceil(seconds)))
         try:
             await self.call(*self.exec_arguments(machine, terminal=False), *script)
         except AuthError as error:
@@ -261,15 +345,44 @@ class KubernetesProvider(CliProvider):
         if not machine.handle:
             await self.wait_for_creation(*_creation(machine))
             machine = Machine(machine.id, await self._current_scope())
-        # By label, never by name: a pod that Fabric did not make for this sandbox can't match.
+            with contextlib.suppress(AuthError):  # Then none was made.
+                await self._delete(machine, _CLAIMS, "--wait=false")
+        await self._delete(machine, "pods", "--wait=false", "--now")
+        await self._delete_volume(machine)
+
+    async def _delete_pod(self, machine: Machine) -> None:
+        """Returns once its name is free."""
+        await self._close_lease(machine.id)
+        await self._delete(machine, "pods", "--wait=false", "--now")
+        async with asyncio.timeout(START_SECONDS):  # kubectl's own wait needs the right to watch.
+            while await self._get(machine):
+                await asyncio.sleep(0.2)
+
+    async def _delete_volume(self, machine: Machine) -> None:
+        if machine.handle.get("has_volume"):
+            await self._delete(machine, _CLAIMS, "--wait=false")
+            del machine.handle["has_volume"]
+
+    async def _delete(self, machine: Machine, kind: str, *flags: str) -> None:
+        # By label, never by name: what Fabric did not make for this sandbox can't match.
         selector = "--selector=" + ",".join(f"{tag}={value}" for tag, value in self.tags(machine.id).items())
-        await self.call(*self._scope(machine), "delete", "pods", selector, "--wait=false", "--now")
+        await self.call(*self._scope(machine), "delete", kind, selector, *flags)
 
     async def list(self) -> Sequence[Listing]:
         scope = Machine("", await self._current_scope())
         selector = f"--selector={OWNER_TAG}={self.host.owner},{ID_TAG}"
-        found = await self.call_json(*self._scope(scope), "get", "pods", selector, "--output=json")
-        return [_listing(pod, scope) for pod in found["items"] if not pods.is_being_deleted(pod)]
+
+        async def find(kind: str) -> dict[str, Any]:
+            found = await self.call_json(*self._scope(scope), "get", kind, selector, "--output=json")
+            living = (each for each in found["items"] if not pods.is_being_deleted(each))
+            return {each["metadata"]["labels"][ID_TAG]: each for each in living}
+
+        listings = {name: _listing(pod, scope) for name, pod in (await find("pods")).items()}
+        with contextlib.suppress(AuthError):  # Jobs then get no volumes.
+            for name in await find(_CLAIMS):
+                alone = Listing(Machine(name, dict(scope.handle), home=_HOME), "stopped")
+                listings.setdefault(name, alone).machine.handle["has_volume"] = True
+        return [*listings.values()]
 
     async def _get(self, machine: Machine) -> Pod | None:
         arguments = ("get", "pod", _pod_name(machine), "--ignore-not-found", "--output=json")

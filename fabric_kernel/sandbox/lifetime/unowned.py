@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.errors import FabricError
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
@@ -11,8 +12,9 @@ from fabric_kernel.sandbox.parts import Parts
 from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 
 _COSTLY_SECONDS = 24 * 3600.0
-_COLLECTION_SECONDS = 3600.0
+COLLECTION_SECONDS = 3600.0
 _RENEW_EVERY = 60.0
+_WHILE_IT_LIVES = 'while kill -0 "$1" 2>/dev/null; do sleep 1; done'
 
 
 class Unowned:
@@ -32,6 +34,19 @@ class Unowned:
         # At its provider's limit such a machine is only paused, and the job goes on when a host comes.
         return until if provider.pauses_at_deadline else self._parts.machine.deadline
 
+    @property
+    def parking(self) -> Parking | None:
+        return self._parts.provider.parking(self._parts.record.machine)
+
+    @property
+    def keeps_results(self) -> bool:
+        return self._parts.provider.keeps_results(self._parts.record.machine)
+
+    async def pause_after(self, agent_pid: int) -> None:
+        """A finished job's agent leaves when no host is there."""
+        argv = ["sh", "-c", _WHILE_IT_LIVES, "sh", str(agent_pid)]
+        await self._parts.provider.pause_after(self._parts.record.machine, argv)
+
     async def serve_proxy(self) -> None:
         """For the one process that watches the job."""
         await self._parts.start_proxy()
@@ -48,8 +63,8 @@ class Unowned:
     async def hold_for_collection(self) -> None:
         """The machine must not end while the results come home."""
         until = self._parts.record.until
-        if until and until < self._clock.now() + _COLLECTION_SECONDS:
-            await self._parts.machine.lease_until(self._clock.now() + _COLLECTION_SECONDS)
+        if until and until < self._clock.now() + COLLECTION_SECONDS:
+            await self._parts.machine.lease_until(self._clock.now() + COLLECTION_SECONDS)
 
     async def end(self) -> None:
         """From here on it is as any other sandbox that ends, with a watchdog to finish that."""

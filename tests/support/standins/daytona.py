@@ -129,6 +129,15 @@ class DaytonaStandIn(HttpStandIn):
         if box.state == "running":
             box.expire_in(box.policy["timeout_seconds"])
 
+    def let_idle_time_pass(self):
+        """A process that the API started counts as activity for as long as it runs."""
+
+        def act(box):
+            if box.state == "running" and all(job.code is not None for job in box.jobs.values()):
+                {"pause": box.pause, "delete": box.end}[box.policy["on_idle_timeout"]]()
+
+        self._on_each_box(act)
+
     async def create(self, request):
         wanted = checked("api.CreateSandboxRequest", await request.json())
         if self.image(wanted["image"])["status"] != "ready":

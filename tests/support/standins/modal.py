@@ -7,10 +7,13 @@ import asyncio
 import base64
 import json
 import os
+import shutil
+import tempfile
 import time
 
 from modal_proto import api_pb2, task_command_router_pb2
 
+from tests.support.standins.machines import FakeMachine
 from tests.support.standins.rpc import GrpcStandIn
 from tests.support.standins.service import KEY, UNKNOWN_IMAGE, Refusal
 
@@ -35,6 +38,8 @@ class ModalStandIn(GrpcStandIn):
     def __init__(self):
         super().__init__()
         self.images = {}
+        self.volumes = {}
+        """The folder of each, by its name."""
         self._jwt = jwt()
 
     def environment(self):
@@ -67,6 +72,23 @@ class ModalStandIn(GrpcStandIn):
             result = {"status": Result.GENERIC_STATUS_FAILURE, "exception": "manifest unknown"}
         return {"image_id": image_id, "result": result}
 
+    async def VolumeGetOrCreate(self, wanted):
+        name = wanted.deployment_name
+        if name not in self.volumes:
+            if wanted.object_creation_type != api_pb2.OBJECT_CREATION_TYPE_CREATE_IF_MISSING:
+                raise Refusal(404, f"Volume '{name}' not found")
+            self.volumes[name] = tempfile.mkdtemp(dir=self.folder)
+        return {"volume_id": f"vo-{name}", "metadata": {"name": name}}
+
+    async def VolumeList(self, wanted):
+        items = [
+            {"label": name, "volume_id": f"vo-{name}", "metadata": {"name": name}} for name in self.volumes
+        ]
+        return {"items": items}
+
+    async def VolumeDelete(self, wanted):
+        shutil.rmtree(self.volumes.pop(wanted.volume_id.removeprefix("vo-")))
+
     async def start_box(self, wanted, sandbox_id):
         definition = wanted.definition
         if not 10 <= definition.timeout_secs <= 86400:
@@ -74,6 +96,24 @@ class ModalStandIn(GrpcStandIn):
         if any(box.request.name == definition.name for box in self.live):
             raise Refusal(409, f"Sandbox with name {definition.name} already exists")
         box = self.new_box(definition, tags_of(wanted), sandbox_id)
+        for mount in definition.volume_mounts:
+            # Every real machine has its home at the same path.
+            box.machine = FakeMachine(self.folder / definition.name)
+            folder, parent = (
+                self.volumes[mount.volume_id.removeprefix("vo-")],
+                os.path.dirname(mount.mount_path),
+            )
+            box.wrapper = [
+                "bwrap",
+                "--dev-bind",
+                "/",
+                "/",
+                "--tmpfs",
+                parent,
+                "--bind",
+                folder,
+                mount.mount_path,
+            ]
         box.expire_in(definition.timeout_secs)
         box.execs, box.exit_code = {}, None
         main = await box.start(definition.entrypoint_args, keeps_log=True)

@@ -97,6 +97,9 @@ class Box:
         self.started = time.time()
         self.expires = None
         self.pauses_on_expiry = False
+        self.keeps_disk = False
+        self.wrapper = []
+        """What each command is run through."""
         self.jobs = {}
         self.streams = set()
         self._timer = None
@@ -133,7 +136,9 @@ class Box:
     def end(self, state="deleted"):
         self._stop_timer()
         self.cut_streams()
-        if self.exists and self.jobs:
+        if self.keeps_disk and state == "ended":
+            self.machine.end_processes()
+        elif self.jobs and (self.exists or self.keeps_disk):
             self.machine.destroy()
         self.state = state
 
@@ -152,7 +157,7 @@ class Box:
     async def start(self, argv, *, keeps_log):
         pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
         place = {"env": self.machine.env, "cwd": self.machine.home, "start_new_session": True}
-        job = Job(await asyncio.create_subprocess_exec(*argv, **pipes, **place), keeps_log)
+        job = Job(await asyncio.create_subprocess_exec(*self.wrapper, *argv, **pipes, **place), keeps_log)
         self.jobs[job.id] = job
         return job
 
@@ -283,6 +288,10 @@ class StandIn:
     def cut_streams(self):
         """Break every open stream, as a network would. Processes live on."""
         self._on_each_box(Box.cut_streams)
+
+    def hang_up(self):
+        """Close the stdin of every process, as a host does that leaves in good order."""
+        self._on_each_box(lambda box: [job.child.stdin.close() for job in box.jobs.values()])
 
     def expire(self):
         """Let every lease run out now."""

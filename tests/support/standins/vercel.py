@@ -88,6 +88,7 @@ class VercelStandIn(HttpStandIn):
         if wanted["name"] in self.boxes:
             raise Refusal(409, "A sandbox with this name already exists")
         box = self.new_box(wanted, wanted["tags"], wanted["name"])
+        box.keeps_disk = wanted["persistent"]
         self.set_timeout(box, wanted["timeout"])
         return self.created(request, checked(models._SandboxResponse, self.describe(box)), 200)
 
@@ -100,11 +101,17 @@ class VercelStandIn(HttpStandIn):
         return reply(models._SandboxesResponse, page)
 
     async def get(self, request):
-        assert request.query["resume"] == "false", "a stopped sandbox would boot again"
-        return reply(models._SandboxResponse, self.describe(self.box(request.match_info["id"])))
+        box = self.box(request.match_info["id"])
+        if request.query["resume"] != "false":
+            assert box.keeps_disk, "a stopped sandbox would boot again, empty"
+            if not box.exists:
+                box.resume()
+                self.set_timeout(box, box.request["timeout"])
+        return reply(models._SandboxResponse, self.describe(box))
 
     async def destroy(self, request):
         box = self.box(request.match_info["id"])
+        assert not box.keeps_disk or request.query["deleteOrphanSnapshots"] == "true"
         box.end()
         return reply(models._SandboxResponse, self.describe(box))
 
