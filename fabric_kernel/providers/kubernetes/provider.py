@@ -7,27 +7,22 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
-    ConflictError,
     NotFoundError,
     ProviderError,
     QuotaError,
     SandboxGoneError,
     TransientError,
-    UnavailableError,
     UsageError,
 )
-from fabric_kernel.providers.cli_base import CliProvider
 from fabric_kernel.providers.contract import (
     ID_TAG,
     LEASE_SECONDS,
@@ -39,6 +34,7 @@ from fabric_kernel.providers.contract import (
     Request,
 )
 from fabric_kernel.providers.kubernetes import pods, volumes
+from fabric_kernel.providers.kubernetes.kubectl import DRY_RUN, Kubectl, creation, pod_name
 from fabric_kernel.providers.kubernetes.lease import LeaseStream
 from fabric_kernel.providers.kubernetes.pods import Pod
 from fabric_kernel.reporter import format_duration
@@ -50,22 +46,16 @@ AUTOSCALER_SECONDS = 30.0
 VOLUME_SECONDS = 120.0
 
 _POD_OPTIONS = frozenset({"image", "cpus", "memory", "gpu", "pod_template"})
-_NODE_IS_COMING = {"TriggeredScaleUp", "Nominated"}
 _CLAIMS = "persistentvolumeclaims"
-_DRY_RUN = ("create", "--dry-run=server", "--filename=-", "--output=json")
 _HOME = f"{pods.FOLDER}/home"
 _WRAPPER = ("sh", "-c", pods.SET_ENVIRONMENT, "sh")
-
-
-class _PodSecurityError(ProviderError):
-    """The namespace's Pod Security level refused the pod."""
 
 
 class _NoVolumeError(ProviderError):
     """A job's pod can't have its volume."""
 
 
-class KubernetesProvider(CliProvider):
+class KubernetesProvider(Kubectl):
     """A machine's handle holds `context`, `namespace`, `pod`, `container`, `uid` and `has_volume`."""
 
     name = "kubernetes"
@@ -73,33 +63,6 @@ class KubernetesProvider(CliProvider):
     options = _POD_OPTIONS | {"context", "namespace", "pod"}
     leased = True
     shares_network = True
-    program = "kubectl"
-    install_hint = "Install it, and log in to your cluster."
-    symptoms = (
-        ("AlreadyExists", ConflictError, "Delete that pod."),
-        ("exceeded quota", QuotaError, "Ask for less, or stop another sandbox."),
-        ("failed quota", ProviderError, "Meet that rule with options or --pod-template."),
-        ("violates PodSecurity", _PodSecurityError, "Change that in --pod-template."),
-        (
-            "Unauthorized|must be logged in|(getting|provide) credentials",
-            AuthError,
-            "Log in to the cluster again.",
-        ),
-        ("cannot [a-z]+ resource", AuthError, "Fabric needs to create, get, list, delete and exec pods."),
-        ("namespaces .* not found", UsageError, "Give another --namespace."),
-        (
-            "current-context|context .* (does not exist|not found)"
-            "|cannot locate context|context was not found",
-            UnavailableError,
-            "Give --context; `kubectl config get-contexts` lists them.",
-        ),
-        (
-            "refused|unable to connect|timeout|timed out|TooManyRequests|ServiceUnavailable|InternalError"
-            "|unable to handle the request|connection reset|unexpected EOF|error dialing backend",
-            TransientError,
-            "See that the cluster can be reached: `kubectl cluster-info`.",
-        ),
-    )
 
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
@@ -164,7 +127,7 @@ class KubernetesProvider(CliProvider):
     async def _claim_volume(self, machine: Machine) -> None:
         claim = json.dumps(volumes.claim(machine.id, self.tags(machine.id), self.target.memory)).encode()
         try:
-            admitted = await self.call_json(*self._scope(machine), *_DRY_RUN, stdin=claim)
+            admitted = await self.call_json(*self._scope(machine), *DRY_RUN, stdin=claim)
         except TransientError:
             raise
         except (AuthError, ProviderError) as error:
@@ -193,12 +156,6 @@ class KubernetesProvider(CliProvider):
             raise _NoVolumeError("The pod's user can't write to one. Set `fsGroup` in --pod-template.")
         await self._open_lease(machine)
 
-    async def _create_object(self, machine: Machine, manifest: bytes) -> None:
-        # The name is ours alone, so a conflict means that an earlier try's reply was lost.
-        with contextlib.suppress(ConflictError):
-            arguments = (*self._scope(machine), *_creation(machine), "--filename=-", "--output=name")
-            await self.call_to_create(*arguments, stdin=manifest)
-
     async def _until_usable(self, machine: Machine) -> None:
         pod = await self._wait_until_running(machine)
         machine.handle.update(container=pods.sandbox_container(pod), uid=pod["metadata"]["uid"])
@@ -206,54 +163,6 @@ class KubernetesProvider(CliProvider):
     async def _can_write_to_volume(self, machine: Machine) -> bool:
         script = f"[ ! -w {PARKING_FOLDER} ] || echo yes"
         return "yes" in await self.call(*self.exec_arguments(machine, terminal=False), "sh", "-c", script)
-
-    async def _fit_to_cluster(self, machine: Machine, pod: Pod) -> None:
-        """Change the manifest to suit the cluster's admission rules, which a dry run shows."""
-        dry_run = (*self._scope(machine), *_DRY_RUN)
-        try:
-            admitted = await self.call_json(*dry_run, stdin=json.dumps(pod).encode())
-        except _PodSecurityError:
-            pods.restrict(pod)
-            admitted = await self.call_json(*dry_run, stdin=json.dumps(pod).encode())
-            self.host.reporter.notice(
-                "This namespace enforces restricted Pod Security, so cells and --setup do not run as root."
-            )
-        pods.request_disk(pod, admitted)
-
-    async def _current_scope(self) -> dict[str, str]:
-        """The context and namespace to record, so that `kubectl config use-context` can't lose the pod."""
-        try:
-            config = await self.call_json(*self._scope(), "config", "view", "--minify", "--output=json")
-        except UnavailableError:
-            # Inside a pod, kubectl works without a configuration.
-            if self.target.context or self.why_unusable() or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                raise
-            return {}
-        context = config["contexts"][0]
-        namespace = self.target.namespace or context["context"].get("namespace") or "default"
-        return {"context": context["name"], "namespace": namespace}
-
-    async def _read_template(self) -> Pod:
-        path = self.target.pod_template
-        if path is None:
-            return {}
-        if not os.path.isfile(path):
-            raise self._bad_template("there is no such file")
-        # kubectl reads the YAML, without asking the cluster. It would split a plain path at commas.
-        to_json = ("label", "--local", "--overwrite", "--filename=-", "--output=json", f"{ID_TAG}=new")
-        try:
-            template = await self.call_json(*to_json, stdin=Path(path).read_bytes())
-        except (OSError, ProviderError) as error:
-            raise self._bad_template(str(error).rstrip(".")) from None
-        if not template or template.get("kind") != "Pod":
-            raise self._bad_template("it is not a Pod")
-        return template
-
-    def _bad_template(self, cause: str) -> UsageError:
-        return UsageError(
-            f"Can't use the pod template {self.target.pod_template}: {cause}. "
-            "Give a file with one manifest of `apiVersion: v1` and `kind: Pod`."
-        )
 
     async def _wait_until_running(self, machine: Machine) -> Pod:
         name, started = machine.handle["pod"], time.monotonic()
@@ -279,19 +188,11 @@ class KubernetesProvider(CliProvider):
                 raise QuotaError(f"The pod fits on no node. {reason}. Ask for less, or check --pod-template.")
             await asyncio.sleep(min(0.2 + waited / 10, 3.0))
 
-    async def _node_is_coming(self, machine: Machine) -> bool:
-        about = f"--field-selector=involvedObject.name={machine.handle['pod']}"
-        try:
-            events = await self.call_json(*self._scope(machine), "get", "events", about, "--output=json")
-        except AuthError:
-            return True  # The user may not read events, so an autoscaler can't be ruled out.
-        return any(event.get("reason") in _NODE_IS_COMING for event in events["items"])
-
     def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
         flags = ["--stdin", *(["--tty"] if terminal else [])]
         if container := machine.handle.get("container"):
             flags.append(f"--container={container}")
-        return [*self._scope(machine), "exec", *flags, _pod_name(machine), "--", *_WRAPPER]
+        return [*self._scope(machine), "exec", *flags, pod_name(machine), "--", *_WRAPPER]
 
     async def attach(self, machine: Machine) -> None:
         pod = await self._get(machine)
@@ -343,7 +244,7 @@ class KubernetesProvider(CliProvider):
         if machine.persistent or self.target.pod:
             return
         if not machine.handle:
-            await self.wait_for_creation(*_creation(machine))
+            await self.wait_for_creation(*creation(machine))
             machine = Machine(machine.id, await self._current_scope())
             with contextlib.suppress(AuthError):  # Then none was made.
                 await self._delete(machine, _CLAIMS, "--wait=false")
@@ -363,11 +264,6 @@ class KubernetesProvider(CliProvider):
             await self._delete(machine, _CLAIMS, "--wait=false")
             del machine.handle["has_volume"]
 
-    async def _delete(self, machine: Machine, kind: str, *flags: str) -> None:
-        # By label, never by name: what Fabric did not make for this sandbox can't match.
-        selector = "--selector=" + ",".join(f"{tag}={value}" for tag, value in self.tags(machine.id).items())
-        await self.call(*self._scope(machine), "delete", kind, selector, *flags)
-
     async def list(self) -> Sequence[Listing]:
         scope = Machine("", await self._current_scope())
         selector = f"--selector={OWNER_TAG}={self.host.owner},{ID_TAG}"
@@ -384,29 +280,8 @@ class KubernetesProvider(CliProvider):
                 listings.setdefault(name, alone).machine.handle["has_volume"] = True
         return [*listings.values()]
 
-    async def _get(self, machine: Machine) -> Pod | None:
-        arguments = ("get", "pod", _pod_name(machine), "--ignore-not-found", "--output=json")
-        return await self.call_json(*self._scope(machine), *arguments)
-
-    def _scope(self, machine: Machine | None = None) -> Sequence[str]:
-        handle = machine.handle if machine else {}
-        scope = {key: handle.get(key) or getattr(self.target, key) for key in ("context", "namespace")}
-        return [f"--{key}={value}" for key, value in scope.items() if value]
-
-    def _describe(self, machine: Machine) -> str:
-        return "/".join(filter(None, [machine.handle.get("namespace"), _pod_name(machine)]))
-
 
 def _listing(pod: Pod, scope: Machine) -> Listing:
     handle = {**scope.handle, "pod": pod["metadata"]["name"], "container": pods.sandbox_container(pod)}
     status = "stopped" if pods.why_ended(pod) else "running" if pods.is_running(pod) else "starting"
     return Listing(Machine(pod["metadata"]["labels"][ID_TAG], handle, home=_HOME), status)
-
-
-def _creation(machine: Machine) -> Sequence[str]:
-    """Arguments of `create` that hold the sandbox's id, so that `destroy` can find a call that still runs."""
-    return ("create", f"--field-manager={machine.id}")
-
-
-def _pod_name(machine: Machine) -> str:
-    return machine.handle.get("pod", machine.id)
