@@ -163,20 +163,25 @@ def _is_over(job: Job, error: FabricError) -> bool:
 
 
 async def _take(job: Job, sandbox: LiveSandbox, why_gone: str = "") -> None:
-    """Output, variables and files come home, the record says so, and only then does the sandbox end."""
-    if not job.has_ended:
-        await sandbox.unowned.hold_for_collection()
-        end = await fetch_output(job, sandbox, follow=True)
-        assert end
-        changes: dict[str, Any] = {"status": end["status"], "seconds": end["seconds"]}
-        changes["reason"] = printable(end["reason"][:2000])
-        if end["status"] == "lost":
-            changes |= {"reason": why_gone or changes["reason"], "seconds": time.time() - job.started}
-        if end["results"]:
-            changes |= await _results(job, sandbox, end["results"])
-        job.update(**changes)
+    """Output, variables and files come home, and only then does the sandbox end."""
+    async with sandbox.unowned.held_for_collection():
+        if not job.has_ended:
+            job.update(**await _outcome(job, sandbox, why_gone))
+        await sandbox.unowned.bring_files_home()
     (job.folder / CATALOG).unlink(missing_ok=True)
     await sandbox.unowned.end()
+
+
+async def _outcome(job: Job, sandbox: LiveSandbox, why_gone: str) -> dict[str, Any]:
+    end = await fetch_output(job, sandbox, follow=True)
+    assert end
+    changes: dict[str, Any] = {"status": end["status"], "seconds": end["seconds"]}
+    changes["reason"] = printable(end["reason"][:2000])
+    if end["status"] == "lost":
+        changes |= {"reason": why_gone or changes["reason"], "seconds": time.time() - job.started}
+    if end["results"]:
+        changes |= await _results(job, sandbox, end["results"])
+    return changes
 
 
 async def _results(job: Job, sandbox: LiveSandbox, results: job_requests.Results) -> dict[str, Any]:

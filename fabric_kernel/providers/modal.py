@@ -181,6 +181,9 @@ class ModalProvider(SdkProvider):
         may_have_volume = machine.handle.get("has_volume", not machine.handle)
         await super().destroy(machine)
         if may_have_volume and self._app:
+            # One that was started to read the volume may not be on record yet.
+            for found in await self._call(lambda: self._find(self.tags(machine.id))):
+                await super().destroy(found.machine)
             delete, name = self.sdk.Volume.objects.delete.aio, self._volume_name(machine.id)
             await self._call(lambda: delete(name, allow_missing=True, client=self._client))
 

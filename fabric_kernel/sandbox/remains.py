@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
-from fabric_kernel.common.files.stamps import parse_stamp
+from fabric_kernel.common.files.stamps import Stamp, parse_stamp
 from fabric_kernel.common.requests import job as job_requests
-from fabric_kernel.errors import SandboxGoneError
+from fabric_kernel.errors import SandboxGoneError, TransientError
 from fabric_kernel.link import Destination, Link
 from fabric_kernel.link.answers import checked
 from fabric_kernel.packages import Layers
 from fabric_kernel.providers import Provider, Request
+from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.providers.retry import with_retries
 from fabric_kernel.sandbox.lifetime.machine_folders import state_folder_for
 from fabric_kernel.sandbox.lifetime.record import Record
@@ -46,10 +47,23 @@ async def visit_remains(session: HostSession, record: Record) -> AsyncIterator[t
             # A machine that is just ending, as a Slurm job does after its agent, is gone at the next try.
             parts, cause = await with_retries(connect, delays=[1.0]), ""
         except SandboxGoneError as error:
-            if not await _open_another_way(session, record):
+            is_leased = load_provider(record.target.provider).leased
+            with _as_passing() if is_leased else contextlib.nullcontext():
+                another = await _open_another_way(session, record) and await connect()
+            if not another:
                 raise
-            parts, cause = await connect(), str(error)
-        yield LiveSandbox(parts), cause
+            parts, cause = another, str(error)
+        with _as_passing():
+            yield LiveSandbox(parts), cause
+
+
+@contextlib.contextmanager
+def _as_passing() -> Iterator[None]:
+    """A machine that ends during a visit may leave its disk. Only the start of the next one can tell."""
+    try:
+        yield
+    except SandboxGoneError as error:
+        raise TransientError(f"{error} That was while its results were coming home. Try again.") from error
 
 
 async def _open_another_way(session: HostSession, record: Record) -> bool:
@@ -93,15 +107,26 @@ async def _start_again(session: HostSession, record: Record, provider: Provider)
 async def _unpark(link: Link, record: Record, folder: str) -> bool:
     """Every file has a new stamp there. Unless the ledger learns them, all would count as the job's work."""
     ledger = Ledger(state_folder_for(record, link))
-    async with ledger.locked():
-        untouched: dict[str, Synced | None] = {}
+    # An earlier try may have synced with a machine that has ended since, and the volume has none of that.
+    as_parked = Ledger(ledger.folder / "as-parked")
+    async with ledger.locked(), as_parked.locked():
+        if not as_parked.facts:
+            as_parked.update(dict(ledger.synced), is_whole=True)
+        entries: dict[str, Synced | None] = dict.fromkeys(ledger.synced) | as_parked.synced
         with link.channel(job_requests.unpark, folder=folder) as channel:
             while (page := await channel.receive_json()) is not None:
-                for path, before, now in checked(page, list[tuple[str, Any, Any]]):
-                    synced, stamp = ledger.synced.get(path), parse_stamp(now)
-                    if synced and stamp and synced.sandbox == parse_stamp(before):
-                        untouched[path] = synced._replace(sandbox=stamp)
+                for path, *stamps in checked(page, list[tuple[str, Any, Any]]):
+                    before, now = map(parse_stamp, stamps)
+                    if before and now and (synced := entries.get(path)):
+                        entries[path] = _after_parking(synced, before, now)
             if (identity := await channel.result()) is None:
                 return False
-        ledger.update(untouched, machine=identity[:100])
+        ledger.update(entries, machine=identity[:100])
     return True
+
+
+def _after_parking(synced: Synced, before: Stamp, now: Stamp) -> Synced | None:
+    if synced.sandbox == before:
+        return synced._replace(sandbox=now)
+    # If the host sent a version after the copy was made, the two sides are compared afresh.
+    return None if synced.sandbox.changed > before.changed else synced

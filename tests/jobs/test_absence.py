@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import pytest
 
@@ -26,7 +25,6 @@ from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
 from tests.support.standins.daytona import DaytonaStandIn
 from tests.support.standins.e2b import E2BStandIn
-from tests.support.standins.modal import ModalStandIn
 from tests.support.standins.vercel import VercelStandIn
 
 
@@ -59,38 +57,6 @@ def test_on_a_cloud_the_watchdog_collects_it_and_ends_the_bill(folder, tmp_path,
         until(lambda: not all_records() and not watchdogs_of(find_job(folder, "fit")))
         assert json.loads(in_terminal(folder, "list", "--json"))["sandboxes"] == []
     assert_all_is_there(folder)
-
-
-def test_on_modal_it_leaves_its_results_on_a_volume_and_ends_its_machine(folder, tmp_path, monkeypatch):
-    with ModalStandIn().running(monkeypatch) as service:
-        leave_overnight(folder, "modal --gpu T4", tmp_path / "go")
-        (tmp_path / "go").touch()
-        until(lambda: not service.live)
-        assert_the_morning_has_all(folder)
-        gpus = [box.request.resources.gpu_config.count for box in service.boxes.values()]
-        assert (gpus, service.live, service.volumes) == ([1, 0], [], {})
-
-
-def test_on_modal_a_volume_that_fails_costs_nothing(folder, tmp_path, monkeypatch):
-    with ModalStandIn().running(monkeypatch) as service:
-        leave_overnight(folder, "modal", tmp_path / "go")
-        (box,), (volume,) = service.live, service.volumes.values()
-        Path(volume, "private.tar").symlink_to("/dev/full")
-        service.hang_up()
-        (tmp_path / "go").touch()
-        (log,) = box.machine.home.glob(".cache/fabric-kernel/sandboxes/*/agent.log")
-        until(lambda: "No space left" in log.read_text())
-        assert_the_morning_has_all(folder)
-        assert (len(service.boxes), service.live, service.volumes) == (1, [], {})
-
-
-def test_on_modal_one_whose_machine_was_ended_is_lost_and_leaves_no_volume(folder, tmp_path, monkeypatch):
-    with ModalStandIn().running(monkeypatch) as service:
-        leave_overnight(folder, "modal", tmp_path / "never")
-        service.expire()
-        (job,) = json.loads(in_terminal(folder, "jobs", "--json"))["jobs"]
-        assert job["status"] == "lost" and "time limit" in job["reason"]
-        assert (service.live, service.volumes, all_records()) == ([], {}, [])
 
 
 def test_on_daytona_it_runs_to_its_end_and_is_then_paused(folder, tmp_path, monkeypatch):

@@ -56,20 +56,21 @@ def assert_all_is_there(folder):
 
 def leave_overnight(folder, target, go):
     """Starts the job `fit`, which waits for the file `go`, and switches the laptop off."""
-    for name in ("train.py", "old.csv", "scores.txt"):
+    for name in ("train.py", "old.csv", "scores.txt", "draft.txt"):
         (folder / name).write_text("evening")
     with Notebook(folder, "subprocess") as notebook:
         notebook.run("rate, noise = 2, __import__('random').Random(0).randbytes(300_000)")
-        code = f"{fit(go)}\nopen('scores.txt', 'w').write('by the job'); same = noise"
+        code = f"{fit(go)}\nopen('scores.txt', 'w').write('by the job'); same = noise\n!rm draft.txt"
         job = start(notebook, f"{target} --background fit -o model -o same", code)
         switch_off(notebook, "fit")
     return job
 
 
-def assert_the_morning_has_all(folder):
+def assert_the_morning_has_all(folder, untouched=()):
     """What the user changed meanwhile stays, and no file counts as changed on both sides."""
-    (folder / "train.py").write_text("morning")
+    if (folder / "train.py").read_text() != "morning":
+        (folder / "train.py").write_text("morning")
     (folder / "old.csv").unlink()
     assert_all_is_there(folder)
     files = {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
-    assert files == {"train.py": "morning", "scores.txt": "by the job", "weights": "w"}
+    assert files == {"train.py": "morning", "scores.txt": "by the job", "weights": "w", **dict(untouched)}

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from fabric_kernel.agent.files.removal_log import FILE_NAME, PROGRAM_ENDED
+from fabric_kernel.agent.files.removal_log import FILE_NAME, PROGRAM_ENDED, WHOLE_PROJECT
 from fabric_kernel.common.files.stamps import Stamp, parents
 from fabric_kernel.common.files.tracker import Changes
 from fabric_kernel.common.requests.files import Cause
@@ -57,7 +57,9 @@ class Removals:
 
     def explain(self, path: str, before: Stamp) -> bool:
         """Whether this version of the path, or a folder above it, was removed on purpose."""
-        return any(self._times.get(each, -1) >= before.changed for each in (path, *parents(path)))
+        return any(
+            self._times.get(each, -1) >= before.changed for each in (path, *parents(path), WHOLE_PROJECT)
+        )
 
 
 class _Gone(NamedTuple):

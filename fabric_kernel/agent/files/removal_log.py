@@ -23,6 +23,8 @@ from fabric_kernel.common.layout import Layout
 FILE_NAME = "removals"
 PROGRAM_ENDED = ""
 """Stands in the log in place of a path."""
+WHOLE_PROJECT = "."
+"""All that is older than this entry, and gone, was removed on purpose."""
 _COMMAND = re.compile(r"\b(rm|rmdir|mv)[\"',]*\s([^;&|#\n]*)")
 _SCRIPT = re.compile(r"\s*%%(bash|sh|script|perl|ruby|python[23]?)\b")
 _MAX_WORDS = 200
@@ -94,6 +96,10 @@ class RemovalLog:
 
     def note_program_ended(self) -> None:
         self._write(PROGRAM_ENDED)
+
+    def vouch_for_all(self) -> None:
+        """On a disk where no one else deletes."""
+        self._write(WHOLE_PROJECT)
 
     def _on_removal(self, _: None, path: Any = None, *__: Any, **keywords: Any) -> None:
         path = os.fsdecode(keywords["src"] if path is None else path)

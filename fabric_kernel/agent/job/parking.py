@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import glob
 import json
 import os
 import subprocess
 import tarfile
+import time
 import traceback
+from collections.abc import Iterator
+from typing import Literal
 
 from fabric_kernel.common.chunks.packs import FOLDER, SUFFIX
 from fabric_kernel.common.errors import AgentError
+from fabric_kernel.common.files.rules import DRAFT_PREFIX
 from fabric_kernel.common.files.stamps import Stamp, walk
 from fabric_kernel.common.layout import Layout
 from fabric_kernel.common.requests.job import Parking
@@ -43,7 +48,7 @@ def park(layout: Layout, folder: str) -> bool:
                 archive.add(pack, f"./{FOLDER}/{os.path.basename(pack)}")  # It was there for a full disk.
         _flush(os.path.join(folder, _WORKSPACE), os.path.join(folder, _PRIVATE))
         with open(f"{stamps_path}.new", "w") as file:
-            json.dump({"format": _FORMAT, "stamps": stamps}, file)
+            json.dump({"format": _FORMAT, "time": time.time_ns(), "stamps": stamps}, file)
         _flush(file.name)
         os.replace(file.name, stamps_path)
     except OSError:
@@ -61,20 +66,44 @@ def unpark(layout: Layout, folder: str) -> list[tuple[str, Stamp, Stamp]] | None
         return None
     if parked["format"] > _FORMAT:
         raise AgentError("A newer Fabric ran this job. Upgrade fabric-kernel to collect it.", "usage")
-    for name, destination in ((_PRIVATE, layout.private), (_WORKSPACE, layout.workspace)):
-        with _open(folder, name, "r") as archive:
-            archive.extraction_filter = lambda member, _: member  # This sandbox wrote it itself.
-            archive.extractall(destination)
-    before = parked["stamps"]
-    return [(path, before[path], now) for path, now in _stamps_in(layout).items() if path in before]
+    before = {path: Stamp(*stamp) for path, stamp in parked["stamps"].items()}
+    # A `--dir` may be on a disk that lasts, where others have worked since.
+    found = _stamps_in(layout)
+    newer = {path for path, now in found.items() if now.is_file and now.modified > parked["time"]}
+    same = {path for path, now in found.items() if now == before.get(path) and not now.is_folder}
+    with _open(folder, _PRIVATE, "r") as archive:
+        archive.extractall(layout.private)
+    with _open(folder, _WORKSPACE, "r") as archive:
+        archive.extractall(layout.workspace, _whole_files(archive, layout.workspace, newer | same))
+    return [
+        (path, before[path], now)
+        for path, now in _stamps_in(layout).items()
+        if path in before and path not in newer
+    ]
+
+
+def _whole_files(archive: tarfile.TarFile, root: str, skipped: set[str]) -> Iterator[tarfile.TarInfo]:
+    """Half a file under its own name would pass for someone's newer version."""
+    for member in archive:
+        if (path := os.path.normpath(member.name)) in skipped:
+            continue
+        if not member.isfile():
+            yield member
+            continue
+        draft = copy.copy(member)
+        draft.name = os.path.join(os.path.dirname(path), f"{DRAFT_PREFIX}parked")
+        yield draft
+        os.replace(os.path.join(root, draft.name), os.path.join(root, path))
 
 
 def _stamps_in(layout: Layout) -> dict[str, Stamp]:
     return dict(walk(layout.workspace, lambda path, is_folder: True))
 
 
-def _open(folder: str, name: str, mode: str) -> tarfile.TarFile:
-    return tarfile.TarFile(os.path.join(folder, name), mode, copybufsize=_COPY_BUFFER)  # type: ignore[arg-type]
+def _open(folder: str, name: str, mode: Literal["r", "w"]) -> tarfile.TarFile:
+    archive = tarfile.TarFile(os.path.join(folder, name), mode, copybufsize=_COPY_BUFFER)
+    archive.extraction_filter = lambda member, _: member  # This sandbox wrote it itself.
+    return archive
 
 
 def _flush(*paths: str) -> None:

@@ -11,6 +11,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.agent.files.project_folder import identify
+from fabric_kernel.agent.files.removal_log import RemovalLog
 from fabric_kernel.agent.job.journal import Journal
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import job as job_requests
@@ -49,6 +50,7 @@ class Service:
         self._stopped_as: tuple[Any, str] | None = None
         self._end: End | None = None
         self._task: asyncio.Task[None] | None = None
+        self._unparking: asyncio.Future[Any] | None = None
 
     @job_requests.expect.handler
     async def expect(self, channel: Channel, order: Order) -> None:
@@ -77,7 +79,10 @@ class Service:
     async def unpark(self, channel: Channel, folder: str) -> str | None:
         from fabric_kernel.agent.job.parking import unpark
 
-        if (stamps := await asyncio.to_thread(unpark, self._agent.layout, folder)) is None:
+        # It runs on if this host leaves, and the next one gets its result.
+        if self._unparking is None or (self._unparking.done() and self._unparking.exception()):
+            self._unparking = asyncio.ensure_future(asyncio.to_thread(unpark, self._agent.layout, folder))
+        if (stamps := await asyncio.shield(self._unparking)) is None:
             return None
         for start in range(0, len(stamps), _PAGE):
             await channel.send_json(stamps[start : start + _PAGE])
@@ -128,6 +133,8 @@ class Service:
         failure = await self._outcome
         results, problem = await self._save(order)
         await self._kernel.shut_down(_NOBODY)
+        if self._agent.layout.temporary_disk and not self._agent.layout.local:
+            RemovalLog(self._agent.layout).vouch_for_all()  # A later agent will not have seen the cell.
         status: Any = "failed" if failure or problem else "done"
         status, reason = self._stopped_as or (status, failure or problem)
         end: End = {"status": status, "reason": reason, "seconds": time.time() - began, "results": results}

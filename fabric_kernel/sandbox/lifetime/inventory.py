@@ -34,13 +34,16 @@ class Inventory:
     records: list[Record] = field(default_factory=list)
     unlisted: set[str] = field(default_factory=set)
     """The ids of records whose machine their provider does not list."""
+    resting: dict[str, str] = field(default_factory=dict)
+    """By id, the status of jobs' machines that have paused or stopped by themselves."""
     unrecorded: list[Unrecorded] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     """Why a provider could not be asked, by its name."""
 
     def describe(self) -> list[dict[str, Any]]:
+        statuses = dict.fromkeys(self.unlisted, "gone") | self.resting
         recorded = [
-            describe_record(record) | ({"status": "gone"} if record.id in self.unlisted else {})
+            describe_record(record) | ({"status": statuses[record.id]} if record.id in statuses else {})
             for record in self.records
         ]
         return recorded + [describe_unrecorded(each) for each in self.unrecorded]
@@ -124,6 +127,8 @@ async def take_inventory(root: Path) -> Inventory:
         for name, each in sorted(machines.items())
         if not (name in known or each.listing.machine.persistent or _has_record(name))
     ]
+    jobs = (machines[record.id].listing for record in before if record.job and record.id in machines)
+    found.resting = {each.machine.id: each.status for each in jobs if each.status in ("paused", "stopped")}
     found.unlisted = {
         record.id
         for record in before

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Callable
 
 from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.errors import FabricError
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
-from fabric_kernel.sandbox.parts import Parts
+from fabric_kernel.sandbox.parts import SYNC_ERRORS, Parts
 from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
+from fabric_kernel.sandbox.tasks import cancel
 
 _COSTLY_SECONDS = 24 * 3600.0
 COLLECTION_SECONDS = 3600.0
@@ -53,18 +56,39 @@ class Unowned:
 
     async def keep_leased(self) -> None:
         """Until cancelled. A machine that was paused wakes with a short lease."""
+        await self._lease_again_and_again(lambda: self._parts.record.until)
+
+    async def _lease_again_and_again(self, until: Callable[[], float | None]) -> None:
         while self._parts.provider.leased:
             await self._clock.sleep(_RENEW_EVERY)
-            with contextlib.suppress(
-                FabricError
-            ):  # The link meets the same fault, and the next turn retries.
-                await self._parts.machine.lease_until(self._parts.record.until)
+            # The link meets the same fault, and the next turn retries.
+            with contextlib.suppress(FabricError):
+                await self._parts.machine.lease_until(until())
 
-    async def hold_for_collection(self) -> None:
+    @contextlib.asynccontextmanager
+    async def held_for_collection(self) -> AsyncIterator[None]:
         """The machine must not end while the results come home."""
-        until = self._parts.record.until
-        if until and until < self._clock.now() + COLLECTION_SECONDS:
-            await self._parts.machine.lease_until(self._clock.now() + COLLECTION_SECONDS)
+
+        def end_of_lease() -> float:
+            return max(self._parts.record.until or 0, self._clock.now() + COLLECTION_SECONDS)
+
+        if end_of_lease() != self._parts.record.until:
+            await self._parts.machine.lease_until(end_of_lease())
+        leasing = asyncio.create_task(self._lease_again_and_again(end_of_lease))
+        try:
+            yield
+        finally:
+            await cancel(leasing)
+
+    async def bring_files_home(self) -> None:
+        """Ahead of the ending, which can't start a machine again. That names the files which don't come."""
+        parts = self._parts
+        if parts.provider.leased and parts.record.synced and parts.workspace.root.is_dir():
+            try:
+                await parts.while_reachable(parts.files.sync(leaving=True))
+            except SYNC_ERRORS:
+                if not parts.is_connected:
+                    raise
 
     async def end(self) -> None:
         """From here on it is as any other sandbox that ends, with a watchdog to finish that."""
