@@ -9,7 +9,7 @@ from typing import Any
 
 from fabric_kernel.common.state import bulk, unnoticed
 from fabric_kernel.common.state.context import Saving
-from fabric_kernel.common.state.kinds import nans, recipe_for
+from fabric_kernel.common.state.kinds import nans, omissions, recipe_for
 from fabric_kernel.common.state.kinds.containers import (
     fill,
     fill_from,
@@ -20,7 +20,7 @@ from fabric_kernel.common.state.kinds.containers import (
     new_tuple,
     unpickled,
 )
-from fabric_kernel.common.state.kinds.instances import new_by_protocol, new_instance
+from fabric_kernel.common.state.kinds.instances import new_as_parent, new_by_protocol, new_instance
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     DROP,
@@ -32,6 +32,7 @@ from fabric_kernel.common.state.recipes import (
     Items,
     Recipe,
     Unmovable,
+    call,
     explain,
     optional,
     spread,
@@ -55,6 +56,9 @@ MAX_SUBGRAPH_DEPTH = 250
 # Attempts at subgraphs end after this many, or once they have wasted this many times the largest's bytes.
 MAX_ATTEMPTS = 24
 MAX_WASTE = 3
+# Each try writes a constructor's arguments again. Pickle, which does the same, gives up sooner.
+MAX_TRIES_IN_A_CYCLE = 300
+CONSTRUCTORS = (call, new_by_protocol, new_as_parent)
 # The builders of the objects that a subgraph may start at.
 SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_by_protocol, new_tuple, frozen)
 
@@ -109,6 +113,7 @@ class Writer:
         self._own_places: dict[int, tuple[str, int]] = {}
         self._link_numbers: dict[int, int] = {}
         self._unmade: dict[int, tuple[Recipe, int]] = {}
+        self._cycles: dict[int, int] = {}
         self._edges: list[int] = []
         self._seeds: list[int] = []
         places_before, alive_before, subgraphs_before = (
@@ -203,6 +208,8 @@ class Writer:
                 recipe, known_before = self._unmade[id(value)]
                 if known == known_before:
                     raise Unmovable(f"a {type(value).__name__} that is needed to make itself")
+                if recipe.build in CONSTRUCTORS:
+                    recipe = self._recipe_within_a_cycle(value, recipe)
             else:
                 recipe = self._recipe_for(value)
         except STOPS:
@@ -224,6 +231,16 @@ class Writer:
         if unnoticed.is_required.get():
             unnoticed.refuse_own_hooks(self._saving, value)
         return recipe_for(self._saving, value)
+
+    def _recipe_within_a_cycle(self, value: Any, unfinished: Recipe) -> Recipe:
+        """A list that a reduction made for a constructor is still being filled, so we ask for another."""
+        tries = self._cycles[id(value)] = self._cycles.get(id(value), 0) + 1
+        if tries > MAX_TRIES_IN_A_CYCLE:
+            return unfinished
+        recipe = self._recipe_for(value)
+        if (length := omissions.length_of(value)) is not None:
+            recipe.steps.append((omissions.check_arrival, length))
+        return recipe
 
     def _follow_subgraph(self, value: Any, recipe: Recipe) -> Iterator[Any]:
         """Like `_follow`, but first tries to pickle all that `value` leads to at once."""
@@ -250,7 +267,8 @@ class Writer:
         self._wasted_bytes.append(0 if packed else size)
         if sum(self._wasted_bytes) > MAX_WASTE * max(self._wasted_bytes):
             self._attempts_left = 0
-        return packed
+        # What is outside is written first, so it can't be waiting for this value itself.
+        return packed if packed and self._unmade.keys().isdisjoint(map(id, packed.outside)) else None
 
     def _add_subgraph(self, packed: packing.Subgraph, root: Any) -> Generator[Any, None, bool]:
         """Writes what is outside it. Then the subgraph follows, unless that failed or led back inside."""

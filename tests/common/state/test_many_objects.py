@@ -155,3 +155,13 @@ rows = [types.SimpleNamespace(row=Row()) for _ in range(3000)]"""
 )
 def test_bytes_within_values_are_not_taken_for_sets(value, has_set):
     assert may_make_a_set(pickle.dumps(value, 5)) is has_set
+
+
+def test_what_a_library_drops_from_one_of_thousands_is_named(notebook, tmp_path):
+    (tmp_path / "models.py").write_text("class Model:\n    def __getstate__(self): return {'n': 1}")
+    make = f"""import sys; sys.path.append({str(tmp_path)!r})
+from models import Model
+rows = [Model() for _ in range(3000)]
+rows[2500].fitted = [1]"""
+    (saved,) = notebook.run(make, SAVE)
+    assert "comes back without fitted" in str(notebook.run(load(saved))[0]["notices"])

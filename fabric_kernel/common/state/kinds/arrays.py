@@ -203,6 +203,7 @@ def small_array_arguments(saving: Saving, values: Any) -> tuple[Any, ...] | None
     dtype, flags = values.dtype, values.flags
     if not (flags.owndata and flags.carray and dtype.isbuiltin == 1 and dtype.kind in "biufc"):
         return None
-    if "torch" in sys.modules:
-        saving.memo.setdefault(("memory", start_of(values), values.nbytes), values)
+    place = ("memory", start_of(values), values.nbytes) if "torch" in sys.modules else None
+    if place and saving.memo.setdefault(place, values) is not values:
+        return None  # A tensor that shares this memory came first.
     return values.shape, dtype, values.tobytes()

@@ -251,17 +251,16 @@ def _belongs_to_a_variable(saving: Saving, kind: type) -> bool:
     return saving.memo[key]
 
 
-def pickle_does_alike(saving: Saving, value: Any) -> bool:
-    """Whether `reduce_instance` adds nothing to the reduction of an object that has its own."""
-    kind = type(value)
+def pickle_does_alike(saving: Saving, kind: type) -> bool:
+    """Whether `reduce_instance` adds nothing to a class's own reductions, if those leave nothing out."""
     defined = names_of(kind)
     return not (
         ("__new__" in defined and defined.isdisjoint(PICKLE_HOOKS - {"__getstate__", "__setstate__"}))
         or (defined & {"__getattr__", "__getattribute__"} and "__setstate__" not in defined)
-        or "__class__" in defined
+        or not defined.isdisjoint(("__class__", "extend"))
         or standard_parent(saving, kind) not in (None, object)
         or _belongs_to_a_variable(saving, kind)
-        or omissions.is_guarded(saving, value, harmless_reduction(value))
+        or (omissions.is_configured(saving, kind) and not omissions.is_trusted(saving, kind))
     )
 
 

@@ -42,6 +42,11 @@ def native_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if not is_written_in_python(base))
 
 
+def hash_method(kind: type) -> Any:
+    """Unlike `kind.__hash__`, this runs no descriptor. A mock's would add a child to it."""
+    return next(vars(base)["__hash__"] for base in kind.__mro__ if "__hash__" in vars(base))
+
+
 def names_of(kind: type) -> set[str]:
     """What those of its classes that are written in Python define."""
     return {name for base in kind.__mro__ if is_written_in_python(base) for name in vars(base)}

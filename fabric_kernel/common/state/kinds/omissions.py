@@ -66,20 +66,14 @@ def _keys_to_settings(saving: Saving, value: Any, reduction: Any) -> list[tuple[
     return [item for item in numbers if item[0] in ("id", "key") or item[0].endswith("_id")]
 
 
-def _is_trusted(saving: Saving, kind: type) -> bool:
+def is_trusted(saving: Saving, kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] in TRUSTED or references.is_the_users(saving, kind)
-
-
-def is_guarded(saving: Saving, value: Any, reduction: Any) -> bool:
-    """Whether `guard` has work to do for objects like this one."""
-    kind = type(value)
-    return not _is_trusted(saving, kind) and bool(is_configured(saving, kind) or left_out(value, reduction))
 
 
 def guard(saving: Saving, value: Any, reduction: Any) -> tuple[Any, list[Any]]:
     """The reduction, with the files that it needs, and the steps that check the loaded object."""
     kind = type(value)
-    if _is_trusted(saving, kind):
+    if is_trusted(saving, kind):
         return reduction, []
     steps = [(set_attribute, *item) for item in _keys_to_settings(saving, value, reduction)]
     if not (names := left_out(value, reduction)):
@@ -88,10 +82,10 @@ def guard(saving: Saving, value: Any, reduction: Any) -> tuple[Any, list[Any]]:
     is_replaced = bool(state.keys() - vars(value).keys())
     if not is_replaced and not hasattr(kind, "__len__") and any(map(NATIVE_HANDLE.search, names)):
         saving.notice(f"what its {kind.__name__} keeps in compiled code is left out by its own pickling.")
-    return (*reduction[:2], state, *reduction[3:]), [*steps, (check_arrival, _length(value), *names)]
+    return (*reduction[:2], state, *reduction[3:]), [*steps, (check_arrival, length_of(value), *names)]
 
 
-def _length(value: Any) -> int | None:
+def length_of(value: Any) -> int | None:
     try:
         return len(value)
     except Exception:  # It has no length, or none in its present state.
@@ -101,7 +95,7 @@ def _length(value: Any) -> int | None:
 @builder
 def check_arrival(loading: Loading, target: Any, length: int | None, *names: str) -> None:
     def check() -> None:
-        kind, found = type(target).__name__, None if length is None else _length(target)
+        kind, found = type(target).__name__, None if length is None else length_of(target)
         if found != length:
             raise Unmovable(f"its {kind} has {length} items, and its own pickling brings back {found or 0}")
         if missing := [name for name in names if vars(target).get(name) is None]:

@@ -109,13 +109,13 @@ def _reached_from(layer: list[Any], outside: list[Any]) -> list[Any]:
     return list(seen.values())[boundary:]
 
 
-def _has_keys_in_a_cycle(objects: list[Any], outside: list[Any]) -> bool:
+def _has_keys_in_a_cycle(pickler: Pickler, objects: list[Any]) -> bool:
     """Pickle would hash a key that leads back to its dict before the key has its attributes."""
+    # A hook may give a set as a list, and make it again as it loads.
+    keys = _keys_in(objects) + (_of_kinds(objects, pickler.hashed_kinds) if pickler.has_hooks else [])
     for _ in range(MAX_KEYS_IN_KEYS):
-        if not (keys := _keys_in(objects)):
-            return False
-        objects = _reached_from(keys, outside)
-    return True
+        keys = keys and _keys_in(_reached_from(keys, pickler.outside))
+    return bool(keys)
 
 
 def _keep_numpys_nan(subgraph: Subgraph) -> None:
@@ -143,7 +143,7 @@ def _pickle(saving: Saving, root: Any, known: Known, containers: list[Any], subg
     in_order = dict(sorted(zip(inside.numbers_of(ids), ids, strict=True))).values()
     if shared := list(filter(has_identity, map(inside.object_with, in_order))):
         return shared
-    if pickler.has_own_hashes and _has_keys_in_a_cycle(inside.objects, subgraph.outside):
+    if pickler.hashed_kinds and _has_keys_in_a_cycle(pickler, inside.objects):
         raise Unsuited
     if nans.of_numpy() and any(nans.IN_PICKLE in part for part in subgraph.parts):
         _keep_numpys_nan(subgraph)

@@ -12,13 +12,13 @@ import sys
 import types
 from collections.abc import Callable, Container
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Saving
-from fabric_kernel.common.state.kinds import arrays, instances, recipe_for, reducers_for, set_order
+from fabric_kernel.common.state.kinds import arrays, instances, omissions, recipe_for, reducers_for, set_order
 from fabric_kernel.common.state.kinds.containers import fill
-from fabric_kernel.common.state.kinds.layouts import OTHER_HOOKS, Layout, layout_of, names_of
+from fabric_kernel.common.state.kinds.layouts import OTHER_HOOKS, Layout, hash_method, layout_of, names_of
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     VALUES,
@@ -41,7 +41,6 @@ NAN_NUMBER = 3
 USED_BY_PICKLE = OTHER_HOOKS | {"__iter__", "__setitem__", "append", "extend", "items"}
 PICKLED_RIGHT = (
     set_order.Arranged,
-    collections.Counter,
     collections.OrderedDict,
     collections.defaultdict,
     collections.deque,
@@ -78,7 +77,9 @@ class Pickler(pickle.Pickler):
         seeds = [self.outside, arrays.small_array, set_order.arrange_all, object(), *containers]
         seed_memo(self, seeds)
         self._not_inside = list(map(id, seeds))
-        self.has_own_hashes = False
+        self.hashed_kinds: set[type] = set()
+        """Those whose hash may read their attributes."""
+        self.has_hooks = False
 
     def add(self, value: Any) -> Memo:
         try:
@@ -102,6 +103,8 @@ class Pickler(pickle.Pickler):
             return self._definition
         if kind in ATOMS or kind in PICKLED_RIGHT or kind_name(kind) in VALUES:
             return None
+        if kind is collections.Counter:  # Its own pickling drops attributes.
+            return lambda counter: self._by_recipe(counter) if counter.__dict__ else NotImplemented
         if kind is Recipe:
             return self._reduction_of
         if kind is Inline or kind is Stored:
@@ -117,14 +120,15 @@ class Pickler(pickle.Pickler):
             return self._leave_outside
         if unnoticed.is_required.get():
             unnoticed.refuse_own_hooks(saving, value)
-        self.has_own_hashes |= cast(Any, kind.__hash__) not in (None, object.__hash__)
+        if (hashing := hash_method(kind)) is not None and hashing is not object.__hash__:
+            self.hashed_kinds.add(kind)
         self._constants.update(instances.constants_of(saving, kind))
         if reducers or kind in copyreg.dispatch_table:
             way: Way = self._by_recipe
         elif (layout := layout_of(saving, kind)).base:
             way = self._by_layout(kind, layout)
         else:
-            way = self._by_own_hooks(value)
+            way, self.has_hooks = self._by_own_hooks(kind), True
         return self._if_small(way) if way and _bytes_in(value) is not None else way
 
     def _by_layout(self, kind: type, layout: Layout) -> Way:
@@ -159,16 +163,16 @@ class Pickler(pickle.Pickler):
 
         return reduce
 
-    def _by_own_hooks(self, sample: Any) -> Way:
-        try:
-            if not instances.pickle_does_alike(self._saving, sample):
-                return self._by_recipe
-        except Exception:  # The writer meets it again, and names it.
-            return self._leave_outside
-        is_careless = instances.may_drop_attributes(type(sample))
+    def _by_own_hooks(self, kind: type) -> Way:
+        if not instances.pickle_does_alike(self._saving, kind):
+            return self._by_recipe
+        is_careless = instances.may_drop_attributes(kind)
+        is_doubted = not omissions.is_trusted(self._saving, kind)
 
         def reduce(value: Any) -> Any:
             reduction = instances.harmless_reduction(value) if is_careless else value.__reduce_ex__(PROTOCOL)
+            if is_doubted and omissions.left_out(value, reduction):
+                return self._by_recipe(value)
             return reduction if type(reduction) is tuple else self._leave_outside(value)
 
         return reduce
