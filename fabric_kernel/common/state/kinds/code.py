@@ -8,6 +8,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import functools
 import importlib.util
 import inspect
 import linecache
@@ -249,9 +250,10 @@ def code_from_source(
             code = compile(text, filename, "eval" if is_expression else "exec", flags, dont_inherit=True)
         else:
             if key not in loading.memo:
-                loading.memo[key] = _Text(text, filename, flags)
+                # Closures share their code.
+                loading.memo[key] = functools.cache(_Text(text, filename, flags).compile)
                 _remember(loading.session, text, filename, number)
-            code = loading.memo[key].compile(name, line, place)
+            code = loading.memo[key](name, line, place)
     except SyntaxError as error:
         raise Unmovable(f"the source of {name} is not valid in this Python ({error.msg})") from None
     if code is None:
