@@ -50,6 +50,7 @@ async def _serve(sockets: Sockets, console: Console, session: HostSession) -> No
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
     supervisor.start_early()
+    await asyncio.sleep(0)  # It launches the sandbox's first process, which then starts while we go on.
     sockets.open(dispatcher.receive)
     start_collecting()
     tasks = Tasks(console)

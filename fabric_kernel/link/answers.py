@@ -5,8 +5,6 @@ from __future__ import annotations
 import time
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
 from fabric_kernel.common.wire.channel import Channel
 from fabric_kernel.config.log import log
 from fabric_kernel.errors import SandboxError
@@ -15,6 +13,8 @@ Answer = TypeVar("Answer")
 
 
 def checked(answer: Any, declared_type: Any) -> Any:
+    import msgspec  # Not before a sandbox is on its way.
+
     try:
         return msgspec.convert(answer, declared_type)
     except msgspec.ValidationError as error:

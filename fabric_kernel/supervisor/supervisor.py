@@ -62,6 +62,8 @@ class Supervisor:
         self._start_problem: FabricError | None = None
         self._starting: asyncio.Task[None] | None = None
         self._previous: asyncio.Task[Previous | None] | None = None
+        self._has_time_to_spare = asyncio.Event()
+        """The first sandbox waits only for its kernel, or none is starting."""
         self._endings = Tasks(session.reporter)
         self._cell = 0
         self._has_started = self._ran_code = self._is_detaching = False
@@ -345,11 +347,15 @@ class Supervisor:
         self.session.close()
 
     async def _start_if_local(self) -> None:
-        with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
-            if startup.check_target(self.session, target := await self.session.starting_target()).local:
-                await self._start(target)
+        try:
+            with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
+                if startup.check_target(self.session, target := await self.session.starting_target()).local:
+                    await self._start(target)
+        finally:
+            self._has_time_to_spare.set()
 
     async def _look_for_previous(self) -> Previous | None:
+        await self._has_time_to_spare.wait()
         try:
             return await asyncio.to_thread(find_previous, self.session, self.autosaver.kernel_id)
         except FabricError:  # The first command that needs the store says what is wrong with it.
@@ -360,6 +366,7 @@ class Supervisor:
         looking, self._previous = self._previous, None
         if not looking or len(self.history.steps) > 1:
             return
+        self._has_time_to_spare.set()
         await asyncio.wait([looking])
         previous = None if looking.exception() else looking.result()
         if previous and previous.is_certain and previous.target not in (None, sandbox.target):
@@ -373,7 +380,9 @@ class Supervisor:
         if self._has_started:
             self.session.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
         try:
-            sandbox = await startup.create(self.session, target)
+            sandbox = await startup.create(
+                self.session, target, on_synced=lambda _: self._has_time_to_spare.set()
+            )
         except FabricError as error:
             self._start_problem = error
             raise
