@@ -36,10 +36,19 @@ def _capture_inputs(saving: Saving) -> tuple[list[str], list[str]]:
 
 def _capture_statements(saving: Saving) -> list[tuple[Any, ...]]:
     """A statement that holds a secret loses its text, as it would run wrongly without that."""
-    statements = saving.session.statements
-    if not saving.secrets:
-        return list(map(tuple, statements))
-    return [(cell, text if saving.redact(text) == text else "", *rest) for cell, text, *rest in statements]
+    # Copies, because parts that the log shares would cost every save a subgraph.
+    return [
+        (
+            cell,
+            text if saving.redact(text) == text else "",
+            (*binds,),
+            (*stores,),
+            tuple([(*call,) for call in calls]),
+            (*reads,),
+            {**inputs},
+        )
+        for cell, text, binds, stores, calls, reads, inputs in saving.session.statements
+    ]
 
 
 def _apply_statements(loading: Loading, statements: list[tuple[Any, ...]]) -> None:
