@@ -189,10 +189,11 @@ def attempt():
     import gc, sys, warnings
     filters, whole = warnings.filters[:], state.save(shell, shell.store)["variables"]
     for moment in range(1, 10**6, 53):
-        calls = iter(range(moment))
+        calls, raised = iter(range(moment)), []
         def interrupt(frame, event, argument):
             if event == "call" and frame.f_code.co_name[0] != "<" and next(calls, None) is None:
                 if not frame.f_code.co_flags & 0x20 and frame.f_code.co_name != "__exit__":
+                    raised.append(frame.f_code.co_name)
                     raise KeyboardInterrupt
         gc.enable()
         try:
@@ -201,7 +202,7 @@ def attempt():
         except KeyboardInterrupt:
             assert gc.isenabled() and warnings.filters == filters
         else:
-            assert next(calls, None) is not None and moment > 500 and saved["variables"] == whole
+            assert not raised and moment > 500 and saved["variables"] == whole
             return
         finally:
             sys.setprofile(None)
