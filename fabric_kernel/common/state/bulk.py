@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import instances, is_ordinary, nans, set_order
-from fabric_kernel.common.state.kinds.layouts import hash_method
+from fabric_kernel.common.state.kinds.layouts import has_python_method
 from fabric_kernel.common.state.kinds.references import name_of
 from fabric_kernel.common.state.recipes import ATOMS, CONTAINERS, NUMBERS, VALUES, Recipe, kind_name
 from fabric_kernel.common.state.storage import PROTOCOL, Data, Stream, seed_memo
@@ -160,8 +160,7 @@ class _Survey:
     def may_hash_the_unfinished(self) -> bool:
         """Whether a key's hash might read an outside object that a cycle has left half made."""
         return any(
-            type(hash_method(kind)) is types.FunctionType and not issubclass(kind, enum.Enum)
-            for kind in self.kinds
+            has_python_method(kind, "__hash__") and not issubclass(kind, enum.Enum) for kind in self.kinds
         ) and not all(isinstance(item, type | enum.Enum) for item in self.outside.values())
 
 

@@ -191,7 +191,7 @@ class Fetcher:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Unlike its parent in Python 3.13.0, it takes attributes."""
+    """Unlike its parent, it takes attributes."""
 
 
 def _rebasing(load_text: Any) -> Any:

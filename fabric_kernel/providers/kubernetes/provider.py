@@ -130,7 +130,7 @@ class KubernetesProvider(Kubectl):
             admitted = await self.call_json(*self._scope(machine), *DRY_RUN, stdin=claim)
         except TransientError:
             raise
-        except (AuthError, ProviderError) as error:
+        except ProviderError as error:
             raise _NoVolumeError(f"The cluster refuses a claim. {error}") from None
         if not admitted["spec"].get("storageClassName"):
             raise _NoVolumeError("The cluster has no default storage class.")

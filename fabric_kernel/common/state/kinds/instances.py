@@ -19,6 +19,7 @@ from fabric_kernel.common.state.kinds.containers import listed, pairs, set_steps
 from fabric_kernel.common.state.kinds.layouts import (
     PICKLE_HOOKS,
     VALUE_BASES,
+    has_python_method,
     is_written_in_python,
     layout_of,
     names_of,
@@ -104,14 +105,6 @@ def _references_to_attributes(value: Any) -> int:
 UNSHARED = _references_to_attributes(types.SimpleNamespace())
 
 
-def _defines(kind: type, name: str) -> bool:
-    """Whether it has such a method, written in Python. Unlike `getattr`, this runs no descriptor."""
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            return type(base.__dict__[name]) is types.FunctionType
-    return False
-
-
 def attribute_steps(saving: Saving, value: Any) -> list[Any]:
     """Steps that restore an object's `__dict__` and slots directly."""
     steps: list[Any] = []
@@ -121,7 +114,7 @@ def attribute_steps(saving: Saving, value: Any) -> list[Any]:
         if (is_shared or len(attributes) > 1000) and is_written_in_python(type(value)):
             steps.append((adopt_attributes, attributes))
         elif attributes:
-            if _defines(type(value), "__hash__"):
+            if has_python_method(type(value), "__hash__"):
                 # A cycle may hash it before its other attributes are made.
                 plain = [(name, held if type(held) in ATOMS else None) for name, held in attributes.items()]
                 steps.append((add_attributes, *chain.from_iterable(plain)))
@@ -266,7 +259,7 @@ def pickle_does_alike(saving: Saving, kind: type) -> bool:
 
 def may_drop_attributes(kind: type) -> bool:
     """A careless `__getstate__` drops attributes from the live object, where it meant to from a copy."""
-    return bool(kind.__dictoffset__) and _defines(kind, "__getstate__")
+    return bool(kind.__dictoffset__) and has_python_method(kind, "__getstate__")
 
 
 def harmless_reduction(value: Any) -> Any:

@@ -42,9 +42,16 @@ def native_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if not is_written_in_python(base))
 
 
-def hash_method(kind: type) -> Any:
-    """Unlike `kind.__hash__`, this runs no descriptor. A mock's would add a child to it."""
-    return next(vars(base)["__hash__"] for base in kind.__mro__ if "__hash__" in vars(base))
+def class_attribute(kind: type, name: str) -> Any:
+    """Or None. Unlike `getattr`, this runs no descriptor: a mock's would add a child to it."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
+
+
+def has_python_method(kind: type, name: str) -> bool:
+    return type(class_attribute(kind, name)) is types.FunctionType
 
 
 def names_of(kind: type) -> set[str]:

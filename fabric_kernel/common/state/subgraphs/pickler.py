@@ -18,7 +18,7 @@ from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import arrays, instances, omissions, recipe_for, reducers_for, set_order
 from fabric_kernel.common.state.kinds.containers import fill
-from fabric_kernel.common.state.kinds.layouts import OTHER_HOOKS, Layout, hash_method, layout_of, names_of
+from fabric_kernel.common.state.kinds.layouts import OTHER_HOOKS, Layout, class_attribute, layout_of, names_of
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     VALUES,
@@ -120,7 +120,7 @@ class Pickler(pickle.Pickler):
             return self._leave_outside
         if unnoticed.is_required.get():
             unnoticed.refuse_own_hooks(saving, value)
-        if (hashing := hash_method(kind)) is not None and hashing is not object.__hash__:
+        if (hashing := class_attribute(kind, "__hash__")) is not None and hashing is not object.__hash__:
             self.hashed_kinds.add(kind)
         self._constants.update(instances.constants_of(saving, kind))
         if reducers or kind in copyreg.dispatch_table:
