@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 import time
-from pathlib import Path
 
 from fabric_kernel.common.processes import descendants, send_signal
 
@@ -20,24 +18,32 @@ _BYTES_PER_SECOND = 4 << 30
 """How fast a process can take memory. The guard looks again before that could reach the limit."""
 
 
-def start_memory_guard(agent: int, root: Path = Path("/")) -> None:
+def start_memory_guard(agent: int, root: str = "/") -> None:
     """Watch this process's descendants, other than the agent, in a thread, if their cgroup needs it."""
     try:
-        group = (root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
-        folder = root / "sys/fs/cgroup" / group
-        if (folder / "memory.oom.group").read_text().strip() != "1":
+        folder = f"{root}/sys/fs/cgroup/{_read(f'{root}/proc/self/cgroup').rpartition('0::/')[2]}"
+        if _read(f"{folder}/memory.oom.group") != "1":
             return
-        limit = int((folder / "memory.max").read_text())
+        limit = int(_read(f"{folder}/memory.max"))
     except (OSError, ValueError):
         return  # Not cgroup v2, or no limit.
+    import threading  # Not before, nor pathlib: on most machines this only competes with the kernel's start.
+
     margin = min(int(limit * _MARGIN_SHARE), _LARGEST_MARGIN)
     threading.Thread(target=_watch, args=(agent, root, margin), daemon=True).start()
 
 
-def _watch(agent: int, root: Path, margin: int) -> None:
+def _read(path: str) -> str:
+    with open(path) as file:
+        return file.read().strip()
+
+
+def _watch(agent: int, root: str, margin: int) -> None:
+    from pathlib import Path
+
     from fabric_kernel.agent.chunks.memory import available_memory, memory_of
 
-    while (free := available_memory(root)) is not None:
+    while (free := available_memory(Path(root))) is not None:
         if free >= margin:
             time.sleep(min(max((free - margin) / _BYTES_PER_SECOND, 0.01), 1.0))
         elif victim := max(set(descendants(os.getpid())) - {agent}, key=memory_of, default=None):

@@ -10,11 +10,11 @@ from typing import Any
 from fabric_kernel.api.results import Execution, ExecutionError, Result
 from fabric_kernel.config.options import make_target, options_from_python
 from fabric_kernel.errors import SandboxTimeoutError
+from fabric_kernel.sandbox.environment import environment_for
 from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message, encode, execute_request
 from fabric_kernel.sandbox.phase import Phase
 from fabric_kernel.sandbox.shell import KeptOutput, as_text
-from fabric_kernel.sandbox.startup import environment_for
 
 OnText = Callable[[str], object]
 OnResult = Callable[[Result], object]

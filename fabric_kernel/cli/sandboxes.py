@@ -22,13 +22,13 @@ from fabric_kernel.config.quantities import parse_duration, quoted
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, NotFoundError, UnavailableError, UsageError
 from fabric_kernel.reporter import format_duration
-from fabric_kernel.sandbox import startup
 from fabric_kernel.sandbox.command_sandbox import (
     CommandSandbox,
     detach_recorded,
     new_sandbox,
     recorded_sandbox,
 )
+from fabric_kernel.sandbox.environment import environment_for
 from fabric_kernel.sandbox.languages import MAX_SOURCE_BYTES, language_named, script_for
 from fabric_kernel.sandbox.lifetime.inventory import describe_record
 from fabric_kernel.sandbox.lifetime.record import Record, find_record
@@ -79,7 +79,7 @@ async def _chosen_sandbox(
     async with contextlib.AsyncExitStack() as stack:
         env: dict[str, str] = {}
         if new_target is None:
-            env, _ = startup.environment_for(session, make_target("local", call.options, session.folder))
+            env, _ = environment_for(session, make_target("local", call.options, session.folder))
             sandbox = await stack.enter_async_context(recorded_sandbox(session, _required_record(call)))
         elif call.has("id"):
             raise UsageError("--id names a sandbox that exists, which takes no target option but --env.")

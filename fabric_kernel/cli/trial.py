@@ -23,6 +23,7 @@ from fabric_kernel.errors import FabricError, SandboxError, TrustError, UsageErr
 from fabric_kernel.providers import run_to_end
 from fabric_kernel.reporter import Reporter, format_bytes, format_duration
 from fabric_kernel.sandbox import startup
+from fabric_kernel.sandbox.furnishings import furnish
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
 from fabric_kernel.sandbox.lifetime.record import read_record, remove_unused_scratch
@@ -136,7 +137,7 @@ class Trial:
             self._passed(f"a process started there after {format_duration(time.monotonic() - began)}")
             self._begin("python")
             began = time.monotonic()
-            sandbox = await startup.furnish(session, machine, kernel=True)
+            sandbox = await furnish(session, machine, kernel=True)
         self._passed(f"{sandbox.python}, with a kernel after {format_duration(time.monotonic() - began)}")
         return sandbox
 

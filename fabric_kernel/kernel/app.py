@@ -14,11 +14,10 @@ from fabric_kernel.common.garbage import start_collecting
 from fabric_kernel.config.folders import drop_from_import_path, find_root
 from fabric_kernel.config.log import log_loop_error
 from fabric_kernel.kernel.console import Console
-from fabric_kernel.kernel.dispatch import Dispatcher
 from fabric_kernel.kernel.sockets import Sockets
 from fabric_kernel.sandbox.session import HostSession
 from fabric_kernel.sandbox.tasks import Tasks
-from fabric_kernel.supervisor.supervisor import Supervisor
+from fabric_kernel.supervisor.head_start import HeadStart
 
 # Jupyter sends SIGTERM 2.5 s after it has asked a kernel to stop. The watchdog finishes what takes longer.
 _CLOSE_SECONDS = 2.0
@@ -45,12 +44,16 @@ def main() -> None:
 
 async def _serve(sockets: Sockets, console: Console, session: HostSession) -> None:
     asyncio.get_running_loop().set_exception_handler(log_loop_error)
+    start = HeadStart(session)
+    await start.launch()
+    from fabric_kernel.kernel.dispatch import Dispatcher
+    from fabric_kernel.supervisor.supervisor import Supervisor
+
     supervisor = Supervisor(session, console)
     dispatcher = Dispatcher(console, supervisor)
     _on_signal(signal.SIGINT, dispatcher.interrupt)
     _on_signal(signal.SIGTERM, dispatcher.stopping.set)
-    supervisor.start_early()
-    await asyncio.sleep(0)  # It launches the sandbox's first process, which then starts while we go on.
+    supervisor.take_over(start)
     sockets.open(dispatcher.receive)
     start_collecting()
     tasks = Tasks(console)

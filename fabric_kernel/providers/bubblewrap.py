@@ -103,13 +103,14 @@ class BubblewrapProvider(KeptProvider):
         self._has_own_network = (
             not self.target.is_offline and self.target.network != "host" and own_network.is_possible()
         )
-        machine = await super().create(request)
         if not self._has_own_network:
-            return machine
+            return await super().create(request)
+        ports = asyncio.get_running_loop().run_in_executor(None, self._named_ports)  # Beside the start.
+        machine = await super().create(request)
         try:
             keeper = descendants(int(self._file(machine.id, ".pid").read_text()))[0]
             with self._reach(machine.id) as lifeline:
-                await own_network.connect(keeper, lifeline, self._named_ports())
+                await own_network.connect(keeper, lifeline, await ports)
         except (ProviderError, OSError, IndexError) as error:
             self.host.reporter.notice(
                 f"Cells can reach this computer's loopback, since a network of their own failed ({error}). "

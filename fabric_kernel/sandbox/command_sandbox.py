@@ -12,6 +12,8 @@ from fabric_kernel.config.values import WORKSPACE
 from fabric_kernel.errors import NoPythonError, SandboxError
 from fabric_kernel.sandbox import recorded, startup
 from fabric_kernel.sandbox.bare import BareSandbox
+from fabric_kernel.sandbox.environment import environment_for
+from fabric_kernel.sandbox.furnishings import furnish
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.lifetime.machine import ManagedMachine
 from fabric_kernel.sandbox.lifetime.record import Record
@@ -28,7 +30,7 @@ async def new_sandbox(session: HostSession, target: Target) -> AsyncIterator[Com
     """It ends with the block, unless that has kept it."""
     async with startup.new_machine(session, target, needs_python=target.needs_proxy) as machine:
         try:
-            sandbox: CommandSandbox = await startup.furnish(session, machine, kernel=False)
+            sandbox: CommandSandbox = await furnish(session, machine, kernel=False)
         except NoPythonError:
             if target.python or target.link or target.needs_proxy:
                 raise
@@ -69,7 +71,7 @@ async def detach_recorded(session: HostSession, record: Record, seconds: float) 
 
 def _bare(session: HostSession, machine: ManagedMachine) -> BareSandbox:
     record = machine.record
-    env, _ = startup.environment_for(HostSession(Path(record.project), session.reporter), record.target)
+    env, _ = environment_for(HostSession(Path(record.project), session.reporter), record.target)
     folder = posixpath.join(WORKSPACE, Path(record.folder).relative_to(record.workspace).as_posix())
     return BareSandbox(machine, env, folder if machine.provider.local else "")
 

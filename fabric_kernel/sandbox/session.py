@@ -24,7 +24,6 @@ from fabric_kernel.errors import ConfigError
 from fabric_kernel.events import Event
 from fabric_kernel.reporter import Reporter
 from fabric_kernel.sandbox.clock import Clock
-from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.sandbox.steps import SandboxStep
 from fabric_kernel.sandbox.targets import check_provider_name, settle, why_unusable
 from fabric_kernel.workspace import Workspace
@@ -144,6 +143,8 @@ class HostSession:
         return self._workspaces[root]
 
     def close(self) -> None:
+        from fabric_kernel.sandbox.lifetime.record import all_records
+
         while self._workspaces:
             self._workspaces.popitem()[1].close()
         if self._stand_in and all(record.workspace != str(self._stand_in) for record in all_records()):

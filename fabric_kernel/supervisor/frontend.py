@@ -6,12 +6,14 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_kernel.reporter import Reporter
-from fabric_kernel.sandbox.live import LiveSandbox
 from fabric_kernel.sandbox.messages import Message
 from fabric_kernel.supervisor.outputs import Outputs
+
+if TYPE_CHECKING:
+    from fabric_kernel.sandbox.live import LiveSandbox
 
 
 class Frontend(Reporter):

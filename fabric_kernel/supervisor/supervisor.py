@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fabric_kernel.supervisor.bursts import Bursts
     from fabric_kernel.supervisor.clusters import Clusters
     from fabric_kernel.supervisor.forwards import Forwards
+    from fabric_kernel.supervisor.head_start import HeadStart
     from fabric_kernel.supervisor.prepared import Prepared
 
 
@@ -62,8 +63,6 @@ class Supervisor:
         self._start_problem: FabricError | None = None
         self._starting: asyncio.Task[None] | None = None
         self._previous: asyncio.Task[Previous | None] | None = None
-        self._has_time_to_spare = asyncio.Event()
-        """The first sandbox waits only for its kernel, or none is starting."""
         self._endings = Tasks(session.reporter)
         self._cell = 0
         self._has_started = self._ran_code = self._is_detaching = False
@@ -160,10 +159,9 @@ class Supervisor:
         self._on_close.subscribe(clusters.close)
         return clusters
 
-    def start_early(self) -> None:
-        """Start a local sandbox now. One that costs money or may ask for a password waits for a cell."""
-        self._starting = self.tasks.start(self._start_if_local(), "Starting the sandbox")
-        self._previous = self.tasks.start(self._look_for_previous(), "Looking for the previous kernel")
+    def take_over(self, start: HeadStart) -> None:
+        self._starting = self.tasks.start(self._finish(start), "Starting the sandbox")
+        self._previous = self.tasks.start(self._look_for_previous(start), "Looking for the previous kernel")
 
     async def present_target(self) -> Target | None:
         """Where the next cell would run. None on the host, or if that can't be told."""
@@ -346,16 +344,15 @@ class Supervisor:
         await self.tasks.wait()
         self.session.close()
 
-    async def _start_if_local(self) -> None:
+    async def _finish(self, start: HeadStart) -> None:
         try:
-            with contextlib.suppress(FabricError):  # The first cell meets it again, and can show it.
-                if startup.check_target(self.session, target := await self.session.starting_target()).local:
-                    await self._start(target)
-        finally:
-            self._has_time_to_spare.set()
+            if sandbox := await start.sandbox:
+                await self.switch(sandbox, None)
+        except FabricError as error:  # The first cell meets it again, and can show it.
+            self._start_problem = error
 
-    async def _look_for_previous(self) -> Previous | None:
-        await self._has_time_to_spare.wait()
+    async def _look_for_previous(self, start: HeadStart) -> Previous | None:
+        await start.has_time_to_spare.wait()
         try:
             return await asyncio.to_thread(find_previous, self.session, self.autosaver.kernel_id)
         except FabricError:  # The first command that needs the store says what is wrong with it.
@@ -366,7 +363,6 @@ class Supervisor:
         looking, self._previous = self._previous, None
         if not looking or len(self.history.steps) > 1:
             return
-        self._has_time_to_spare.set()
         await asyncio.wait([looking])
         previous = None if looking.exception() else looking.result()
         if previous and previous.is_certain and previous.target not in (None, sandbox.target):
@@ -380,9 +376,7 @@ class Supervisor:
         if self._has_started:
             self.session.reporter.notice(f"Starting a new sandbox on {target.label}, with no variables.")
         try:
-            sandbox = await startup.create(
-                self.session, target, on_synced=lambda _: self._has_time_to_spare.set()
-            )
+            sandbox = await startup.create(self.session, target)
         except FabricError as error:
             self._start_problem = error
             raise

@@ -13,6 +13,7 @@ from filelock import BaseFileLock
 from fabric_kernel.config.log import log
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import ConflictError, FabricError
+from fabric_kernel.link import Destination
 from fabric_kernel.providers import Provider, Request
 from fabric_kernel.providers.registry import load_provider
 from fabric_kernel.sandbox.lifetime.record import Record, all_records
@@ -98,10 +99,15 @@ class ManagedMachine:
             self.record.remove()
             raise
 
-    async def create(self, request: Request) -> None:
+    async def create(self, request: Request, destination: Destination | None = None) -> None:
         with self._session.step(SandboxStep.CREATE_MACHINE):
             machine = await self.provider.create(dataclasses.replace(request, lease=self._lease))
-        self.record.update(machine=machine, status="running", until=machine.ttl_ends or self.record.until)
+        self.record.update(
+            machine=machine,
+            status="running",
+            until=machine.ttl_ends or self.record.until,
+            destination=destination and dataclasses.asdict(destination),
+        )
         self._start_renewing(first_in=self._lease / 3)
 
     def take_over(self, *, kept: bool) -> None:
