@@ -15,7 +15,7 @@ from fabric_kernel.common.packages.pip_settings import mirrors
 from fabric_kernel.common.processes import descendants
 from fabric_kernel.config.hosts import loopback_ports
 from fabric_kernel.config.mounts import OWN_FOLDER
-from fabric_kernel.errors import ProviderError
+from fabric_kernel.errors import ProviderError, SandboxGoneError
 from fabric_kernel.providers import own_network
 from fabric_kernel.providers.contract import Machine, Request
 from fabric_kernel.providers.kept import KeptProvider, harmless_environment, keepers_folder
@@ -105,21 +105,26 @@ class BubblewrapProvider(KeptProvider):
         )
         if not self._has_own_network:
             return await super().create(request)
-        ports = asyncio.get_running_loop().run_in_executor(None, self._named_ports)  # Beside the start.
-        machine = await super().create(request)
-        try:
-            keeper = descendants(int(self._file(machine.id, ".pid").read_text()))[0]
-            with self._reach(machine.id) as lifeline:
-                await own_network.connect(keeper, lifeline, await ports)
-        except (ProviderError, OSError, IndexError) as error:
-            self.host.reporter.notice(
-                f"Cells can reach this computer's loopback, since a network of their own failed ({error}). "
-                "`--network false` closes it, and `--network host` accepts it."
-            )
-            await self.destroy(machine)
-            self._has_own_network = False
-            return await super().create(request)
-        return machine
+        ports = asyncio.get_running_loop().run_in_executor(None, self._named_ports)
+        machine, problem = Machine(request.id), None
+        with self._launch(request) as output:
+            await self._expect(output, "isolated")  # The network is connected while the keeper starts.
+            try:
+                keeper = descendants(int(self._file(machine.id, ".pid").read_text()))[0]
+                with self._reach(machine.id) as lifeline:
+                    await own_network.connect(keeper, lifeline, await ports)
+            except (ProviderError, SandboxGoneError, OSError, IndexError) as error:
+                problem = error
+            await self._expect(output, "ready")
+        if not problem:
+            return machine
+        self.host.reporter.notice(
+            f"Cells can reach this computer's loopback, since a network of their own failed ({problem}). "
+            "`--network false` closes it, and `--network host` accepts it."
+        )
+        await self.destroy(machine)
+        self._has_own_network = False
+        return await super().create(request)
 
     async def cover(self, machine: Machine, source: str, paths: Sequence[str]) -> None:
         if (keeper := self._keeper(machine.id)) and (inside := descendants(keeper)):
@@ -159,5 +164,7 @@ class BubblewrapProvider(KeptProvider):
             command += ["--ro-bind", path, path]
         for mount in request.mounts:
             command += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.destination]
+        if self._has_own_network:
+            command += ["/bin/sh", "-c", 'echo isolated; exec "$@"', "sh"]
         # bubblewrap's own environment is readable from inside, so it gets nothing more than the sandbox.
         return command, env

@@ -13,6 +13,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 from fabric_kernel.common.layout import socket_folder
 from fabric_kernel.common.processes import descendants, kill_descendants, send_signal
@@ -52,6 +53,12 @@ class KeptProvider(Provider):
         """The command that the keeper's own is appended to, and the environment to start it in."""
 
     async def create(self, request: Request) -> Machine:
+        with self._launch(request) as output:
+            await self._expect(output, "ready")
+        return Machine(request.id)
+
+    def _launch(self, request: Request) -> IO[bytes]:
+        """Start the keeper, and return its output."""
         if problem := self.why_unusable():
             raise UnavailableError(problem)
         prefix, env = self.launcher(request)
@@ -74,11 +81,11 @@ class KeptProvider(Provider):
             )
         starter.wait()
         assert starter.stdout
-        with starter.stdout:
-            said = await asyncio.to_thread(starter.stdout.readline)
-        if said != b"ready\n":
-            raise ProviderError(f"{self.name} could not start: {said.decode(errors='replace').strip()}")
-        return Machine(request.id)
+        return starter.stdout
+
+    async def _expect(self, output: IO[bytes], line: str) -> None:
+        if (said := (await asyncio.to_thread(output.readline)).decode(errors="replace").strip()) != line:
+            raise ProviderError(f"{self.name} could not start: {said}")
 
     async def spawn(self, machine: Machine, argv: Sequence[str]) -> Process:
         if any("\0" in word for word in argv):
