@@ -92,11 +92,11 @@ class _Survey:
     def _visit(self, layer: list[Any], unshared: int, depth: int) -> None:
         if ATOMS.issuperset(map(type, layer)):
             return
-        for kind in dict.fromkeys(map(type, layer)):
+        for kind in (kinds := dict.fromkeys(map(type, layer))):
             if kind in ATOMS or kind_name(kind) in VALUES:
                 continue
             self.kinds.add(kind)
-            group = _of_kind(layer, kind)
+            group = _of_kind(layer, kind) if len(kinds) > 1 else layer.copy()
             if (
                 self._earlier.subgraphs
                 and len(group) >= WORTHWHILE
@@ -121,7 +121,7 @@ class _Survey:
         sample = [id(item) for item in group[:: len(group) // 8] if sys.getrefcount(item) > unshared + 2]
         for subgraph in self._earlier.subgraphs:
             if any(subgraph.inside.numbers_of(sample)):
-                numbers = subgraph.inside.numbers_of(map(id, group))
+                numbers = subgraph.inside.numbers_of_many(group)
                 self.borrowed.setdefault(subgraph, {}).update(
                     compress(zip(numbers, group, strict=True), numbers)
                 )

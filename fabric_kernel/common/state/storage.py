@@ -187,6 +187,7 @@ class Fetcher:
         file = io.BytesIO(remember * len(outside) + stream)
         unpickler: Any = (kind or (RebasingUnpickler if has_paths else _Unpickler))(file)
         unpickler.persistent_load, unpickler.rebase = functools.partial(next, iter(outside)), self.rebase
+        unpickler.file = file
         return unpickler
 
 

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from fabric_kernel.common.state.kinds import set_order
 from fabric_kernel.common.state.subgraphs.opcodes import may_make_a_set
 from tests.common.state.steps import SAVE, load
 
@@ -165,3 +166,47 @@ rows = [Model() for _ in range(3000)]
 rows[2500].fitted = [1]"""
     (saved,) = notebook.run(make, SAVE)
     assert "comes back without fitted" in str(notebook.run(load(saved))[0]["notices"])
+
+
+@pytest.mark.parametrize("python", ROUTES)
+def test_sets_of_every_history_keep_their_order(notebook, python):
+    make = """import random
+draw = random.Random(1)
+kinds = [lambda: draw.randrange(50), lambda: draw.randrange(10**6), draw.random, lambda: str(draw.random())]
+sets = []
+for _ in range(20_000):
+    kind = draw.choice(kinds)
+    items = {kind() for _ in range(draw.choice([2, 3, 5, 9, 40]))}
+    for item in draw.sample(list(items), draw.choice([0, len(items) // 2, max(len(items) - 2, 0)])):
+        items.remove(item)
+    sets.append(draw.choice([items, frozenset(items)]))
+orders = [repr(list(items)) for items in sets]
+del kinds, kind"""
+    check = """assert [repr(list(items)) for items in sets] == orders
+assert all(item in items and item in items | {None} for items in sets for item in items)"""
+    assert move(notebook, make, check, python=python) == []
+
+
+def test_a_set_never_takes_in_the_copies_of_its_numbers():
+    """Pickle makes each number twice, in the set and in the note of its order. These have addresses alike."""
+    pairs = [(float("8"), float("16")) for _ in range(100)]
+    by_sum = {}
+    for first, _ in pairs:
+        for _, second in pairs:
+            by_sum.setdefault(id(first) + id(second), []).append((first, second))
+    own, copies, *_ = max(by_sum.values(), key=len)
+    items = set(own)
+    set_order.arrange_all(None, [(items, copies, *set_order.describe(items)[1])])
+    assert list(map(id, items)) == list(map(id, own))
+
+
+@pytest.mark.parametrize("python", ROUTES)
+def test_a_selection_may_hold_strangers_of_any_shape(notebook, python):
+    make = """rows = [[n] for n in range(30_000)]
+chosen = rows[10_000:]
+loop, big = [], [bytes(200_000), *map(str, range(50_000))]
+loop.append(loop)
+chosen[101], chosen[5001], chosen[10_001] = loop, big, [range(3)]"""
+    check = """assert chosen[101] is loop is loop[0] and chosen[5001] is big and chosen[10_001] == [range(3)]
+assert sum(a is b for a, b in zip(chosen, rows[10_000:], strict=True)) == 19_997"""
+    assert move(notebook, make, check, python=python) == []

@@ -38,17 +38,15 @@ def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
     if not layout and len(members) > 1 and id(items) in saving.variable_ids:
         saving.notice("this set may come back in another order. Keep a list where the order matters.")
     ordering = (
-        [(keep_set_order, *layout[:3], saving.store.put(layout[3]))] if layout and len(members) > 1 else []
+        [(keep_set_order, layout[0], saving.store.put(layout[1]))] if layout and len(members) > 1 else []
     )
     return Items("ordered set" if ordering else "set", (members,), copied=True), ordering
 
 
 @builder
-def keep_set_order(
-    loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
-) -> None:
-    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
-    loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
+def keep_set_order(loading: Loading, target: Any, checksum: int, layout: Data) -> None:
+    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(layout)
+    loading.later(lambda: set_order.arrange_all(None, [(target, members, checksum, slots)]))
 
 
 @builder
@@ -124,7 +122,8 @@ def fill(loading: Loading, target: Any, how: str, *items: Any) -> None:
 
 @builder
 def fill_in_bulk(loading: Loading, target: Any, how: str, data: Data, *outside: Any) -> None:
-    _fill(loading, target, how, loading.fetcher.unpickle(data, outside))
+    is_finished = all(each is set_order.arrange_all for each in outside)
+    _fill(loading, target, how, loading.fetcher.unpickle(data, outside), is_finished)
 
 
 @builder
@@ -138,7 +137,8 @@ def fill_from(loading: Loading, target: Any, how: str, items: list[Any]) -> None
     items.clear()
 
 
-def _fill(loading: Loading, target: Any, how: str, items: Any) -> None:
+def _fill(loading: Loading, target: Any, how: str, items: Any, is_finished: bool = False) -> None:
+    """`is_finished` says that the items lead to nothing that is still being loaded."""
     if how == "list":
         list.extend(target, items)
     elif how == "append":
@@ -156,9 +156,9 @@ def _fill(loading: Loading, target: Any, how: str, items: Any) -> None:
     elif how in ("set", "ordered set"):
         if how == "ordered set":
             loading.memo.setdefault(("members", id(target)), []).extend(items)
-        _fill_hashed(loading, target, "set", items, items)
+        _fill_hashed(loading, target, "set", items, items, is_finished)
     else:
-        _fill_hashed(loading, target, how, items[: len(items) // 2], items[len(items) // 2 :])
+        _fill_hashed(loading, target, how, items[: len(items) // 2], items[len(items) // 2 :], is_finished)
 
 
 def _insert(target: Any, how: str, keys: Any, values: Any) -> None:
@@ -172,11 +172,11 @@ def _insert(target: Any, how: str, keys: Any, values: Any) -> None:
             put(target, key, value)
 
 
-def _fill_hashed(loading: Loading, target: Any, how: str, keys: Any, values: Any) -> None:
+def _fill_hashed(loading: Loading, target: Any, how: str, keys: Any, values: Any, is_finished: bool) -> None:
     """In a cycle, a key may not have the attributes yet that its hash reads, so it is checked at the end."""
     slot = ("hashed", id(target))
     if slot not in loading.memo:
-        if ATOMS.issuperset(map(type, keys)):
+        if (is_finished and how in ("set", "dict")) or ATOMS.issuperset(map(type, keys)):
             _insert(target, how, keys, values)
             return
         earlier = list(target) if isinstance(target, dict | set) else []

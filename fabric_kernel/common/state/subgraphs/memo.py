@@ -9,20 +9,21 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import pickle
 from collections.abc import Collection, Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
 from fabric_kernel.common.state.kinds.set_order import HAS_KNOWN_LAYOUT
+from fabric_kernel.common.state.subgraphs.opcodes import numbers_in
 
 WORTH_READING = 20_000
+_ASKED_AT_ONCE = 2048
 
 
 class Memo(Collection[int]):
     """The objects' ids, apart from those in `without`. It is valid until the pickler writes again."""
 
-    def __init__(self, pickler: pickle.Pickler, without: Iterable[int]) -> None:
+    def __init__(self, pickler: Any, without: Iterable[int]) -> None:
         self._pickler, self._without = pickler, set(without)
         self._copy: dict[int, tuple[int, Any]] | None = None
         self._length = 0
@@ -76,6 +77,17 @@ class Memo(Collection[int]):
                 slot = (5 * slot + perturb + 1) & mask
                 perturb >>= 5
             numbers.append(self._numbers[slot] if found and identity not in without else 0)
+        return numbers
+
+    def numbers_of_many(self, objects: list[Any]) -> list[int]:
+        """As `numbers_of`. Where all of a run are inside, the pickler itself tells, ten times as fast."""
+        numbers: list[int] = []
+        for start in range(0, len(objects), _ASKED_AT_ONCE):
+            run = tuple(objects[start : start + _ASKED_AT_ONCE])
+            may_ask = self._copy is None and self._without.isdisjoint(map(id, run))
+            numbers += (may_ask and numbers_in(self._pickler.mention(run), len(run))) or self.numbers_of(
+                map(id, run)
+            )
         return numbers
 
     def ids_also_in(self, ids: Collection[int]) -> list[int]:

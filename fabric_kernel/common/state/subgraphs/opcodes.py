@@ -1,4 +1,4 @@
-"""Looks for sets in a pickle, which is far quicker than to look at the objects that it was made of."""
+"""Reads and writes pickles directly, where that is far quicker than to go through their objects."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ import functools
 import pickle
 import pickletools
 import re
+import struct
+from collections.abc import Sequence
 
 _SETS = (pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK, pickle.FROZENSET + pickle.MEMOIZE)
+_AROUND_A_TUPLE = 14
+"""The bytes of its protocol, frame and mark, and of its end."""
 
 
 @functools.cache
@@ -27,3 +31,21 @@ def _run_without_sets() -> re.Pattern[bytes]:
 def may_make_a_set(part: bytes) -> bool:
     """`part` is what the pickler wrote at once. Bytes within a number can look like opcodes."""
     return any(opcodes in part for opcodes in _SETS) and not _run_without_sets().fullmatch(part)
+
+
+def references_to(numbers: Sequence[int]) -> bytes:
+    """A pickle of the list of those entries of the memo."""
+    packed = struct.pack(f"<{len(numbers)}I", *numbers)
+    references = bytearray(pickle.LONG_BINGET + bytes(4)) * len(numbers)
+    for byte in range(4):
+        references[1 + byte :: 5] = packed[byte::4]
+    return pickle.MARK + references + pickle.LIST + pickle.STOP
+
+
+def numbers_in(references: bytes, count: int) -> list[int] | None:
+    """The entries of the memo that a pickle of a tuple names, if its items are all long references."""
+    body = bytearray(references[-5 * count - 2 : -2])
+    if len(references) != _AROUND_A_TUPLE + 5 * count or body[::5] != pickle.LONG_BINGET * count:
+        return None
+    del body[::5]
+    return list(struct.unpack(f"<{count}I", body))

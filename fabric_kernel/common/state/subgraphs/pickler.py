@@ -56,12 +56,15 @@ class Unsuited(Exception):
 
 class Parts(list[bytes]):
     size = 0
+    is_a_question = False
 
     def write(self, data: Any) -> None:
         if (size := memoryview(data).nbytes) > MAX_VALUE_BYTES:
             raise Unsuited
         self.append(bytes(data))
         self.size += size
+        if self.is_a_question:  # Its answer fits in one part.
+            raise Unsuited
 
 
 class Pickler(pickle.Pickler):
@@ -88,7 +91,17 @@ class Pickler(pickle.Pickler):
             self._ways.clear()  # They refer to this pickler, which would keep the objects past the save.
         return Memo(self, self._not_inside)
 
+    def mention(self, objects: tuple[Any, ...]) -> bytes:
+        """The start of a pickle of these, which refers to those that were written, and changes no memo."""
+        self.fast = self._parts.is_a_question = True
+        self._parts.clear()
+        with contextlib.suppress(Unsuited, ValueError, RecursionError):  # The last two are for cycles.
+            self.dump(objects)
+        return b"".join(self._parts)
+
     def reducer_override(self, value: Any) -> Any:
+        if self.fast:
+            raise Unsuited
         try:
             way = self._ways[id(type(value))]
         except KeyError:

@@ -18,19 +18,24 @@ from fabric_kernel.common.state.recipes import (
     takes_failures,
 )
 from fabric_kernel.common.state.storage import STOPS, Data, Many, RebasingUnpickler
+from fabric_kernel.common.state.subgraphs.opcodes import references_to
 
 
 class _Unpacked:
-    def __init__(self, unpickler: Any, root_number: int) -> None:
+    def __init__(self, unpickler: Any) -> None:
         self._unpickler = unpickler
-        self._members = {root_number: unpickler.load()}
+        unpickler.load()
         unpickler.load()  # It puts sets in their order.
         self.failed: dict[int, str] = {}
 
     def members(self, numbers: Sequence[int]) -> Many:
-        if len(self._members) == 1 and not all(map(self._members.__contains__, numbers)):
-            self._members = self._unpickler.memo.copy()
-        found = Many(map(self._members.__getitem__, numbers))
+        """The unpickler reads them from its memo, which would take far longer to copy."""
+        file = self._unpickler.file
+        file.seek(0)
+        file.truncate()
+        file.write(references_to(numbers))
+        file.seek(0)
+        found = Many(self._unpickler.load())
         for reason in filter(None, map(self.failed.get, map(id, found if self.failed else ()))):
             raise Unmovable(reason)
         return found
@@ -39,19 +44,19 @@ class _Unpacked:
 @takes_failures
 @builder
 def unpack_subgraph(loading: Loading, *outside_and_more: Any) -> _Unpacked:
-    *outside, seeded, root_number, data = outside_and_more
+    *outside, seeded, data = outside_and_more
     seeds, postponed = [outside, *outside[:seeded]], len(loading.postponed)
     if Failed not in map(type, outside):
         unpickler = loading.fetcher.unpickler(data, seeds)
         try:
-            return _Unpacked(unpickler, root_number)
+            return _Unpacked(unpickler)
         except STOPS:
             raise
         except BaseException:
             del loading.postponed[postponed:]
             loading.memo["abandoned", id(unpickler)] = unpickler  # Builders have noted its objects by id.
     salvager = loading.fetcher.unpickler(data, seeds, _Salvager)
-    unpacked = _Unpacked(salvager, root_number)
+    unpacked = _Unpacked(salvager)
     unpacked.failed = salvager.all_failed()
     return unpacked
 
