@@ -19,6 +19,7 @@ _UNUSED_PORT = 9
 _EGRESS_DELAY = 1.0
 # Shorter than elsewhere: visitors to its address can keep a VM awake, and only this timer is certain.
 _RETENTION = 24 * 3600
+_NEVER = 0
 _STATUSES = {
     "running": "running",
     "suspended": "paused",
@@ -62,7 +63,7 @@ class BoxdProvider(SdkProvider):
     async def _create(self, request: Request) -> Machine:
         machines, lease = self._client.machines, math.ceil(request.lease)
         machine = self.made(request, await self._boot(request.id, lease))
-        vm = machine.handle["id"]
+        vm, machine.handle["is_job"] = machine.handle["id"], request.is_job
         # Every VM has a public address that follows whatever starts to listen, and it can't be removed.
         await machines.proxies.set_port(vm, _UNUSED_PORT)
         await machines.set_bot_protection(vm, mode="on")
@@ -140,7 +141,7 @@ class BoxdProvider(SdkProvider):
         if await self._state(machine) == "running":
             await machines.exec(vm, "true")  # Only a new connection restarts the idle clock.
         await machines.set_auto_hibernate_timeout(vm, seconds)
-        await machines.set_delete_after(vm, seconds + _RETENTION)
+        await machines.set_delete_after(vm, _NEVER if machine.handle.get("is_job") else seconds + _RETENTION)
 
     async def _pause(self, machine: Machine) -> None:
         if await self._state(machine) != "hibernated":

@@ -20,6 +20,8 @@ from fabric_kernel.reporter import Reporter
 ID_TAG = "fabric-id"
 OWNER_TAG = "fabric-owner"
 LEASE_SECONDS = 300.0
+JOB_SECONDS = 24 * 3600.0
+"""A job's time limit by default, where its machine is billed or leased."""
 PARKING_FOLDER = "/mnt/fabric-results"
 
 _SHARED_OPTIONS = frozenset({"python", "env", "setup", "requirements", "name", "ttl", "secret", "proxy"})
@@ -138,6 +140,8 @@ class Provider(ABC):
     """Stdout passes as text, so the link writes only ASCII lines to it."""
     recycle_after: ClassVar[int | None] = None
     """Bytes of output after which the link moves to a new process, for services that keep a log."""
+    lease_command: ClassVar[Sequence[str]] = ()
+    """Followed by seconds, it sets a machine's lease from within."""
 
     def __init__(self, target: Target, host: Host) -> None:
         self.target = target
@@ -217,7 +221,8 @@ class Provider(ABC):
 
     def parking(self, machine: Machine) -> Parking | None:
         """For a job's machine that has a volume and can end itself. It then needs `start_again`."""
-        return None
+        parking = Parking(folder=PARKING_FOLDER, lease_command=[*self.lease_command])
+        return parking if machine.handle.get("has_volume") else None
 
     async def start_again(self, machine: Machine) -> Machine | None:
         """For a job's machine that has ended: one with the same disk or volume, or None if that is gone."""

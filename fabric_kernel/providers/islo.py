@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 import functools
 import math
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.errors import ProviderError, UsageError
-from fabric_kernel.providers.contract import ID_TAG, Listing, Machine, Process, Request
+from fabric_kernel.errors import FabricError, ProviderError, UsageError
+from fabric_kernel.providers.contract import ID_TAG, JOB_SECONDS, Listing, Machine, Process, Request
 from fabric_kernel.providers.file_calls import FileCalls, read_up_to
 from fabric_kernel.providers.processes import Finished
 from fabric_kernel.providers.sdk import PAUSED_RETENTION, SdkProvider
@@ -21,6 +22,16 @@ _START_SECONDS = 600
 _ENDED = ("stopped", "failed", "deleted")
 _POLL_SECONDS = (0.01, 0.25)
 _ONCE = {"max_retries": 0}
+_IN_BACKGROUND = ("sh", "-c", 'trap "" HUP; "$@" </dev/null >/dev/null 2>&1 &', "sh")
+# A repeated delivery has the same id, so it does not pause a sandbox that a host has resumed.
+_CALL_WEBHOOK = """
+import subprocess, time, urllib.request
+subprocess.run(argv)
+headers = {"Authorization": "Bearer " + token, "X-Delivery": "end", "Content-Type": "application/json"}
+for _ in range(10):
+    try: urllib.request.urlopen(urllib.request.Request(url, b"{}", headers), timeout=30); break
+    except OSError: time.sleep(30)
+"""
 
 
 class IsloProvider(SdkProvider, FileCalls):
@@ -37,8 +48,12 @@ class IsloProvider(SdkProvider, FileCalls):
         return httpx.AsyncClient(timeout=60)
 
     @functools.cached_property
+    def _client(self) -> Any:
+        return self.sdk.AsyncIslo(api_key=self.key("ISLO_API_KEY"), httpx_client=self._http)
+
+    @property
     def _sandboxes(self) -> Any:
-        return self.sdk.AsyncIslo(api_key=self.key("ISLO_API_KEY"), httpx_client=self._http).sandboxes
+        return self._client.sandboxes
 
     def check_options(self) -> None:
         super().check_options()
@@ -53,12 +68,17 @@ class IsloProvider(SdkProvider, FileCalls):
         lease, name = math.ceil(request.lease), self._name(request.id)
         wanted = {"image": self.target.image, "vcpus": self.whole_cpus, "memory_mb": self.memory_mib}
         machine = self.made(request, name)
-        machine.handle["idle"], machine.deadline = lease, time.time() + PAUSED_RETENTION
+        if request.is_job:  # The lease can't be changed later.
+            limit = math.ceil(self.target.keep_running or self.target.ttl or JOB_SECONDS)
+            lifecycle = {"pause_after_idle": limit + lease}
+        else:
+            machine.handle["idle"], machine.deadline = lease, time.time() + PAUSED_RETENTION
+            lifecycle = {"pause_after_idle": lease, "delete_after": PAUSED_RETENTION}
         try:
             await self._sandboxes.create_sandbox(
                 name=name,
                 internet_enabled=self.network_is_open,
-                lifecycle={"pause_after_idle": lease, "delete_after": PAUSED_RETENTION},
+                lifecycle=lifecycle,
                 request_options=_ONCE,
                 **{option: value for option, value in wanted.items() if value},
             )
@@ -139,11 +159,43 @@ class IsloProvider(SdkProvider, FileCalls):
         if await self._settle(machine.handle["id"]) == "running":
             await self._sandboxes.pause_sandbox(machine.handle["id"], request_options=_ONCE)
 
+    async def pause_after(self, machine: Machine, argv: Sequence[str]) -> None:
+        """Through a webhook, whose token can do nothing but pause this sandbox."""
+
+        async def arrange(found: Machine) -> None:
+            name, token = found.handle["id"], os.urandom(16).hex()
+            await self._delete_webhooks(name)  # An earlier try may have made one.
+            webhook = await self._client.webhooks.create_incoming_webhook(
+                name=name,
+                auth={"auth_type": "bearer_static", "token": {"name": name, "value": token}},
+                idempotency={"source": "header", "name": "X-Delivery"},
+                target={"target_type": "fixed_sandbox_name", "sandbox_name": name},
+                rules=[{"actions": [{"action_type": "pause_sandbox"}]}],
+                request_options=_ONCE,
+            )
+            program = f"argv, url, token = {[*argv]!r}, {webhook.receiver_url!r}, {token!r}{_CALL_WEBHOOK}"
+            command = [*_IN_BACKGROUND, *self.python_command(program, self.target.python or "")]
+            await self._sandboxes.exec_in_sandbox(name, command=command, request_options=_ONCE)
+
+        try:
+            if self.network_is_open:
+                await self._call_on(machine, arrange)
+        except FabricError as error:
+            self.host.reporter.notice(f"The job can't pause its sandbox while this computer is off. {error}")
+
+    async def _delete_webhooks(self, name: str) -> None:
+        for webhook in await self._client.webhooks.list_incoming_webhooks(request_options=_ONCE):
+            if webhook.name == name:
+                await self._client.webhooks.delete_incoming_webhook(webhook.id, request_options=_ONCE)
+
     async def _destroy(self, machine: Machine) -> None:
+        if "idle" not in machine.handle:  # It is a job's, or was only found in the list.
+            with contextlib.suppress(FabricError):  # A webhook costs nothing, and a sandbox does.
+                await self._call(lambda: self._delete_webhooks(machine.handle["id"]), delays=())
         await self._sandboxes.delete_sandbox(machine.handle["id"], request_options=_ONCE)
 
     async def close(self) -> None:
-        vars(self).pop("_sandboxes", None)
+        vars(self).pop("_client", None)
         if http := vars(self).pop("_http", None):
             await http.aclose()
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.images import default_image, resolve_image
 from fabric_kernel.errors import UsageError
 from fabric_kernel.providers.contract import LEASE_SECONDS, PARKING_FOLDER, Listing, Machine, Process, Request
@@ -32,6 +31,7 @@ class ModalProvider(SdkProvider):
     sdk_module = "modal"
     keys = ("MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET")
     options = frozenset({"image", "cpus", "memory", "gpu", "network"})
+    lease_command = LEASE_COMMAND
     leased = True
 
     _client: Any = None
@@ -64,10 +64,6 @@ class ModalProvider(SdkProvider):
 
     async def _create(self, request: Request) -> Machine:
         return await self._start(request, self.target.gpu, self.target.ttl)
-
-    def parking(self, machine: Machine) -> Parking | None:
-        parking = Parking(folder=PARKING_FOLDER, lease_command=list(LEASE_COMMAND))
-        return parking if machine.handle.get("has_volume") else None
 
     async def start_again(self, machine: Machine) -> Machine | None:
         if not self.parking(machine):

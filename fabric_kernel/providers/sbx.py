@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -59,12 +60,17 @@ class SbxProvider(CliProvider):
         else:
             flags.append("--skills=off")  # Or it would share a folder of the host's.
 
-        async def create_once() -> None:
+        async def create_once(*more: str) -> None:
             if await self.find(machine) is None:
-                arguments = ("create", f"--name={name}", *flags, "shell")
+                arguments = ("create", f"--name={name}", *flags, *more, "shell")
                 await self.follow("Creating a Docker Sandbox", *arguments, failure=self.failure)
 
-        await with_retries(create_once)
+        if target.cloud and request.is_job:
+            with contextlib.suppress(ProviderError):  # Some accounts can't resume a sandbox.
+                await with_retries(lambda: create_once("--on-timeout=stop"))
+                machine.handle["is_kept"] = True
+        if not machine.handle:
+            await with_retries(create_once)
         if target.cloud:
             await self.renew(machine, request.lease)  # It also learns the deadline.
         else:
@@ -78,6 +84,9 @@ class SbxProvider(CliProvider):
                 "The list is the only way out only under a deny-all policy: see `sbx policy ls`."
             )
         return machine
+
+    def keeps_results(self, machine: Machine) -> bool:
+        return super().keeps_results(machine) or "is_kept" in machine.handle
 
     def exec_arguments(self, machine: Machine, *, terminal: bool) -> Sequence[str]:
         return ["exec", "-it" if terminal else "-i", self._name(machine)]

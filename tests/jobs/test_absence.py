@@ -23,8 +23,11 @@ from tests.support.jobs import (
 from tests.support.lifecycle import assert_host_is_clean, gate
 from tests.support.notebook import Notebook, until
 from tests.support.proxy import Proxy
+from tests.support.standins.azure import ContainerInstancesStandIn
 from tests.support.standins.daytona import DaytonaStandIn
 from tests.support.standins.e2b import E2BStandIn
+from tests.support.standins.islo import IsloStandIn
+from tests.support.standins.service import KEY
 from tests.support.standins.vercel import VercelStandIn
 
 
@@ -85,6 +88,47 @@ def test_on_vercel_its_results_outlast_the_time_limit(folder, tmp_path, monkeypa
         service.expire()
         assert_the_morning_has_all(folder)
         assert box.state == "deleted"
+
+
+def test_on_islo_it_runs_to_its_end_and_then_pauses_itself(folder, tmp_path, monkeypatch):
+    with IsloStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "islo", tmp_path / "go")
+        (box,) = service.live
+        assert box.request["lifecycle"] == {"pause_after_idle": 24 * 3600 + 300}
+        assert box.state == "running" and KEY not in "".join(box.commands)
+        (tmp_path / "go").touch()
+        until(lambda: box.state == "paused")
+        assert_the_morning_has_all(folder)
+        assert not (service.live or service.webhooks)
+
+
+def test_on_islo_without_webhooks_it_runs_all_the_same(folder, monkeypatch):
+    with IsloStandIn().running(monkeypatch) as service, Notebook(folder, "subprocess") as notebook:
+        service.refuses_webhooks = True
+        assert "The plan has no webhooks" in notebook.run("%%fabric islo --background fit -o x\nx = 1").stderr
+        notebook.run("%fabric wait fit")
+        assert notebook.value("x") == "1" and not service.live
+
+
+def test_a_job_says_if_its_results_end_with_its_sandbox(folder, monkeypatch):
+    with (
+        ContainerInstancesStandIn().running(monkeypatch) as service,
+        Notebook(folder, "subprocess") as notebook,
+    ):
+        service.refuses_storage = True
+        said = notebook.run("%%fabric azure-container-instances --background fit\npass").stderr
+        notebook.run("%fabric wait fit")
+    assert "may not write storageAccounts" in said and "end with its sandbox" in said
+
+
+def test_on_container_instances_it_stops_its_container_and_leaves_a_share(folder, tmp_path, monkeypatch):
+    with ContainerInstancesStandIn().running(monkeypatch) as service:
+        leave_overnight(folder, "azure-container-instances", tmp_path / "go")
+        (tmp_path / "go").touch()
+        until(lambda: not service.live)
+        assert len(service.shares) == 1
+        assert_the_morning_has_all(folder)
+        assert not (service.live or service.shares)
 
 
 def test_after_a_restart_of_this_computer_an_unfinished_job_is_lost_with_its_output(folder):

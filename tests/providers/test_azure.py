@@ -6,7 +6,7 @@ import time
 import pytest
 
 from fabric_kernel.errors import AuthError, ProviderError, SandboxGoneError
-from fabric_kernel.providers import Request
+from fabric_kernel.providers import Machine, Request
 from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.notebook import until
 from tests.support.sdk_contract import FileCallsContract, SdkContract
@@ -47,6 +47,11 @@ class TestContainerApps(
         rules = [{"pattern": "example.org", "action": "Allow"}]
         assert wanted["egressPolicy"] == {"defaultAction": "Deny", "hostRules": rules}
 
+    @pytest.mark.parametrize("is_job", [False, True])
+    async def test_only_a_jobs_sandbox_is_kept_for_good(self, service, provider, is_job):
+        await provider.create(Request(new_request().id, is_job=is_job))
+        assert service.live[0].is_deleted_in_time != is_job
+
     async def test_without_a_secret_only_the_azure_cli_is_asked(self, service, target, monkeypatch, tmp_path):
         monkeypatch.delenv("AZURE_CLIENT_SECRET")
         path = os.environ["PATH"]
@@ -79,6 +84,25 @@ class TestContainerInstances(AzureContract):
             {"requests": {"cpu": 2, "memoryInGB": 1.5}},
         )
         assert "ipAddress" not in group
+
+    @pytest.mark.parametrize("fault", ["refuses_storage", "fails_to_mount"])
+    async def test_a_job_that_gets_no_share_runs_without_one(self, service, provider, fault):
+        setattr(service, fault, True)
+        provider.host.reporter.notice = (told := []).append
+        machine = await provider.create(Request(new_request().id, is_job=True))
+        assert "no file share" in told[0] and not provider.keeps_results(machine)
+        assert len(service.live) == 1 and not service.shares
+
+    async def test_a_jobs_share_goes_with_a_failed_start_or_a_listed_group(self, service, provider):
+        service.quota, request = 0, Request(new_request().id, is_job=True)
+        with pytest.raises(ProviderError, match="quota"):
+            await provider.create(request)
+        await provider.destroy(Machine(request.id))
+        assert not service.shares
+        service.quota = 1
+        await provider.create(request)
+        await provider.destroy((await provider.list())[0].machine)
+        assert not (service.shares or service.live)
 
     async def test_the_container_stops_when_its_lease_runs_out(self, service, provider):
         machine = await provider.create(Request(new_request().id, lease=3600))

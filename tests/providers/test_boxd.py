@@ -3,6 +3,8 @@ import time
 import pytest
 
 from fabric_kernel.errors import ProviderError, UsageError
+from fabric_kernel.providers import Request
+from fabric_kernel.testing.machines import new_request
 from tests.support.sdk_contract import SdkContract, say
 from tests.support.standins.boxd import BoxdStandIn
 
@@ -39,6 +41,10 @@ class TestBoxd(SdkContract):
         with pytest.raises(ProviderError, match=r"could not start.*failed"):
             await create_with(image="unbootable")
         assert service.calls["CreateVm"] == 1
+
+    async def test_a_jobs_vm_hibernates_but_is_never_deleted(self, service, provider):
+        await provider.create(Request(new_request().id, is_job=True))
+        assert service.live[0].expires and not service.live[0].delete_at
 
     async def test_renewing_restarts_the_idle_clock(self, service, provider, machine):
         service.live[0].reached -= 200

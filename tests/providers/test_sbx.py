@@ -4,8 +4,9 @@ import pytest
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import AuthError, ProviderError, SandboxGoneError
+from fabric_kernel.providers import Request
 from fabric_kernel.testing import ProviderContract
-from fabric_kernel.testing.machines import new_request
+from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.cli_providers import Starter, destroy_after_a_killed_host, is_live
 from tests.support.standins.programs import Program
 from tests.support.standins.sbx_cli import UNKNOWN_TEMPLATE
@@ -62,6 +63,14 @@ class TestSbx(Starter, ProviderContract):
         program.delete(name)
         with pytest.raises(SandboxGoneError):
             await sandbox.provider.renew(sandbox.machine, 300)
+
+    @pytest.mark.parametrize("can_resume", [True, False])
+    async def test_a_jobs_cloud_sandbox_is_only_stopped_at_its_limit(self, program, tmp_path, can_resume):
+        program.set("cannot_resume", not can_resume)
+        provider = open_provider(Target("sbx", cloud=True), tmp_path)
+        machine = await provider.create(Request(new_request().id, is_job=True))
+        (record,) = program.records().values()
+        assert (record["on_timeout"] == "stop") == provider.keeps_results(machine) == can_resume
 
     async def test_failures_are_named_and_leave_nothing(self, program, start, provider, tmp_path):
         with pytest.raises(ProviderError, match=f"{UNKNOWN_TEMPLATE} not found. Check --image"):

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_kernel.config.images import default_image
-from fabric_kernel.errors import ProviderError
+from fabric_kernel.errors import ProviderError, SandboxGoneError, TransientError
 from fabric_kernel.providers.azure.account import AzureProvider
-from fabric_kernel.providers.contract import Listing, Machine, Process, Request
-from fabric_kernel.providers.lease_file import HOLD_LEASE, renew_lease
+from fabric_kernel.providers.azure.shares import Shares
+from fabric_kernel.providers.contract import PARKING_FOLDER, Listing, Machine, Process, Request
+from fabric_kernel.providers.lease_file import HOLD_LEASE, LEASE_COMMAND, renew_lease
 from fabric_kernel.providers.transports import spawn_in_terminal
 from fabric_kernel.providers.transports.websocket import WebSocketTerminal
 
@@ -27,6 +28,7 @@ class ContainerInstancesProvider(AzureProvider):
     sdk_module = "azure.mgmt.containerinstance.aio"
     options = frozenset({"image", "cpus", "memory"})
     leased = True
+    lease_command = LEASE_COMMAND
 
     def _new_client(self, credential: Any, endpoint: str | None) -> Any:
         subscription = self.key("AZURE_SUBSCRIPTION_ID")
@@ -35,20 +37,61 @@ class ContainerInstancesProvider(AzureProvider):
     def _place(self, machine: Machine) -> tuple[str, str]:
         return self.key("AZURE_RESOURCE_GROUP"), machine.handle["id"]
 
+    @property
+    def _shares(self) -> Shares:
+        return Shares(self.client, *map(self.key, self.settings))
+
     async def _create(self, request: Request) -> Machine:
-        machine, image = self.made(request, request.id), self.target.image or default_image()
+        machine = self.made(request, request.id)
+        share = await self._make_share(machine) if request.is_job else None
+        is_running = await self._start(machine, request, share)
+        if share and not is_running:
+            self._go_without_share(machine, "The container did not start with it.")
+            await (await self.client.container_groups.begin_delete(*self._place(machine))).result()
+            await self._shares.delete(machine.id)
+            is_running = await self._start(machine, request, None)
+        if not is_running:
+            raise ProviderError(
+                f"Azure could not start a container of '{self._image}'. Check that the image has `sh`."
+            )
+        return machine
+
+    @property
+    def _image(self) -> str:
+        return self.target.image or default_image()
+
+    async def _make_share(self, machine: Machine) -> dict[str, str] | None:
+        self._unfinished[machine.id]["has_volume"] = machine.handle["has_volume"] = True
+        try:
+            return await self._shares.create(machine.id)
+        except Exception as error:
+            if self._status_of(error) not in (400, 402, 403, 404, 409):
+                raise
+            self._go_without_share(machine, f"Azure refused: {self.detail(error)}.")
+            del self._unfinished[machine.id]["has_volume"]
+            return None
+
+    def _go_without_share(self, machine: Machine, cause: str) -> None:
+        del machine.handle["has_volume"]
+        self.host.reporter.notice(f"The job gets no file share for its results. {cause}")
+
+    async def _start(self, machine: Machine, request: Request, share: dict[str, str] | None) -> bool:
         # Azure counts in tenths.
         gigabytes = math.ceil((self.target.memory or _DEFAULT_MEMORY) / 2**30 * 10) / 10
-        container = {
-            "image": image,
+        container: dict[str, Any] = {
+            "image": self._image,
             "command": ["sh", "-c", HOLD_LEASE, "sh", str(math.ceil(request.lease))],
             "resources": {"requests": {"cpu": self.target.cpus or 1, "memoryInGB": gigabytes}},
         }
         containers = [{"name": _CONTAINER, "properties": container}]
+        properties: dict[str, Any] = {"osType": "Linux", "restartPolicy": "Never", "containers": containers}
+        if share:
+            properties["volumes"] = [{"name": "results", "azureFile": share}]
+            container["volumeMounts"] = [{"name": "results", "mountPath": PARKING_FOLDER}]
         group = {
             "location": self.key("AZURE_REGION"),
             "tags": self.tags(request.id),
-            "properties": {"osType": "Linux", "restartPolicy": "Never", "containers": containers},
+            "properties": properties,
         }
         try:
             await self.client.container_groups.begin_create_or_update(
@@ -56,15 +99,32 @@ class ContainerInstancesProvider(AzureProvider):
             )
         except Exception as error:
             if "InaccessibleImage" in str(error) or "RegistryErrorResponse" in str(error):
-                raise self.unknown_image(image, error, "Name a public image with --image.") from None
+                raise self.unknown_image(self._image, error, "Name a public image with --image.") from None
             raise
+        return await self._comes_up(machine)
+
+    async def _comes_up(self, machine: Machine) -> bool:
         async with asyncio.timeout(_START_SECONDS):
             while (status := await self._status(machine)) == "starting":
                 await asyncio.sleep(2)
-        if status != "running":
-            raise ProviderError(
-                f"Azure could not start a container of '{image}'. Check that the image has `sh`."
-            )
+        return status == "running"
+
+    async def start_again(self, machine: Machine) -> Machine | None:
+        async def start() -> None:
+            if await self._status(machine) == "stopped":
+                starting = await self.client.container_groups.begin_start(
+                    *self._place(machine), polling_interval=2
+                )
+                await starting.result()
+            if not await self._comes_up(machine):
+                raise TransientError("Azure did not start the container that reads the job's results.")
+
+        if not self.parking(machine):
+            return None
+        try:
+            await self._call(start)
+        except SandboxGoneError:
+            return None
         return machine
 
     async def _status(self, machine: Machine) -> str:
@@ -91,11 +151,15 @@ class ContainerInstancesProvider(AzureProvider):
         ):
             if tags.items() <= (group.tags or {}).items() and group.provisioning_state != "Deleting":
                 status = await self._status(Machine(group.name, {"id": group.name}))  # A list has no states.
-                found.append(self.listing(group.tags, {"id": group.name}, status))
+                found.append(
+                    self.listing(group.tags, {"id": group.name, "has_volume": bool(group.volumes)}, status)
+                )
         return found
 
     async def _renew(self, machine: Machine, seconds: int) -> None:
         await renew_lease(lambda argv: self._spawn(machine, argv), seconds)
 
     async def _destroy(self, machine: Machine) -> None:
+        if self.parking(machine):  # First, since only the group is listed.
+            await self._shares.delete(machine.id)
         await self.client.container_groups.begin_delete(*self._place(machine), polling=False)

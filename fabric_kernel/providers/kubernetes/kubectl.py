@@ -46,6 +46,11 @@ class Kubectl(CliProvider):
             AuthError,
             "Log in to the cluster again.",
         ),
+        (
+            'cannot [a-z]+ resource "persistentvolumeclaims"',
+            AuthError,
+            "Fabric needs to create, get, list and delete persistentvolumeclaims for that.",
+        ),
         ("cannot [a-z]+ resource", AuthError, "Fabric needs to create, get, list, delete and exec pods."),
         ("namespaces .* not found", UsageError, "Give another --namespace."),
         (

@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import (
     AuthError,
@@ -62,6 +61,7 @@ class KubernetesProvider(Kubectl):
     summary = "a pod in your cluster, through kubectl"
     options = _POD_OPTIONS | {"context", "namespace", "pod"}
     leased = True
+    lease_command = pods.LEASE_COMMAND
     shares_network = True
 
     def __init__(self, target: Target, host: Host) -> None:
@@ -106,10 +106,6 @@ class KubernetesProvider(Kubectl):
                 await self._delete_volume(machine)
         await self._start_pod(machine, request.lease)
         return machine
-
-    def parking(self, machine: Machine) -> Parking | None:
-        parking = Parking(folder=PARKING_FOLDER, lease_command=list(pods.LEASE_COMMAND))
-        return parking if machine.handle.get("has_volume") else None
 
     async def start_again(self, machine: Machine) -> Machine | None:
         claim = ("get", _CLAIMS, machine.id, "--ignore-not-found", "--output=name")

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable
 
 from fabric_kernel.common.requests.job import Parking
 from fabric_kernel.errors import FabricError
+from fabric_kernel.providers.contract import JOB_SECONDS
 from fabric_kernel.sandbox.lifetime import ending
 from fabric_kernel.sandbox.lifetime.ending import Reason
 from fabric_kernel.sandbox.parts import SYNC_ERRORS, Parts
 from fabric_kernel.sandbox.sandbox_runtime import SandboxRuntime
 from fabric_kernel.sandbox.tasks import cancel
 
-_COSTLY_SECONDS = 24 * 3600.0
 COLLECTION_SECONDS = 3600.0
 _RENEW_EVERY = 60.0
 _WHILE_IT_LIVES = 'while kill -0 "$1" 2>/dev/null; do sleep 1; done'
@@ -27,9 +27,7 @@ class Unowned:
     async def begin(self, job: str) -> float | None:
         """Let the sandbox outlive this process. Returns the Unix time by which the job must have ended."""
         record, provider = self._parts.record, self._parts.provider
-        seconds = record.target.keep_running or (
-            _COSTLY_SECONDS if provider.billed or provider.leased else None
-        )
+        seconds = record.target.keep_running or (JOB_SECONDS if provider.billed or provider.leased else None)
         if record.ttl_ends and not record.target.keep_running:
             seconds = None
         until = min(filter(None, (record.ttl_ends, seconds and self._clock.now() + seconds)), default=None)

@@ -16,6 +16,7 @@ from tests.support.standins.http import HttpStandIn, bearer, drop_connection
 from tests.support.standins.service import KEY, UNKNOWN_IMAGE, Refusal
 
 TOKEN = "standin-access-token"
+STORAGE_KEY = "standin-storage-key"
 GROUP = "/subscriptions/0000-1111/resourceGroups/{group}"
 
 
@@ -131,7 +132,7 @@ class ContainerAppsStandIn(AzureStandIn):
 
     async def set_lifecycle(self, request):
         policy = await request.json()
-        assert policy["autoDeletePolicy"]["enabled"]
+        self.named(request).is_deleted_in_time = policy["autoDeletePolicy"]["enabled"]
         self.named(request).expire_in(policy["autoSuspendPolicy"]["interval"])
         return web.json_response(policy)
 
@@ -153,7 +154,14 @@ class ContainerAppsStandIn(AzureStandIn):
 
 
 class ContainerInstancesStandIn(AzureStandIn):
+    refuses_storage = fails_to_mount = False
+
+    def __init__(self):
+        super().__init__()
+        self.accounts, self.shares = set(), {}
+
     def routes(self):
+        account = f"{GROUP}/providers/Microsoft.Storage/storageAccounts/{{account:[a-z0-9]{{3,24}}}}"
         groups = f"{GROUP}/providers/Microsoft.ContainerInstance/containerGroups"
         return [
             *super().routes(),
@@ -163,10 +171,17 @@ class ContainerInstancesStandIn(AzureStandIn):
             web.delete(groups + "/{id}", self.destroy),
             web.post(groups + "/{id}/containers/sandbox/exec", self.grant),
             web.get("/exec/{id}", self.terminal),
+            web.post(groups + "/{id}/start", self.start_again),
+            web.get(account, self.get_account),
+            web.put(account, self.add_account),
+            web.post(account + "/listKeys", self.list_keys),
+            web.put(account + "/fileServices/default/shares/{share}", self.add_share),
+            web.delete(account + "/fileServices/default/shares/{share}", self.delete_share),
         ]
 
     def summary(self, box):
-        properties = {"provisioningState": "Failed" if self.fails_to_start else "Succeeded"}
+        has_failed = self.fails_to_start or (self.fails_to_mount and box.wrapper)
+        properties = {"provisioningState": "Failed" if has_failed else "Succeeded"}
         return {"name": box.id, "tags": box.tags, "properties": box.request["properties"] | properties}
 
     def describe(self, box):
@@ -180,12 +195,48 @@ class ContainerInstancesStandIn(AzureStandIn):
         assert wanted["properties"]["restartPolicy"] == "Never"
         if container["image"] == UNKNOWN_IMAGE:
             raise Refusal(400, "The image is not accessible", "InaccessibleImage")
-        if not (box := self.boxes.get(request.match_info["id"])):
+        if not (box := self.boxes.get(request.match_info["id"])) or box.state == "deleted":
             box = self.new_box(wanted, wanted["tags"], request.match_info["id"])
             box.passwords = set()
-            main = await start_once(box, container["command"])
-            asyncio.ensure_future(main.wait()).add_done_callback(lambda _: box.exists and box.end("ended"))
+            for volume in wanted["properties"].get("volumes", ()):
+                share, (mount,) = volume["azureFile"], container["volumeMounts"]
+                assert share["storageAccountName"] in self.accounts and mount["name"] == volume["name"]
+                assert share["storageAccountKey"] == STORAGE_KEY
+                box.mount(self.shares[share["shareName"]], mount["mountPath"])
+            await self.run_container(box)
         return self.created(request, self.summary(box), 201)
+
+    async def run_container(self, box):
+        box.state = "running"
+        box.machine.home.mkdir(exist_ok=True)
+        main = await start_once(box, box.request["properties"]["containers"][0]["properties"]["command"])
+        asyncio.ensure_future(main.wait()).add_done_callback(lambda _: box.exists and box.end("ended"))
+
+    async def start_again(self, request):
+        await self.run_container(self.box(request.match_info["id"], "ended"))
+        return web.Response(status=204)
+
+    async def get_account(self, request):
+        if request.match_info["account"] not in self.accounts:
+            raise Refusal(404, "The storage account was not found", "ResourceNotFound")
+        return web.json_response({"properties": {"provisioningState": "Succeeded"}})
+
+    async def add_account(self, request):
+        if self.refuses_storage:
+            raise Refusal(403, "The client may not write storageAccounts", "AuthorizationFailed")
+        assert (await request.json()).keys() == {"location", "kind", "sku"}
+        self.accounts.add(request.match_info["account"])
+        return web.Response(status=202)
+
+    async def list_keys(self, request):
+        return web.json_response({"keys": [{"keyName": "key1", "value": STORAGE_KEY}]})
+
+    async def add_share(self, request):
+        self.shares[request.match_info["share"]] = tempfile.mkdtemp(dir=self.folder)
+        return web.json_response({}, status=201)
+
+    async def delete_share(self, request):
+        return web.Response(status=200 if self.shares.pop(request.match_info["share"], None) else 204)
 
     async def list(self, request):
         return self.listing(request, {})

@@ -27,8 +27,8 @@ class BoxdStandIn(GrpcStandIn):
     def delete_after(self, box, seconds):
         if box.deleting:
             box.deleting.cancel()
-        box.delete_at = time.time() + seconds
-        box.deleting = asyncio.get_running_loop().call_later(seconds, box.end)
+        box.delete_at = seconds and time.time() + seconds
+        box.deleting = seconds and asyncio.get_running_loop().call_later(seconds, box.end)
 
     def arm_idle_timer(self, box):
         if box.idle_limit and box.state == "running":

@@ -23,7 +23,7 @@ async def start_once(box, argv):
         raise Refusal(409, f"The sandbox is {box.state}")
     vars(box).setdefault("commands", []).append(" ".join(argv))
     child = await asyncio.create_subprocess_exec(
-        *argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, **_place(box)
+        *box.wrapper, *argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, **_place(box)
     )
     job = box.jobs[f"job{len(box.jobs)}"] = Job(child, keeps_log=True)
     job.id = f"job{len(box.jobs) - 1}"
@@ -46,7 +46,7 @@ class Terminal:
         os.set_blocking(self._master, False)
         place = _place(box) | {"start_new_session": False}
         self._child = await asyncio.create_subprocess_exec(
-            "setsid", "--ctty", shell, stdin=slave, stdout=slave, stderr=slave, **place
+            "setsid", "--ctty", *box.wrapper, shell, stdin=slave, stdout=slave, stderr=slave, **place
         )
         os.close(slave)
         self.printed = bytearray()

@@ -1,5 +1,7 @@
 """islo's control and compute APIs."""
 
+import os
+
 from aiohttp import web
 from islo import types as models
 
@@ -18,7 +20,11 @@ def reply(model, body):
 
 class IsloStandIn(HttpStandIn):
     quota_refusal = Refusal(402, "The plan allows 20 sandboxes", "BILLING_NOT_ALLOWED")
-    fails_to_start = False
+    fails_to_start = refuses_webhooks = False
+
+    def __init__(self):
+        super().__init__()
+        self.webhooks = {}
 
     def environment(self):
         return {"ISLO_API_KEY": KEY, "ISLO_BASE_URL": self.url, "ISLO_COMPUTE_URL": self.url}
@@ -35,10 +41,14 @@ class IsloStandIn(HttpStandIn):
             web.get("/sandboxes/{id}/exec/{job}", self.result),
             web.post("/sandboxes/{id}/files", self.upload),
             web.get("/sandboxes/{id}/files", self.download),
+            web.post("/webhooks/incoming", self.add_webhook),
+            web.get("/webhooks/incoming", self.list_webhooks),
+            web.delete("/webhooks/incoming/{id}", self.delete_webhook),
+            web.post("/receive/{id}", self.receive),
         ]
 
     def authorize(self, request):
-        if request.path != "/auth/token":
+        if not request.path.startswith(("/auth/", "/receive/")):
             self.admit(request.match_info.handler.__name__, KEY if bearer(request) == TOKEN else "")
 
     def error_body(self, refusal, request):
@@ -103,3 +113,36 @@ class IsloStandIn(HttpStandIn):
 
     async def download(self, request):
         return web.Response(body=self.read_file(self.named(request), request.query["path"]))
+
+    async def add_webhook(self, request):
+        if self.refuses_webhooks:
+            raise Refusal(403, "The plan has no webhooks")
+        wanted = await request.json()
+        models.IncomingWebhookAuthSeven.model_validate(wanted["auth"])
+        self.webhooks[key := os.urandom(4).hex()] = wanted
+        return reply(models.IncomingWebhook, self.describe_webhook(key))
+
+    def describe_webhook(self, key):
+        made = {
+            "id": key,
+            "created_at": "now",
+            "status": "active",
+            "receiver_url": f"{self.url}/receive/{key}",
+        }
+        return self.webhooks[key] | made | {"auth": {"auth_type": "bearer_static", "secret_redacted": True}}
+
+    async def list_webhooks(self, request):
+        return web.json_response([*map(self.describe_webhook, self.webhooks)])
+
+    async def delete_webhook(self, request):
+        del self.webhooks[request.match_info["id"]]
+        return web.Response(status=204)
+
+    async def receive(self, request):
+        webhook = self.webhooks.get(request.match_info["id"])
+        if not webhook or bearer(request) != webhook["auth"]["token"]["value"]:
+            raise Refusal(401, "Unknown webhook or token")
+        assert request.headers[webhook["idempotency"]["name"]]
+        assert webhook["rules"] == [{"actions": [{"action_type": "pause_sandbox"}]}]
+        self.box(webhook["target"]["sandbox_name"]).pause()
+        return web.json_response({}, status=202)

@@ -99,21 +99,7 @@ class ModalStandIn(GrpcStandIn):
         for mount in definition.volume_mounts:
             # Every real machine has its home at the same path.
             box.machine = FakeMachine(self.folder / definition.name)
-            folder, parent = (
-                self.volumes[mount.volume_id.removeprefix("vo-")],
-                os.path.dirname(mount.mount_path),
-            )
-            box.wrapper = [
-                "bwrap",
-                "--dev-bind",
-                "/",
-                "/",
-                "--tmpfs",
-                parent,
-                "--bind",
-                folder,
-                mount.mount_path,
-            ]
+            box.mount(self.volumes[mount.volume_id.removeprefix("vo-")], mount.mount_path)
         box.expire_in(definition.timeout_secs)
         box.execs, box.exit_code = {}, None
         main = await box.start(definition.entrypoint_args, keeps_log=True)

@@ -18,6 +18,7 @@ def _parse():
     create = verbs.add_parser("create").flags(
         values=["--name", "--template", "--memory", "--ttl"], lists=["--allow-network", "--deny-network"]
     )
+    create.add_argument("--on-timeout", choices=["stop", "delete"])
     create.add_argument("--cpus", type=int)
     create.add_argument("--skills", choices=["off", "readonly", "readwrite"])
     create.add_argument("agent", choices=["shell"])
@@ -48,6 +49,8 @@ def _create(program, given):
         sys.exit("ERROR: --ttl and --allow-network need --cloud")
     if given.template == UNKNOWN_TEMPLATE:
         sys.exit(f"ERROR: template {given.template} not found")
+    if given.on_timeout == "stop" and program.get("cannot_resume"):
+        sys.exit("ERROR: stopping is not enabled for this account")
     now = time.time()
     expires = now + _seconds(given.ttl) if given.ttl else None
     program.update(given.name, **vars(given), status="running", created=now, expires=expires)

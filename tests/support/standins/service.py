@@ -142,6 +142,19 @@ class Box:
             self.machine.destroy()
         self.state = state
 
+    def mount(self, folder, path):
+        self.wrapper = [
+            "bwrap",
+            "--dev-bind",
+            "/",
+            "/",
+            "--tmpfs",
+            os.path.dirname(path),
+            "--bind",
+            folder,
+            path,
+        ]
+
     def cut_streams(self):
         for cut in list(self.streams):
             cut()
