@@ -123,22 +123,20 @@ def _small_objects(make):
     with scratch() as folder, Notebook(folder) as notebook:
         notebook.run("%fabric snapshot empty")
 
-        def seconds(code):
-            return float(
-                notebook.run(
-                    f"began = time.perf_counter()\n{code}\nprint(time.perf_counter() - began)"
-                ).stdout
-            )
+        def with_its_time(code):
+            return f"began = time.perf_counter()\n{code}\nprint(time.perf_counter() - began)\ndel file"
 
         notebook.run("import cloudpickle, tempfile, time\nrows = None\npath = tempfile.mkstemp()[1]")
-        # In the cell that makes the state, so that no autosave has done its work.
-        save = json.loads(notebook.run(f"{make}\n%fabric snapshot full --json").stdout)["seconds"]
+        # Both save the same objects, in the cell that makes them, so that no autosave has done the work.
+        dumping = with_its_time("with open(path, 'wb') as file: cloudpickle.dump((rows, x), file, 5)")
+        dump, save = notebook.run(f"{make}\n{dumping}\n%fabric snapshot full --json").stdout.split("\n", 1)
         notebook.run("del x, rows")
         restore = json.loads(notebook.run("%fabric restore full --json").stdout)["seconds"]
-        dump = seconds("with open(path, 'wb') as file: cloudpickle.dump((rows, x), file, 5)")
-        load = seconds("with open(path, 'rb') as file: copy = cloudpickle.load(file)")
+        load = notebook.run(
+            with_its_time("with open(path, 'rb') as file: copy = cloudpickle.load(file)")
+        ).stdout
         notebook.run("__import__('os').remove(path)")
-    return save, dump + COMMAND_SECONDS, restore, load + COMMAND_SECONDS
+    return json.loads(save)["seconds"], float(dump) + COMMAND_SECONDS, restore, float(load) + COMMAND_SECONDS
 
 
 def small_object_rows(rounds=3):

@@ -56,7 +56,7 @@ class Autosaves:
         self._version, self._captured_version = 0, 0
         """Counts of the requests that may have changed the state: all of them, and those in a checkpoint."""
         self._cell_began: float | None = None
-        self._cell_ended = self._unsaved_seconds = 0.0
+        self._cell_ended = self._unsaved_seconds = self._pause_after_cell = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._capturing: asyncio.Task[None] | None = None
         self._last_save: asyncio.Task[None] | None = None
@@ -83,8 +83,12 @@ class Autosaves:
         self._version += may_change
         self._plan(_PAUSE)
 
-    def on_cell_start(self, step: Step | None) -> None:
-        """Code without a step, such as an editor's, counts as a change to the present one."""
+    def on_cell_start(self, step: Step | None, *, goes_on: bool) -> None:
+        """Code without a step, such as an editor's, counts as a change to the present one.
+
+        `goes_on` says that a `%fabric` line follows. If that saves, a copy would only have slowed it.
+        """
+        self._pause_after_cell = _PAUSE if goes_on else 0
         self._give_way()
         self._version += 1
         self._cell_began = time.monotonic()
@@ -104,7 +108,7 @@ class Autosaves:
             self._chain = link, self._version, began
             self._plan(_PAUSE_IN_A_CHAIN)
         else:
-            self._plan(0)
+            self._plan(self._pause_after_cell)
 
     def on_kernel_end(self) -> None:
         self.pid = None

@@ -27,7 +27,8 @@ class Traffic:
             self._autosaves.on_request(may_change=True)
         elif b'"execute_request"' in header:
             self._last_cell = json.dumps(json.loads(header).get("msg_id")).encode()
-            self._autosaves.on_cell_start(json.loads(parts[3]).get("fabric", {}).get("step"))
+            wishes = json.loads(parts[3]).get("fabric", {})
+            self._autosaves.on_cell_start(wishes.get("step"), goes_on=bool(wishes.get("partial")))
         elif _AUTOSAVES_OWN not in bytes(parts[4][:200]):
             self._autosaves.on_request(may_change=any(kind in header for kind in _CHANGING))
 

@@ -34,14 +34,10 @@ LONG = 1024
 MAX_DEPTH = 20
 
 
-def _of_kind(layer: list[Any], kind: type) -> list[Any]:
-    return list(compress(layer, map(is_, map(type, layer), repeat(kind))))
-
-
 def _count_of_unshared() -> int:
     holder: list[Any] = [[]]
     layer = gc.get_referents(holder)
-    return max(map(sys.getrefcount, _of_kind(layer, list)))
+    return max(map(sys.getrefcount, layer.copy()))
 
 
 UNSHARED = _count_of_unshared()
@@ -92,11 +88,12 @@ class _Survey:
     def _visit(self, layer: list[Any], unshared: int, depth: int) -> None:
         if ATOMS.issuperset(map(type, layer)):
             return
-        for kind in (kinds := dict.fromkeys(map(type, layer))):
+        each_kind = list(map(type, layer))
+        for kind in (kinds := dict.fromkeys(each_kind)):
             if kind in ATOMS or kind_name(kind) in VALUES:
                 continue
             self.kinds.add(kind)
-            group = _of_kind(layer, kind) if len(kinds) > 1 else layer.copy()
+            group = list(compress(layer, map(is_, each_kind, repeat(kind))) if len(kinds) > 1 else layer)
             if (
                 self._earlier.subgraphs
                 and len(group) >= WORTHWHILE

@@ -92,7 +92,7 @@ def _end_of_segment(columns: tuple[Any, ...], start: int, length: int) -> int:
     if length - start <= SHORTEST:
         return length
     weight = sum(_weight(item) for column in columns for item in column[start : start + 4]) // 4
-    least = max(4, SEGMENT_BYTES >> weight.bit_length())
+    least = max(4, SEGMENT_BYTES >> (weight - 1).bit_length())
     mask = min(least // 4, 256) - 1
     if start + least >= length:
         return length

@@ -9,6 +9,7 @@ import pickle
 import types
 from collections.abc import Iterable
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
@@ -22,9 +23,11 @@ SLICE = 64 * 1024
 def listed(items: Iterable[Any]) -> list[Any]:
     """`list(items)`, in steps that let a signal in."""
     iterator = iter(items)
-    result, length = list(islice(iterator, SLICE)), 0
-    while len(result) == (length := length + SLICE):
-        result += islice(iterator, SLICE)
+    result: list[Any] = [None] * length_hint(iterator)  # Growing it would touch five times the memory.
+    start = 0
+    while run := list(islice(iterator, SLICE)):
+        result[start : (start := start + len(run))] = run
+    del result[start:]
     return result
 
 
