@@ -107,6 +107,20 @@ def test_giving_up_ends_a_reading_machine_that_is_not_on_record(folder, service,
     in_terminal(folder, "cancel", "fit", "--force")
 
 
+def test_files_whose_project_has_gone_are_rescued_and_nothing_stays_billed(folder, fabric_home, park):
+    park()
+    job = find_job(folder, "fit")
+    folder.rename(folder.with_name("elsewhere"))
+    collect_here(folder)
+    job.refresh()
+    rescued = fabric_home / "rescued" / job.sandbox_id
+    assert job.status == "done" and f"They are in {rescued}." in job.notices[-1]
+    assert {path.name: path.read_text() for path in rescued.iterdir()} == {
+        "weights": "w",
+        "scores.txt": "by the job",
+    }
+
+
 def test_a_folder_that_outlasts_the_machine_keeps_what_others_wrote_since(folder, tmp_path, park):
     shared = tmp_path / "shared" / "project"
     park(f"modal --dir {shared}")

@@ -49,6 +49,8 @@ class Reason(enum.StrEnum):
     MOVED = "moved"
     """Cells have gone on elsewhere."""
     IDLE = "idle"
+    JOB_ENDED = "job ended"
+    """Nobody may be there to mend a problem with its files, so those are rescued at once."""
     TIME_LIMIT = "time limit"
     DISCARD = "discard"
     """It holds none of the user's work, as after a failed start. No exit handler runs, and no file moves."""
@@ -102,7 +104,7 @@ class _Ending:
             else:
                 self._store(kept=False)
                 left_behind = await self._collect_work()
-            if left_behind and self._must_wait_for_the_user():
+            if left_behind and not await self._settle(left_behind):
                 await self._keep(left_behind)
                 return
             self._check_in_charge()
@@ -217,8 +219,25 @@ class _Ending:
             return f"Some files may not have come home. {error}"
         return f"These files could not come home{why}: {some_of(names)}." if names else None
 
-    async def _rescue(self) -> str:
-        """The machine's time is up. Returns a sentence on what became of the files that only it has."""
+    async def _settle(self, left_behind: str) -> bool:
+        """Say what becomes of the files that only the machine has, unless it must wait for the user."""
+        may_wait = self._may_wait_for_the_user()
+        if self._disk_lasts:
+            fate = f"They stay on {self._record.target.label}, in {self._parts.link.workspace}."
+        elif self._reason is Reason.FORCED:
+            fate = "They are lost."
+        elif may_wait and self._reason is not Reason.JOB_ENDED:
+            return False
+        else:
+            self._check_in_charge()
+            fate, are_safe = await self._rescue()
+            if may_wait and not are_safe:
+                return False
+        self._session.reporter.warn(f"{left_behind} {fate}")
+        return True
+
+    async def _rescue(self) -> tuple[str, bool]:
+        """A sentence on where the files are now, and whether all are."""
         from fabric_kernel.workspace import rescue
 
         parts, room = self._parts, self._session.settings.max_workspace_size
@@ -231,10 +250,9 @@ class _Ending:
         except (*SYNC_ERRORS, OSError) as error:
             if not parts.is_connected:
                 raise
-            return f"They are lost. {explain(error)}"
-        return f"They are in {destination}." + (
-            f" These did not fit, and are lost: {some_of(lost)}." if lost else ""
-        )
+            return f"They are lost. {explain(error)}", False
+        others = f" These did not fit, and are lost: {some_of(lost)}." if lost else ""
+        return f"They are in {destination}.{others}", not lost
 
     @property
     def _is_overdue(self) -> bool:
@@ -246,10 +264,10 @@ class _Ending:
         is_deleted = self._record.machine.persistent and self._note["delete_machine"]
         return not (is_deleted or self._parts.link.temporary_disk)
 
-    def _must_wait_for_the_user(self) -> bool:
+    def _may_wait_for_the_user(self) -> bool:
         ttl_ends = self._record.ttl_ends
         has_time = ttl_ends is None or self._session.clock.now() < ttl_ends
-        return has_time and not self._disk_lasts and self._reason not in (Reason.FORCED, Reason.TIME_LIMIT)
+        return has_time and self._reason is not Reason.TIME_LIMIT
 
     async def _keep(self, left_behind: str) -> None:
         parts, record = self._parts, self._record
@@ -266,11 +284,6 @@ class _Ending:
 
     async def _stop_agent(self, left_behind: str | None) -> None:
         parts, record = self._parts, self._record
-        if left_behind:
-            fate = f"They stay on {record.target.label}, in {parts.link.workspace}."
-            if not self._disk_lasts:
-                fate = "They are lost." if self._reason is Reason.FORCED else await self._rescue()
-            self._session.reporter.warn(f"{left_behind} {fate}")
         # Stopping the agent removes a private workspace, and no other.
         keep_files = bool(left_behind and self._disk_lasts and is_scratch(record.workspace))
         if not keep_files:

@@ -91,6 +91,6 @@ class Unowned:
     async def end(self) -> None:
         """From here on it is as any other sandbox that ends, with a watchdog to finish that."""
         parts = self._parts
-        note = ending.plan_ending(parts.record, Reason.STOP)
+        note = ending.plan_ending(parts.record, Reason.JOB_ENDED)
         parts.machine.take_over_ending(job="", kept=False, ending=note)
         await ending.end(parts, self._runtime, note)
