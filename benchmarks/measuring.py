@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from tests.support.notebook import Notebook
 
@@ -58,10 +59,10 @@ def in_turns(rounds, *measures):
 def scratch():
     """A new folder for a notebook, with a new `FABRIC_HOME` beside it."""
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:
-        os.environ["FABRIC_HOME"] = str(home := Path(folder, "home"))
-        home.mkdir()
+        (home := Path(folder, "home")).mkdir()
         (project := Path(folder, "project")).mkdir()
-        yield project
+        with mock.patch.dict(os.environ, FABRIC_HOME=str(home)):
+            yield project
 
 
 def start_to_first_result(notebook: Notebook, handshake=False):
@@ -80,6 +81,17 @@ def start_to_first_result(notebook: Notebook, handshake=False):
 
 def cell_time(notebook, code="1 + 1", cells=1):
     return statistics.median(timed(lambda: notebook.run(code)) for _ in range(cells))
+
+
+def two_sizes(measure, small, large):
+    """The figures that `measure(size, figures)` notes. In its block, cells take turns between the sizes."""
+    figures = [], []
+    with measure(small, figures[0]) as first, measure(large, figures[1]) as second:
+        os.sync()
+        cells = in_turns(11, *(lambda each=each: cell_time(each, cells=20) for each in (first, second)))
+        for noted, cell in zip(figures, cells, strict=True):
+            noted.append(cell)
+    return figures
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """A project of 500,000 files beside one of 50,000, on a server with a fast link."""
 
+import contextlib
 import os
 
-from benchmarks.measuring import Row, cell_time, peak_memory, scratch, timed
+from benchmarks.measuring import Row, peak_memory, scratch, timed, two_sizes
 from tests.support.notebook import Notebook
 from tests.support.sshd import Sshd
 
@@ -34,15 +35,16 @@ def _read_all(folder):
                 file.read()
 
 
-def _measure(count):
+@contextlib.contextmanager
+def _measure(count, figures):
     with scratch() as folder, Sshd() as host:
         _make(folder, count)
         with Notebook(folder) as notebook, peak_memory(notebook.process) as peak:
             notebook.run("x = 1")
             _read_all(folder)
-            handoff = timed(lambda: notebook.fabric(f"handoff {host.words}"))
+            figures.append(timed(lambda: notebook.fabric(f"handoff {host.words}")))
             assert int(notebook.value("sum(len(f) for *_, f in __import__('os').walk('.'))")) == count
-            cell = cell_time(notebook, cells=200)
+            yield notebook
             (folder / "new.py").write_text("y = 2")
             edit = timed(lambda: notebook.run("import new"))
             seconds = sum(notebook.process.cpu_times()[:2])
@@ -50,10 +52,10 @@ def _measure(count):
         _read_all(host.home)
         with Notebook(folder, host.words) as notebook:
             again = timed(lambda: notebook.run("import new"))
-    return handoff, cell, edit, again, seconds, peak[0]
+    figures += edit, again, seconds, peak[0]
 
 
 def rows():
-    figures = zip(FIGURES, _measure(SMALL), _measure(10 * SMALL), strict=True)
+    figures = zip(FIGURES, *two_sizes(_measure, SMALL, 10 * SMALL), strict=True)
     for (work, at_most, unit), small, large in figures:
         yield Row(f"{work}, {10 * SMALL:,} files", f"{SMALL:,}", large, small, at_most, unit)
