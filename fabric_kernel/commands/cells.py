@@ -46,6 +46,10 @@ class _Statement(NamedTuple):
     """Without its strings and comments."""
 
 
+def saves_variables(piece: Piece) -> bool:
+    return isinstance(piece, Line) and piece.text.split()[:1] in (["snapshot"], ["handoff"])
+
+
 def split_cell(source: str) -> list[Piece]:
     """The cell's pieces in order. A `%fabric` line that is not at the top level raises `UsageError`."""
     if "%fabric" not in source:

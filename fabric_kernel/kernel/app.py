@@ -44,6 +44,7 @@ def main() -> None:
 
 async def _serve(sockets: Sockets, console: Console, session: HostSession) -> None:
     asyncio.get_running_loop().set_exception_handler(log_loop_error)
+    _on_signal(signal.SIGINT, lambda: None)  # There is no cell to interrupt yet.
     start = HeadStart(session)
     await start.launch()
     from fabric_kernel.kernel.dispatch import Dispatcher

@@ -6,7 +6,7 @@ import asyncio
 import functools
 from typing import Any
 
-from fabric_kernel.commands.cells import Code, Piece, split_cell
+from fabric_kernel.commands.cells import Code, Piece, saves_variables, split_cell
 from fabric_kernel.config.log import explain
 from fabric_kernel.errors import FabricError
 from fabric_kernel.events import Event
@@ -113,6 +113,8 @@ class Cell:
                 raise asyncio.CancelledError
             if isinstance(piece, Code):
                 wishes: dict[str, Any] = {"count": number, "partial": index < len(pieces) - 1}
+                if wishes["partial"] and saves_variables(pieces[index + 1]):
+                    wishes["saved_next"] = True
                 source = piece.source
                 if self._debugging and len(pieces) > 1:  # Breakpoints name lines of the whole cell.
                     source, wishes["cell"] = "\n" * (piece.line - 1) + source, self.code

@@ -18,6 +18,7 @@ _MIB_PER_CPU = 4096
 _UNUSED_PORT = 9
 _EGRESS_DELAY = 1.0
 # Shorter than elsewhere: visitors to its address can keep a VM awake, and only this timer is certain.
+# A job's VM has none, since it holds the only copy of its results.
 _RETENTION = 24 * 3600
 _NEVER = 0
 _STATUSES = {

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fabric_kernel.errors import FabricError, ProviderError, UsageError
+from fabric_kernel.errors import FabricError, ProviderError, SandboxGoneError, UsageError
 from fabric_kernel.providers.contract import ID_TAG, JOB_SECONDS, Listing, Machine, Process, Request
 from fabric_kernel.providers.file_calls import FileCalls, read_up_to
 from fabric_kernel.providers.processes import Finished
@@ -181,7 +181,8 @@ class IsloProvider(SdkProvider, FileCalls):
             if self.network_is_open:
                 await self._call_on(machine, arrange)
         except FabricError as error:
-            self.host.reporter.notice(f"The job can't pause its sandbox while this computer is off. {error}")
+            cause = "islo offers no webhooks." if isinstance(error, SandboxGoneError) else error
+            self.host.reporter.notice(f"The job can't pause its sandbox while this computer is off. {cause}")
 
     async def _delete_webhooks(self, name: str) -> None:
         for webhook in await self._client.webhooks.list_incoming_webhooks(request_options=_ONCE):

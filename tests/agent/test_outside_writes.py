@@ -28,6 +28,7 @@ def test_each_write_that_will_vanish_is_named_once(tmp_path, monkeypatch, capsys
         return capsys.readouterr().err
 
     assert not told("a / b; read('~/old/input.csv', '/dev/null', 'https://a.example/b')", "in.csv", "~/.lock")
+    assert not told("fit()", "~/.fabric-lease")
     assert "work/beside.csv" in told("save(name)", "../beside.csv")
     assert "~/old/fit.bin" in told("save('~/old/fit.bin')", "~/old/fit.bin")
     assert not told("save('~/old/fit.bin')", "~/old/fit.bin")

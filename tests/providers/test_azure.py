@@ -85,7 +85,7 @@ class TestContainerInstances(AzureContract):
         )
         assert "ipAddress" not in group
 
-    @pytest.mark.parametrize("fault", ["refuses_storage", "fails_to_mount"])
+    @pytest.mark.parametrize("fault", ["refuses_storage", "fails_to_mount", "refuses_volumes"])
     async def test_a_job_that_gets_no_share_runs_without_one(self, service, provider, fault):
         setattr(service, fault, True)
         provider.host.reporter.notice = (told := []).append
@@ -103,6 +103,12 @@ class TestContainerInstances(AzureContract):
         await provider.create(request)
         await provider.destroy((await provider.list())[0].machine)
         assert not (service.shares or service.live)
+
+    async def test_a_share_that_cannot_be_deleted_keeps_no_container(self, service, provider):
+        machine = await provider.create(Request(new_request().id, is_job=True))
+        service.refuses_storage, provider.host.reporter.notice = True, (told := []).append
+        await provider.destroy(machine)
+        assert not service.live and f"share {machine.id} may be left" in told[0]
 
     async def test_the_container_stops_when_its_lease_runs_out(self, service, provider):
         machine = await provider.create(Request(new_request().id, lease=3600))

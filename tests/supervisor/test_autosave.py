@@ -176,6 +176,18 @@ def test_an_undo_in_the_queue_finds_its_state_saved(folder):
         assert [each.value for each in outcomes if each.value] == ["2", "2", "1"]
 
 
+def test_a_cell_that_ends_in_a_command_is_saved_before_the_next_in_the_queue(folder):
+    with Notebook(folder, "subprocess") as notebook:
+        cells = [
+            "x = ['old']\n%fabric help",
+            "x = ['new']\n%fabric help",
+            "x = ['oops']",
+            "%fabric undo",
+            "x",
+        ]
+        assert run_queued(notebook, *cells)[-1].value == "['new']"
+
+
 def test_a_program_that_never_pauses_can_undo_late_in_a_session(folder):
     with Notebook(folder, "subprocess") as notebook:
         notebook.run("rows = []")

@@ -83,12 +83,12 @@ class Autosaves:
         self._version += may_change
         self._plan(_PAUSE)
 
-    def on_cell_start(self, step: Step | None, *, goes_on: bool) -> None:
+    def on_cell_start(self, step: Step | None, *, is_saved_next: bool) -> None:
         """Code without a step, such as an editor's, counts as a change to the present one.
 
-        `goes_on` says that a `%fabric` line follows. If that saves, a copy would only have slowed it.
+        `is_saved_next` says that a snapshot or a handoff follows, which a copy would only slow.
         """
-        self._pause_after_cell = _PAUSE if goes_on else 0
+        self._pause_after_cell = _PAUSE if is_saved_next else 0
         self._give_way()
         self._version += 1
         self._cell_began = time.monotonic()

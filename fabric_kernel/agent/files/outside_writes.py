@@ -19,7 +19,7 @@ _PATH = re.compile(r"""(?<![\w/.:~-])(?:~|\.\.|/[\w.-]+)(?:/[^\s/"'`;|&<>(){}$,]
 # In /tmp and hidden folders, what programs keep for themselves and can make again.
 _NOT_WORK = re.compile(
     r"cache|(?<![a-z])(locks?|scratch|temp)(?![a-z])|_history$|"
-    r"^(\.?tmp|pymp-|pip-|uv-|fabric-|ipykernel|matplotlib-|joblib_|torchinductor|hsperfdata)|"
+    r"^(\.?tmp|pymp-|pip-|uv-|\.?fabric-|ipykernel|matplotlib-|joblib_|torchinductor|hsperfdata)|"
     r"^\.(config|local|ipython|jupyter|matplotlib|nv|triton|npm|conda|cargo|rustup|pyenv)$",
     re.IGNORECASE,
 )

@@ -28,7 +28,7 @@ class Traffic:
         elif b'"execute_request"' in header:
             self._last_cell = json.dumps(json.loads(header).get("msg_id")).encode()
             wishes = json.loads(parts[3]).get("fabric", {})
-            self._autosaves.on_cell_start(wishes.get("step"), goes_on=bool(wishes.get("partial")))
+            self._autosaves.on_cell_start(wishes.get("step"), is_saved_next=bool(wishes.get("saved_next")))
         elif _AUTOSAVES_OWN not in bytes(parts[4][:200]):
             self._autosaves.on_request(may_change=any(kind in header for kind in _CHANGING))
 

@@ -246,7 +246,7 @@ class Writer:
         """Like `_follow`, but first tries to pickle all that `value` leads to at once."""
         if recipe.build in SUBGRAPH_ROOTS and value is not recipe:
             unmade = self._unmade.pop(id(value))
-            if (packed := self._try_subgraph(value)) and (yield from self._add_subgraph(packed)):
+            if (packed := self._try_subgraph(value)) and (yield from self._add_subgraph(packed, value)):
                 recipe = packed.recipe_for(value)
             elif id(value) in self._places:
                 self._link(value)
@@ -270,7 +270,7 @@ class Writer:
         # What is outside is written first, so it can't be waiting for this value itself.
         return packed if packed and self._unmade.keys().isdisjoint(map(id, packed.outside)) else None
 
-    def _add_subgraph(self, packed: packing.Subgraph) -> Generator[Any, None, bool]:
+    def _add_subgraph(self, packed: packing.Subgraph, root: Any) -> Generator[Any, None, bool]:
         """Writes what is outside it. Then the subgraph follows, unless that failed or led back inside."""
         written, failures, attempts = len(self._places), len(self._seeds), self._attempts_left
         self._attempts_left = 0
@@ -284,8 +284,8 @@ class Writer:
             self._page.append((DROP, len(packed.outside), None))
             return False
         self._attempts_left = attempts
-        yield from (packed.seeded, packed.store(self._saving.store))
-        self._page += [(MAKE, len(packed.outside) + 2, unpacking.unpack_subgraph.__name__), (DROP, 1, None)]
+        yield from (packed.seeded, packed.number_of(root), packed.store(self._saving.store))
+        self._page += [(MAKE, len(packed.outside) + 3, unpacking.unpack_subgraph.__name__), (DROP, 1, None)]
         self._places[id(packed)] = (self._record.key, self._made)
         self._made += 1
         self._subgraphs.append(packed)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from fabric_kernel.config.images import default_image
-from fabric_kernel.errors import ProviderError, SandboxGoneError, TransientError
+from fabric_kernel.errors import FabricError, ProviderError, SandboxGoneError, TransientError
 from fabric_kernel.providers.azure.account import AzureProvider
 from fabric_kernel.providers.azure.shares import Shares
 from fabric_kernel.providers.contract import PARKING_FOLDER, Listing, Machine, Process, Request
@@ -43,14 +45,8 @@ class ContainerInstancesProvider(AzureProvider):
 
     async def _create(self, request: Request) -> Machine:
         machine = self.made(request, request.id)
-        share = await self._make_share(machine) if request.is_job else None
-        is_running = await self._start(machine, request, share)
-        if share and not is_running:
-            self._go_without_share(machine, "The container did not start with it.")
-            await (await self.client.container_groups.begin_delete(*self._place(machine))).result()
-            await self._shares.delete(machine.id)
-            is_running = await self._start(machine, request, None)
-        if not is_running:
+        has_share = request.is_job and await self._start_with_share(machine, request)
+        if not (has_share or await self._start(machine, request, None)):
             raise ProviderError(
                 f"Azure could not start a container of '{self._image}'. Check that the image has `sh`."
             )
@@ -60,20 +56,24 @@ class ContainerInstancesProvider(AzureProvider):
     def _image(self) -> str:
         return self.target.image or default_image()
 
-    async def _make_share(self, machine: Machine) -> dict[str, str] | None:
+    async def _start_with_share(self, machine: Machine, request: Request) -> bool:
+        """Whatever fails here, the job may run without one. If the share was not why, that fails too."""
         self._unfinished[machine.id]["has_volume"] = machine.handle["has_volume"] = True
         try:
-            return await self._shares.create(machine.id)
-        except Exception as error:
-            if self._status_of(error) not in (400, 402, 403, 404, 409):
-                raise
-            self._go_without_share(machine, f"Azure refused: {self.detail(error)}.")
-            del self._unfinished[machine.id]["has_volume"]
-            return None
-
-    def _go_without_share(self, machine: Machine, cause: str) -> None:
-        del machine.handle["has_volume"]
+            share = await self._call(lambda: self._shares.create(machine.id))
+            if await self._call(lambda: self._start(machine, request, share)):
+                return True
+            cause = "The container did not start with it."
+        except FabricError as error:
+            cause = str(error)
         self.host.reporter.notice(f"The job gets no file share for its results. {cause}")
+        with contextlib.suppress(SandboxGoneError):
+            await self._call(lambda: self._destroy(machine))
+            async with asyncio.timeout(_START_SECONDS):
+                while await self._call(lambda: self._status(machine)):  # Until its name is free again.
+                    await asyncio.sleep(2)
+        del self._unfinished[machine.id]["has_volume"], machine.handle["has_volume"]
+        return False
 
     async def _start(self, machine: Machine, request: Request, share: dict[str, str] | None) -> bool:
         # Azure counts in tenths.
@@ -104,9 +104,9 @@ class ContainerInstancesProvider(AzureProvider):
         return await self._comes_up(machine)
 
     async def _comes_up(self, machine: Machine) -> bool:
-        async with asyncio.timeout(_START_SECONDS):
-            while (status := await self._status(machine)) == "starting":
-                await asyncio.sleep(2)
+        deadline = time.monotonic() + _START_SECONDS
+        while (status := await self._status(machine)) == "starting" and time.monotonic() < deadline:
+            await asyncio.sleep(2)
         return status == "running"
 
     async def start_again(self, machine: Machine) -> Machine | None:
@@ -160,6 +160,9 @@ class ContainerInstancesProvider(AzureProvider):
         await renew_lease(lambda argv: self._spawn(machine, argv), seconds)
 
     async def _destroy(self, machine: Machine) -> None:
-        if self.parking(machine):  # First, since only the group is listed.
-            await self._shares.delete(machine.id)
+        try:
+            if self.parking(machine):  # First, since only the group is listed.
+                await self._call(lambda: self._shares.delete(machine.id))
+        except FabricError as error:  # That must not keep the container's bill running.
+            self.host.reporter.notice(f"The file share {machine.id} may be left in Azure. {error}")
         await self.client.container_groups.begin_delete(*self._place(machine), polling=False)

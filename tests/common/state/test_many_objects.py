@@ -173,16 +173,19 @@ def test_sets_of_every_history_keep_their_order(notebook, python):
     make = """import random
 draw = random.Random(1)
 kinds = [lambda: draw.randrange(50), lambda: draw.randrange(10**6), draw.random, lambda: str(draw.random())]
+class Frozen(frozenset): pass
+class Open(set): pass
 sets = []
-for _ in range(20_000):
+for _ in range(10_000):
     kind = draw.choice(kinds)
     items = {kind() for _ in range(draw.choice([2, 3, 5, 9, 40]))}
     for item in draw.sample(list(items), draw.choice([0, len(items) // 2, max(len(items) - 2, 0)])):
         items.remove(item)
     sets.append(draw.choice([items, frozenset(items)]))
-orders = [repr(list(items)) for items in sets]
+sets, subclassed = sets[200:], [draw.choice([Frozen, Open])(items) for items in sets[:200]]
+orders = [repr(list(items)) for items in sets + subclassed]
 del kinds, kind"""
-    check = """assert [repr(list(items)) for items in sets] == orders
+    check = """assert [repr(list(items)) for items in sets + subclassed] == orders
 assert all(item in items and item in items | {None} for items in sets for item in items)"""
     assert move(notebook, make, check, python=python) == []
 
@@ -196,7 +199,7 @@ def test_a_set_never_takes_in_the_copies_of_its_numbers():
             by_sum.setdefault(id(first) + id(second), []).append((first, second))
     own, copies, *_ = max(by_sum.values(), key=len)
     items = set(own)
-    set_order.arrange_all(None, [(items, copies, *set_order.describe(items)[1])])
+    set_order.arrange(items, copies, *set_order.describe(items)[1])
     assert list(map(id, items)) == list(map(id, own))
 
 

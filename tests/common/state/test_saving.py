@@ -8,7 +8,6 @@ from tests.common.state.steps import SAVE, load, save
 from tests.support.pythons import VERSION_WITH_LIBRARIES
 
 API = "from fabric_kernel.common import state\nshell = get_ipython()"
-FIXTURE = Path(__file__).with_name("format-1")
 
 
 def digests(saved):
@@ -242,9 +241,10 @@ weights, device = torch.ones(2), torch.device("cuda:7")"""
     assert report["notices"] == ["weights, device: moved to the CPU, as there is no cuda:7 device here."]
 
 
-def test_state_saved_in_format_1_still_loads(notebook):
-    shutil.copytree(FIXTURE, notebook.store, dirs_exist_ok=True)
-    saved = json.loads((FIXTURE / "saved.json").read_text())
+@pytest.mark.parametrize("name", ["format-1", "format-1-small-objects"])
+def test_state_saved_in_format_1_still_loads(notebook, name):
+    shutil.copytree(fixture := Path(__file__).with_name(name), notebook.store, dirs_exist_ok=True)
+    saved = json.loads((fixture / "saved.json").read_text())
     (report,) = notebook.run(load(saved), *saved["checks"])
     assert report["not_carried"] == report["notices"] == []
 

@@ -154,7 +154,7 @@ class ContainerAppsStandIn(AzureStandIn):
 
 
 class ContainerInstancesStandIn(AzureStandIn):
-    refuses_storage = fails_to_mount = False
+    refuses_storage = refuses_volumes = fails_to_mount = False
 
     def __init__(self):
         super().__init__()
@@ -195,6 +195,8 @@ class ContainerInstancesStandIn(AzureStandIn):
         assert wanted["properties"]["restartPolicy"] == "Never"
         if container["image"] == UNKNOWN_IMAGE:
             raise Refusal(400, "The image is not accessible", "InaccessibleImage")
+        if self.refuses_volumes and "volumes" in wanted["properties"]:
+            raise Refusal(400, "The storage account can't be accessed", "CannotAccessStorageAccount")
         if not (box := self.boxes.get(request.match_info["id"])) or box.state == "deleted":
             box = self.new_box(wanted, wanted["tags"], request.match_info["id"])
             box.passwords = set()
@@ -236,6 +238,8 @@ class ContainerInstancesStandIn(AzureStandIn):
         return web.json_response({}, status=201)
 
     async def delete_share(self, request):
+        if self.refuses_storage and self.shares:
+            raise Refusal(403, "The client may not delete shares", "AuthorizationFailed")
         return web.Response(status=200 if self.shares.pop(request.match_info["share"], None) else 204)
 
     async def list(self, request):

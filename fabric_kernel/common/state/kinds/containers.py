@@ -41,15 +41,28 @@ def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
     if not layout and len(members) > 1 and id(items) in saving.variable_ids:
         saving.notice("this set may come back in another order. Keep a list where the order matters.")
     ordering = (
-        [(keep_set_order, layout[0], saving.store.put(layout[1]))] if layout and len(members) > 1 else []
+        [(keep_set_order, *layout[:3], saving.store.put(layout[3]))] if layout and len(members) > 1 else []
     )
     return Items("ordered set" if ordering else "set", (members,), copied=True), ordering
 
 
 @builder
-def keep_set_order(loading: Loading, target: Any, checksum: int, layout: Data) -> None:
-    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(layout)
-    loading.later(lambda: set_order.arrange_all(None, [(target, members, checksum, slots)]))
+def keep_set_order(
+    loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
+) -> None:
+    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
+    loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
+
+
+def frozen_order_steps(saving: Saving, items: Any) -> list[Any]:
+    """For an instance of a subclass of `frozenset`, which its constructor fills."""
+    filling, ordering = set_steps(saving, items)
+    return [(note_members, *filling.columns), *ordering] if ordering else []
+
+
+@builder
+def note_members(loading: Loading, target: Any, members: list[Any]) -> None:
+    loading.memo["members", id(target)] = members
 
 
 @builder

@@ -15,7 +15,7 @@ from typing import Any
 
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import omissions, references, versions
-from fabric_kernel.common.state.kinds.containers import listed, pairs, set_steps
+from fabric_kernel.common.state.kinds.containers import frozen_order_steps, listed, pairs, set_steps
 from fabric_kernel.common.state.kinds.layouts import (
     PICKLE_HOOKS,
     VALUE_BASES,
@@ -133,9 +133,11 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
         steps.append((versions.add_newer_attributes,))
     if base is object:
         return Recipe(new_instance, kind, steps=steps)
+    if base is frozenset:
+        steps += frozen_order_steps(saving, value)
+        return Recipe(new_instance, kind, base, frozenset(value), steps=steps)
     if base in VALUE_BASES:
-        content = [frozenset(value)] if base is frozenset else base.__getnewargs__(value)
-        return Recipe(new_instance, kind, base, *content, steps=steps)
+        return Recipe(new_instance, kind, base, *base.__getnewargs__(value), steps=steps)
     if base is list:
         steps.append(Items("list", (listed(list.__iter__(value)),), copied=True))
     elif base is dict:

@@ -58,8 +58,11 @@ class Subgraph:
         self.parts.clear()
         return stream.finish()
 
+    def number_of(self, value: Any) -> int:
+        return self.inside.numbers_of([id(value)])[0]
+
     def recipe_for(self, value: Any) -> Recipe:
-        return Recipe(subgraph_member, self, self.inside.numbers_of([id(value)])[0])
+        return Recipe(subgraph_member, self, self.number_of(value))
 
     def recipe_for_many(self, store: Store, numbers: Iterable[int]) -> Recipe:
         return Recipe(subgraph_members, self, store.put(array.array("I", numbers)))

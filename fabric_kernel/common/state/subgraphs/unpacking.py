@@ -22,41 +22,45 @@ from fabric_kernel.common.state.subgraphs.opcodes import references_to
 
 
 class _Unpacked:
-    def __init__(self, unpickler: Any) -> None:
+    def __init__(self, unpickler: Any, root_number: int) -> None:
         self._unpickler = unpickler
-        unpickler.load()
+        self._root = {root_number: unpickler.load()}
         unpickler.load()  # It puts sets in their order.
         self.failed: dict[int, str] = {}
 
     def members(self, numbers: Sequence[int]) -> Many:
-        """The unpickler reads them from its memo, which would take far longer to copy."""
+        is_root = all(map(self._root.__contains__, numbers))
+        found = Many(map(self._root.get, numbers) if is_root else self._read_memo(numbers))
+        for reason in filter(None, map(self.failed.get, map(id, found if self.failed else ()))):
+            raise Unmovable(reason)
+        return found
+
+    def _read_memo(self, numbers: Sequence[int]) -> Any:
+        """Through one more pickle, since the memo would take far longer to copy."""
         file = self._unpickler.file
         file.seek(0)
         file.truncate()
         file.write(references_to(numbers))
         file.seek(0)
-        found = Many(self._unpickler.load())
-        for reason in filter(None, map(self.failed.get, map(id, found if self.failed else ()))):
-            raise Unmovable(reason)
-        return found
+        return self._unpickler.load()
 
 
 @takes_failures
 @builder
 def unpack_subgraph(loading: Loading, *outside_and_more: Any) -> _Unpacked:
-    *outside, seeded, data = outside_and_more
+    *outside, seeded, root_number, data = outside_and_more
     seeds, postponed = [outside, *outside[:seeded]], len(loading.postponed)
     if Failed not in map(type, outside):
         unpickler = loading.fetcher.unpickler(data, seeds)
         try:
-            return _Unpacked(unpickler)
+            return _Unpacked(unpickler, root_number)
         except STOPS:
             raise
         except BaseException:
             del loading.postponed[postponed:]
             loading.memo["abandoned", id(unpickler)] = unpickler  # Builders have noted its objects by id.
     salvager = loading.fetcher.unpickler(data, seeds, _Salvager)
-    unpacked = _Unpacked(salvager)
+    unpacked = _Unpacked(salvager, root_number)
     unpacked.failed = salvager.all_failed()
     return unpacked
 
