@@ -190,6 +190,21 @@ assert all(item in items and item in items | {None} for items in sets for item i
     assert move(notebook, make, check, python=python) == []
 
 
+def test_a_set_that_a_hook_has_filled_keeps_the_hooks_own_members(notebook):
+    make = """class Registry(set): pass
+class Entry:
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.added = self.n + 1000
+        self.registry.add(self.added)
+registry = Registry([1008, 2000, 3000])
+registry.entry = entry = Entry()
+entry.n, entry.registry = 8, registry
+order = list(registry)"""
+    check = "assert list(registry) == order and any(each is entry.added for each in registry)"
+    assert move(notebook, make, check) == []
+
+
 def test_a_set_never_takes_in_the_copies_of_its_numbers():
     """Pickle makes each number twice, in the set and in the note of its order. These have addresses alike."""
     pairs = [(float("8"), float("16")) for _ in range(100)]

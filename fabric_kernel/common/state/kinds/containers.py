@@ -46,12 +46,21 @@ def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
     return Items("ordered set" if ordering else "set", (members,), copied=True), ordering
 
 
+class _Members(list[Any]):
+    """What went into a set, in its saved order."""
+
+    are_finished = True
+
+
 @builder
 def keep_set_order(
     loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
 ) -> None:
     members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
-    loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
+    if type(members) is _Members and members.are_finished:  # No code but ours has run since it was made.
+        set_order.arrange_own(target, members, checksum, size, had_removals, slots)
+    else:
+        loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
 
 
 def frozen_order_steps(saving: Saving, items: Any) -> list[Any]:
@@ -170,9 +179,12 @@ def _fill(loading: Loading, target: Any, how: str, items: Any, is_finished: bool
                 flat[position] = item
         loading.memo["filled", id(target)] = start + len(items)
     elif how in ("set", "ordered set"):
-        if how == "ordered set":
-            loading.memo.setdefault(("members", id(target)), []).extend(items)
+        before = set.__len__(target)  # An attribute of a subclass may have added some as it loaded.
         _fill_hashed(loading, target, "set", items, items, is_finished)
+        if how == "ordered set":
+            members = loading.memo.setdefault(("members", id(target)), _Members())
+            members.are_finished &= before == len(members) and ("hashed", id(target)) not in loading.memo
+            members += items
     else:
         _fill_hashed(loading, target, how, items[: len(items) // 2], items[len(items) // 2 :], is_finished)
 

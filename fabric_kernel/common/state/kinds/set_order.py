@@ -13,7 +13,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, compress, repeat, takewhile
-from operator import add, and_, floordiv, itemgetter, mul, ne
+from operator import add, and_, floordiv, itemgetter, mul, ne, setitem
 from typing import Any
 
 from fabric_kernel.common.state.recipes import builder
@@ -77,24 +77,29 @@ def _memory() -> memoryview:
     return memoryview((ctypes.c_char * (1 << 57)).from_address(_WORD)).cast("B").cast("q")
 
 
-def arrange(
+def arrange(target: Any, members: Sequence[Any], *layout: Any) -> None:
+    """Gives a set that is still being loaded the saved layout, if it has those members or their equals."""
+    present = list(set.__iter__(target) if isinstance(target, set) else frozenset.__iter__(target))
+    own = set(map(id, present))
+    if own != set(map(id, members)):  # Pickle copies numbers.
+        members = list(map(dict(zip(present, present, strict=True)).get, members))
+        if own != set(map(id, members)):
+            return
+    arrange_own(target, members, *layout)
+
+
+def arrange_own(
     target: Any, members: Sequence[Any], checksum: int, size: int, had_removals: bool, ends: bytes
 ) -> None:
-    """Gives a set that is still being loaded the saved layout, unless its members hash differently here."""
+    """`members` must be the very objects that went in, since the table holds one reference to each."""
     base: Any = set if isinstance(target, set) else frozenset
-    present = list(base.__iter__(target))
-    if not HAS_KNOWN_LAYOUT or len(present) != len(members) or hash(tuple(members)) != checksum:
+    if not HAS_KNOWN_LAYOUT or base.__len__(target) != len(members) or hash(tuple(members)) != checksum:
         return
-    # The table holds one reference to each member, so it must go on pointing at those very objects.
-    if not all(map(set(map(id, members)).__contains__, map(id, present))):
-        members = list(map(dict(zip(present, present, strict=True)).get, members))  # Pickle copies numbers.
-        if set(map(id, members)) != set(map(id, present)):
-            return
     # Each slot is a member's address, then its hash. The first two words are spare, as `ends` count from 1.
-    table, slots = array.array("q", [0, 0]) * (size + 1), array.array("I", ends)
-    for member, end in zip(members, slots, strict=True):
-        table[2 * end] = id(member)
-        table[2 * end + 1] = hash(member)
+    table, slots = memoryview(array.array("q", [0, 0]) * (size + 1)), array.array("I", ends)
+    put: Any = setitem
+    any(map(put, repeat(table[::2]), slots, map(id, members)))
+    any(map(put, repeat(table[1::2]), slots, map(hash, members)))
     filled = len(members)
     for end in slots if had_removals else ():
         # A lookup stops at an empty slot. Those on the way to a member held one that was removed.
@@ -102,7 +107,7 @@ def arrange(
             if not table[2 * probe + 2]:
                 table[2 * probe + 2], table[2 * probe + 3], filled = _removed_mark(), -1, filled + 1
     if filled < size:
-        _replace_table(target, memoryview(table)[2:], size, filled)
+        _replace_table(target, table[2:], size, filled)
 
 
 class Arranged:
