@@ -41,6 +41,8 @@ class Saving(Context):
         # The ids of the classes that earlier records carried whole.
         self.definitions: set[int] = set()
         self.secrets: list[str] = []
+        # The name of one that is in the user's code, and so may be changing variables.
+        self.running_thread: str | None = None
         # Recipes for the objects that every process has its own of, by id.
         self.fixtures: dict[int, Any] = {}
         # What reducers work out once per save, each under keys of its own.

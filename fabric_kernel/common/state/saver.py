@@ -35,7 +35,8 @@ def save_state(shell: Any, sink: Sink, names: list[str] | None) -> dict[str, Any
         saving = Saving(session, Store(sink), variables, whole=names is None)
         saving.secrets = secret_values(session)
         find_fixtures(saving)
-        if saving.whole and (thread := thread_in_own_code(session)):
+        thread = saving.running_thread = thread_in_own_code(session)
+        if thread and saving.whole:
             saving.notice(
                 f"the thread {thread} is not carried. It ran on during the save, so the variables that it "
                 "changes may be from different moments."

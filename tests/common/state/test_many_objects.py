@@ -228,3 +228,38 @@ chosen[101], chosen[5001], chosen[10_001] = loop, big, [range(3)]"""
     check = """assert chosen[101] is loop is loop[0] and chosen[5001] is big and chosen[10_001] == [range(3)]
 assert sum(a is b for a, b in zip(chosen, rows[10_000:], strict=True)) == 19_997"""
     assert move(notebook, make, check, python=python) == []
+
+
+AT_ITS_KEY = "recent[n] = n; del recent[n - SIZE]", "all(key == held for key, held in recent.items())"
+IN_A_ROW = "recent.append(n); del recent[0]", "all(b - a == 1 for a, b in itertools.pairwise(recent))"
+FOUND = (
+    "recent.add(scattered(n)); recent.remove(scattered(n - SIZE))",
+    "all(map(recent.__contains__, recent))",
+)
+
+
+@pytest.mark.parametrize(
+    ("start", "change", "holds"),
+    [
+        ("dict(pairs)", *AT_ITS_KEY),
+        ("type('Own', (dict,), {})(pairs)", *AT_ITS_KEY),
+        ("collections.defaultdict(int, pairs)", *AT_ITS_KEY),
+        ("collections.OrderedDict(pairs)", *AT_ITS_KEY),
+        ("list(range(SIZE))", *IN_A_ROW),
+        ("collections.deque(range(SIZE))", *IN_A_ROW),
+        ("set(map(scattered, range(SIZE)))", *FOUND),
+    ],
+    ids=["dict", "subclass", "defaultdict", "OrderedDict", "list", "deque", "set"],
+)
+def test_a_long_container_that_a_thread_keeps_changing_is_from_one_moment(notebook, start, change, holds):
+    make = f"""import collections, itertools, sys, threading
+SIZE = 200_000
+def scattered(n): return n * 2654435761 % 2**32
+pairs = zip(range(SIZE), range(SIZE))
+recent = {start}
+del pairs
+def renew():
+    for n in itertools.count(SIZE): {change}
+sys.setswitchinterval(1e-4)
+threading.Thread(target=renew, daemon=True).start()"""
+    assert move(notebook, make, f"assert len(recent) - SIZE in (0, 1) and {holds}") == []

@@ -12,6 +12,7 @@ from itertools import islice
 from operator import length_hint
 from typing import Any
 
+from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds import set_order
 from fabric_kernel.common.state.recipes import ATOMS, Items, Recipe, Unmovable, builder, call_method, reducer
@@ -20,8 +21,13 @@ from fabric_kernel.common.state.storage import Data, Stream, size_of
 SLICE = 64 * 1024
 
 
-def listed(items: Iterable[Any]) -> list[Any]:
-    """`list(items)`, in steps that let a signal in."""
+def listed(*columns: Iterable[Any]) -> tuple[list[Any], ...]:
+    """A list of each. They are made within one call, so that no thread can change the container meanwhile."""
+    return tuple(map(_listed_in_steps if unnoticed.is_required.get() else list, columns))
+
+
+def _listed_in_steps(items: Iterable[Any]) -> list[Any]:
+    """The steps let a signal in."""
     iterator = iter(items)
     result: list[Any] = [None] * length_hint(iterator)  # Growing it would touch five times the memory.
     start = 0
@@ -32,7 +38,7 @@ def listed(items: Iterable[Any]) -> list[Any]:
 
 
 def pairs(how: str, mapping: Any) -> Items:
-    return Items(how, (listed(dict.keys(mapping)), listed(dict.values(mapping))), copied=True)
+    return Items(how, listed(dict.keys(mapping), dict.values(mapping)), copied=True)
 
 
 def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
@@ -113,7 +119,8 @@ def frozen(loading: Loading, items: Any) -> Any:
 
 @reducer("builtins.list")
 def _list(saving: Saving, value: list[Any]) -> Recipe:
-    return Recipe(new_list, steps=[Items("list", (value,))] if value else ())
+    items = Items("list", listed(value), copied=True) if saving.running_thread else Items("list", (value,))
+    return Recipe(new_list, steps=[items] if value else ())
 
 
 @reducer("builtins.dict")

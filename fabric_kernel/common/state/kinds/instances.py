@@ -139,7 +139,7 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
     if base in VALUE_BASES:
         return Recipe(new_instance, kind, base, *base.__getnewargs__(value), steps=steps)
     if base is list:
-        steps.append(Items("list", (listed(list.__iter__(value)),), copied=True))
+        steps.append(Items("list", listed(list.__iter__(value)), copied=True))
     elif base is dict:
         steps.append(pairs("dict", value))
     else:
@@ -291,9 +291,12 @@ def from_reduction(saving: Saving, value: Any, reduction: Any) -> Recipe:
     steps: list[Any] = []
     is_container = isinstance(value, list | dict | collections.deque)
     if items is not None:
-        steps.append(Items("append", (listed(items),), is_container))
+        # A deque's iterator has failed if a thread has changed it since.
+        steps.append(
+            Items("append", listed(value if type(value) is collections.deque else items), is_container)
+        )
     if entries is not None:
-        entries = listed(entries)
+        (entries,) = listed(entries)
         columns = [key for key, _ in entries], [held for _, held in entries]
         steps.append(Items("setitem", columns, is_container))
     if state is not None:

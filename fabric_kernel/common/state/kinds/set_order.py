@@ -40,9 +40,15 @@ Layout = tuple[int, int, bool, bytes]
 def describe(items: Any) -> tuple[list[Any], Layout | None]:
     """The members in order, and their layout. It is None if no other process would hash them alike."""
     iterate: Any = set.__iter__ if isinstance(items, set) else frozenset.__iter__
-    members = list(iterate(items))
-    layouts = _layouts([items], iterate, [tuple(members)]) if _can_be_arranged(members) else []
-    return members, layouts[0][2:] if layouts else None
+    if not _can_be_arranged(_members_of(items, iterate)):
+        return list(_members_of(items, iterate)), None
+    (described,) = _layouts([items], iterate)
+    return list(described[1]), described[2:]
+
+
+def _members_of(items: Any, iterate: Callable[[Any], Any]) -> Iterator[Any]:
+    """A set's own iterator would fail if a thread changed the set before its first use."""
+    return chain.from_iterable(map(iterate, [items]))
 
 
 def _can_be_arranged(members: Iterable[Any]) -> bool:
@@ -56,17 +62,21 @@ def _fields(objects: list[Any], number: int) -> Iterator[int]:
     return map(floordiv, map(add, map(id, objects), repeat(_HEAD + (number - 1) * _WORD)), repeat(_WORD))
 
 
-def _layouts(sets: list[Any], iterate: Callable[[Any], Any], members: list[tuple[Any, ...]]) -> list[Any]:
-    """Each set, its members and its `Layout`, in loops that run in C. Nothing if a thread is changing one."""
-    read, iterators = _memory().__getitem__, list(map(iterate, sets))
-    filled, used, masks = (list(map(read, _fields(sets, number))) for number in (_FILLED, _USED, _MASK))
+def _layouts(sets: list[Any], iterate: Callable[[Any], Any]) -> list[Any]:
+    """Each set, its members and its `Layout`."""
+    read, slots = _memory().__getitem__, array.array("I")
+    iterators: list[Any] = []
     # An iterator's position is read just after it has given each member.
     steps = chain.from_iterable(map(zip, map(repeat, _fields(iterators, _POSITION)), iterators))
-    ends = array.array("I", map(read, map(itemgetter(0), steps))).tobytes()
-    bounds = [0, *accumulate(map(mul, used, repeat(4)))]
-    masks_now = list(map(read, _fields(sets, _MASK)))
-    if used != list(map(len, members)) or bounds[-1] != len(ends) or masks != masks_now:
-        return []
+    readings: list[Iterable[Any]] = [
+        map(tuple, map(iterate, sets)),
+        *(map(read, _fields(sets, number)) for number in (_FILLED, _USED, _MASK)),
+        map(iterators.extend, [map(iterate, sets)]),
+        map(slots.extend, [map(read, map(itemgetter(0), steps))]),
+    ]
+    # They all run here, in C, so no thread can come between them. Slots from another moment would ruin a set.
+    members, filled, used, masks, *_ = map(list, readings)
+    ends, bounds = slots.tobytes(), [0, *accumulate(map(mul, used, repeat(4)))]
     sizes, own_ends = map(add, masks, repeat(1)), map(ends.__getitem__, map(slice, bounds, bounds[1:]))
     return list(zip(sets, members, map(hash, members), sizes, map(ne, filled, used), own_ends, strict=True))
 
@@ -119,7 +129,7 @@ class Arranged:
         if not _can_be_arranged(chain.from_iterable(compress(members, wanted))):
             wanted = list(map(and_, wanted, map(_can_be_arranged, members)))
         self.value, sets = value, list(compress(sets, wanted))
-        self.layouts = _layouts(sets, iter, list(compress(members, wanted))) if sets else []
+        self.layouts = _layouts(sets, iter) if sets else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return arrange_all, (self.value, self.layouts)

@@ -15,7 +15,7 @@ from typing import Any
 
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import references
-from fabric_kernel.common.state.kinds.containers import pairs
+from fabric_kernel.common.state.kinds.containers import listed, pairs
 from fabric_kernel.common.state.kinds.instances import add_attributes, attribute_steps, new_instance, set_slot
 from fabric_kernel.common.state.recipes import (
     Items,
@@ -97,7 +97,7 @@ def _mapping(saving: Saving, mapping: Any) -> Recipe | None:
         return None
     steps = attribute_steps(saving, mapping)
     if isinstance(mapping, collections.OrderedDict):
-        columns = list(collections.OrderedDict.keys(mapping)), list(collections.OrderedDict.values(mapping))
+        columns = listed(collections.OrderedDict.keys(mapping), collections.OrderedDict.values(mapping))
         return Recipe(
             new_instance, kind, collections.OrderedDict, steps=[*steps, Items("ordered", columns, True)]
         )
