@@ -9,6 +9,7 @@ import os
 import shutil
 import time
 
+from fabric_kernel.agent.atomic import replace_text
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.common.requests.chunks import Autosave
 
@@ -37,9 +38,7 @@ class KeptAutosaves:
         linked = set(os.listdir(kept.folder))
         for pack in packs - linked:
             _link(source.path(pack), kept.path(pack))
-        with open(os.path.join(folder, f"{_DESCRIPTION}.new"), "w") as file:
-            json.dump({"format": _FORMAT, **autosave}, file)
-        os.replace(file.name, os.path.join(folder, _DESCRIPTION))
+        replace_text(os.path.join(folder, _DESCRIPTION), json.dumps({"format": _FORMAT, **autosave}))
         for pack in linked - packs:
             kept.remove(pack)
         self.evict()

@@ -8,6 +8,7 @@ import json
 import os
 from typing import IO
 
+from fabric_kernel.agent.atomic import replace_text
 from fabric_kernel.common.requests.job import MAX_OUTPUT, End
 
 _FORMAT = 1
@@ -45,11 +46,7 @@ class Journal:
             return b""
 
     def write_end(self, end: End) -> None:
-        with open(f"{self._end_path}.new", "w") as file:
-            json.dump({"format": _FORMAT, "end": end}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, self._end_path)
+        replace_text(self._end_path, json.dumps({"format": _FORMAT, "end": end}), durable=True)
 
     def read_end(self) -> End | None:
         with contextlib.suppress(FileNotFoundError), open(self._end_path) as file:

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Literal
 
+from fabric_kernel.agent.atomic import replace_text
 from fabric_kernel.common.chunks.packs import FOLDER, SUFFIX
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.files.rules import DRAFT_PREFIX
@@ -47,10 +48,8 @@ def park(layout: Layout, folder: str) -> bool:
             for pack in glob.glob(os.path.join(glob.escape(layout.sockets), f"*{SUFFIX}")):
                 archive.add(pack, f"./{FOLDER}/{os.path.basename(pack)}")  # It was there for a full disk.
         _flush(os.path.join(folder, _WORKSPACE), os.path.join(folder, _PRIVATE))
-        with open(f"{stamps_path}.new", "w") as file:
-            json.dump({"format": _FORMAT, "time": time.time_ns(), "stamps": stamps}, file)
-        _flush(file.name)
-        os.replace(file.name, stamps_path)
+        parked = {"format": _FORMAT, "time": time.time_ns(), "stamps": stamps}
+        replace_text(stamps_path, json.dumps(parked), durable=True)
     except OSError:
         traceback.print_exc()
         return False

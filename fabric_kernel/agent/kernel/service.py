@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fabric_kernel.agent.atomic import replace_text
 from fabric_kernel.agent.kernel.operations import CANCEL_SIGNAL, REQUEST, cancel_path, interrupted_path
 from fabric_kernel.agent.kernel.output import Output
 from fabric_kernel.agent.kernel.process import KernelProcess
@@ -125,11 +126,8 @@ class Service:
 
     def _mark_interrupted(self, cells: list[str]) -> None:
         self._interrupted = cells
-        path = interrupted_path(self._agent.layout)
         with contextlib.suppress(OSError):
-            with open(f"{path}.new", "w") as file:
-                file.write("\n".join(cells))
-            os.replace(file.name, path)
+            replace_text(interrupted_path(self._agent.layout), "\n".join(cells))
 
     @kernel_requests.activity.handler
     async def activity(self, channel: Channel) -> kernel_requests.Activity:

@@ -11,6 +11,8 @@ import os
 import socket
 from typing import Any
 
+from fabric_kernel.agent.atomic import replace_text
+
 _SECRET = 16
 _ANSWER_SECONDS = 30
 
@@ -19,9 +21,8 @@ class AgentPort:
     def __init__(self, path: str) -> None:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self._password, self._answer = os.urandom(_SECRET), os.urandom(_SECRET)
-        with open(f"{path}.new", "w") as file:
-            json.dump([self.listener.getsockname()[1], self._password.hex(), self._answer.hex()], file)
-        os.replace(file.name, path)
+        port = self.listener.getsockname()[1]
+        replace_text(path, json.dumps([port, self._password.hex(), self._answer.hex()]))
 
     def admit(self, caller: socket.socket) -> dict[str, Any]:
         """The caller's request. It sends no more until that has been answered."""
