@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -127,3 +128,21 @@ def test_a_folder_that_outlasts_the_machine_keeps_what_others_wrote_since(folder
     (shared / "weights").write_text("newer")
     collect_here(folder)
     assert [(each / "weights").read_text() for each in (shared, folder)] == ["newer", "newer"]
+
+
+def test_two_commands_at_once_collect_it_once(folder, service, park):
+    park()
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda _: in_terminal(folder, "jobs", "--json"), range(2)))
+    assert [json.loads(answer)["jobs"][0]["status"] for answer in answers] == ["done", "done"]
+    assert len(service.boxes) == 2
+    assert_the_morning_has_all(folder)
+
+
+def test_linked_data_is_left_as_it_was(folder, tmp_path, park):
+    (data := tmp_path / "data").mkdir()
+    (data / "rows.csv").write_text("1")
+    park(f"modal --link {data}:data")
+    assert_the_morning_has_all(folder)
+    assert [(path.name, path.read_text()) for path in data.iterdir()] == [("rows.csv", "1")]
+    assert not (folder / "data").exists()

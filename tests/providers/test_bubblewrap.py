@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from fabric_kernel.config.target import Target
 from fabric_kernel.providers import bubblewrap, run_to_end
+from fabric_kernel.sandbox.lifetime.record import all_records
 from fabric_kernel.testing import ProviderContract
 from fabric_kernel.testing.machines import new_request, open_provider
 from tests.support.engines import point_at, put_on_path
@@ -23,6 +26,18 @@ def test_caches_outlast_a_sandbox_but_its_home_does_not(folder):
         notebook.run(f"import os\nfor path in {paths}: os.makedirs(path)")
         notebook.fabric("use bubblewrap --new")
         assert notebook.value(f"import os; list(map(os.path.exists, {paths}))") == "[True, False]"
+
+
+def test_a_network_that_fails_is_named_and_leaves_one_working_sandbox(folder, tmp_path, monkeypatch):
+    need_program("bwrap")
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        pytest.skip("No sandbox here can have a network of its own.")
+    point_at(monkeypatch, put_on_path(tmp_path, "slirp4netns", "echo no tap today >&2; exit 1"))
+    with Notebook(folder, "bubblewrap") as notebook:
+        first = notebook.run("print(6 * 7)")
+        said = first.stderr + first.shown
+        assert first.stdout == "42\n" and "no tap today" in said and "--network false" in said
+        assert len(all_records()) == 1
 
 
 async def test_cells_see_the_gpus_that_the_user_chose_and_no_other_device(tmp_path, monkeypatch):
