@@ -245,14 +245,19 @@ FOUND = (
         ("type('Own', (dict,), {})(pairs)", *AT_ITS_KEY),
         ("collections.defaultdict(int, pairs)", *AT_ITS_KEY),
         ("collections.OrderedDict(pairs)", *AT_ITS_KEY),
+        (
+            "weakref.WeakValueDictionary(dict.fromkeys(range(SIZE), sys))",
+            "recent[n] = sys; del recent[n - SIZE]",
+            "list(recent) == list(range(min(recent), max(recent) + 1))",
+        ),
         ("list(range(SIZE))", *IN_A_ROW),
         ("collections.deque(range(SIZE))", *IN_A_ROW),
         ("set(map(scattered, range(SIZE)))", *FOUND),
     ],
-    ids=["dict", "subclass", "defaultdict", "OrderedDict", "list", "deque", "set"],
+    ids=["dict", "subclass", "defaultdict", "OrderedDict", "weak", "list", "deque", "set"],
 )
 def test_a_long_container_that_a_thread_keeps_changing_is_from_one_moment(notebook, start, change, holds):
-    make = f"""import collections, itertools, sys, threading
+    make = f"""import collections, itertools, sys, threading, weakref
 SIZE = 200_000
 def scattered(n): return n * 2654435761 % 2**32
 pairs = zip(range(SIZE), range(SIZE))
@@ -263,3 +268,18 @@ def renew():
 sys.setswitchinterval(1e-4)
 threading.Thread(target=renew, daemon=True).start()"""
     assert move(notebook, make, f"assert len(recent) - SIZE in (0, 1) and {holds}") == []
+
+
+def test_a_save_lets_a_thread_go_on_resizing_a_bytearray(notebook):
+    make = """import threading
+received, rounds = bytearray(20_000_000), []
+def receive():
+    while not rounds: received.append(1); del received[0]
+    rounds.append('ended')
+threading.Thread(target=receive, name='receiver', daemon=True).start()"""
+    stop = """rounds.append('enough')
+for each in threading.enumerate():
+    if each.name == 'receiver': each.join()
+assert rounds == ['enough', 'ended']"""
+    (saved,) = notebook.run(make, SAVE, stop)
+    assert saved["not_carried"] == []

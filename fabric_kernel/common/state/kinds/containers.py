@@ -257,7 +257,8 @@ def _bytes(saving: Saving, value: bytes) -> Recipe:
 
 @reducer("builtins.bytearray")
 def _bytearray(saving: Saving, value: bytearray) -> Recipe:
-    return Recipe(stored_bytearray, saving.store.put(value))
+    # A thread that resized it while it is being stored would get a BufferError.
+    return Recipe(stored_bytearray, saving.store.put(bytes(value) if saving.running_thread else value))
 
 
 @reducer("builtins.str")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from itertools import compress
 from typing import Any
 
 from fabric_kernel.common.state.context import Saving
+from fabric_kernel.common.state.kinds.containers import listed
 from fabric_kernel.common.state.kinds.functions import is_from_notebook
 from fabric_kernel.common.state.recipes import (
     Items,
@@ -48,6 +50,10 @@ def _weak_proxy(saving: Saving, proxy: Any) -> Recipe:
 
 @reducer("weakref.WeakValueDictionary", "weakref.WeakKeyDictionary")
 def _weak_mapping(saving: Saving, mapping: Any) -> Recipe:
-    entries = list(mapping.items())
-    columns = [key for key, _ in entries], [value for _, value in entries]
+    # Its own `items` fails if a thread adds one meanwhile.
+    keys, values = listed(mapping.data.keys(), mapping.data.values())
+    references = keys if isinstance(mapping, weakref.WeakKeyDictionary) else values
+    references[:] = [reference() for reference in references]
+    alive = [each is not None for each in references]
+    columns = list(compress(keys, alive)), list(compress(values, alive))
     return Recipe(call, type(mapping), steps=[Items("setitem", columns)])
