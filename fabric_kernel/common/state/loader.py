@@ -16,6 +16,7 @@ from fabric_kernel.common.state.recipes import Failed
 from fabric_kernel.common.state.saver import FORMAT
 from fabric_kernel.common.state.session import session_of
 from fabric_kernel.common.state.storage import Fetcher, Source
+from fabric_kernel.common.state.unnoticed import thread_in_own_code
 
 
 class _TellingFetcher(Fetcher):
@@ -62,7 +63,8 @@ def load_state(
         if replace:
             if session.sources and "%imports" in (keys := {record[0] for record in records}):
                 process.undo_later_changes(loading, keys)
-            _clear(loading, kept)
+            # The old values go first, to make room, unless a thread would miss their names meanwhile.
+            _clear(loading, [*kept, *saved["variables"]] if thread_in_own_code(session) else kept)
         importlib.invalidate_caches()
         for key, pages, links, is_whole, cell, text in records:
             is_variable = key in saved["variables"] or key in lost
@@ -74,6 +76,8 @@ def load_state(
                 continue
             if type(value) is Failed and is_variable:
                 lost[key] = {"name": key, "reason": value.reason, "cell": cell, "source": text}
+                if replace:
+                    _remove(loading, key)
             elif type(value) is Failed:
                 process.report_loss(loading, key, value.reason)
             elif is_variable:
@@ -107,12 +111,18 @@ def _unsaved_to_keep(loading: Loading, saved: dict[str, Any]) -> list[str]:
 
 
 def _clear(loading: Loading, kept: list[str]) -> None:
-    shell, origins = loading.shell, loading.session.origins
+    origins = loading.session.origins
     for name in variables_of(loading.session).keys() - kept:
-        if name in loading.session.first_hidden and name in shell.user_ns_hidden:
-            shell.user_ns[name] = shell.user_ns_hidden[name]
-        else:
-            shell.user_ns.pop(name, None)
+        _remove(loading, name)
     for name in origins.keys() - kept:
         del origins[name]
     loading.session.statements.clear()
+
+
+def _remove(loading: Loading, name: str) -> None:
+    shell = loading.shell
+    if name in loading.session.first_hidden and name in shell.user_ns_hidden:
+        shell.user_ns[name] = shell.user_ns_hidden[name]
+    else:
+        shell.user_ns.pop(name, None)
+    loading.session.origins.pop(name, None)

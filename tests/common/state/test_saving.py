@@ -144,6 +144,29 @@ assert os.environ['MODE'] == 'a' and 'OTHER' not in os.environ and '/x' not in s
     notebook.run(before, SAVE, after, load(0), check)
 
 
+def test_a_restore_never_takes_a_name_from_under_a_thread(notebook):
+    make = """import os, sys, threading
+class Slow:
+    def __reduce__(self): return eval, ("__import__('sys').visit()",)
+class Bad:
+    def __reduce__(self): return int, ('x',)
+slow, bad, readings = Slow(), Bad(), [1]"""
+    # The thread reads `readings` while `slow` is being loaded, which comes first.
+    start = """later, readings = 1, [2]
+def watch(asked, seen):
+    asked.wait()
+    seen.put(globals().get('readings'))
+def begin():
+    import queue
+    asked, seen = threading.Event(), queue.Queue()
+    sys.visit = lambda: asked.set() or seen.get()
+    threading.Thread(target=watch, args=(asked, seen)).start()
+begin()"""
+    check = "assert (slow, readings) == ([2], [1]) and not {'later', 'bad'} & set(globals())"
+    _, report = notebook.run(make, SAVE, start, load(0), check)
+    assert [lost["name"] for lost in report["not_carried"]] == ["bad"]
+
+
 def test_chosen_names_merge_without_the_process_or_the_rest_of_an_array(notebook):
     setup = "import numpy\n%env MODE=a\nrow = numpy.ones((999, 999))[0]\nf = lambda: RATE\nRATE = 1"
     (saved,) = notebook.run(setup, save("row", "f"))
