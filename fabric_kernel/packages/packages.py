@@ -195,9 +195,8 @@ class Packages:
                 self._last_grant = time.monotonic()
                 change, names = outcome.change, {entry.name for entry in wanted}
                 installed = listing(str(entry) for entry in outcome.installed if entry.name in names)
-                said = (
-                    [f"Installed {installed}, which the notebook had before it moved."] if installed else []
-                )
+                where = f"on {self._target.label}, to match the notebook's environment"
+                said = [f"Installed {installed} {where}."] if installed else []
                 if said := [*said, *outcome.notices, *outcome.problems.values()]:
                     self._reporter.notice(" ".join(said))
         return change, " ".join(
