@@ -45,6 +45,7 @@ async def hand_off(
     """
     sync = source.sync if strict else source.sync_before_leaving
     made, sent_ahead = ([prepared], prepared.bytes_sent) if prepared else ([], 0)
+    received_before = bytes_from(source)
     importing: list[asyncio.Task[None]] = []
     sending: list[asyncio.Task[None]] = []
     is_saved = asyncio.Event()
@@ -97,8 +98,14 @@ async def hand_off(
         for sandbox in made:
             await sandbox.discard()
         raise
-    moved.bytes_sent = moved.bytes_sent if sandbox.is_local else sandbox.bytes_sent - sent_ahead
+    crossed = bytes_from(source) - received_before if sandbox.is_local else sandbox.bytes_sent - sent_ahead
+    moved.bytes_sent = crossed or moved.bytes_sent
     return Arrival(sandbox, taken, moved)
+
+
+def bytes_from(source: Runtime) -> int:
+    """All that has come over the link so far, if `source` is on another machine."""
+    return source.bytes_received if isinstance(source, LiveSandbox) and not source.is_local else 0
 
 
 def refuse_losses(report: dict[str, Any]) -> None:

@@ -110,6 +110,10 @@ class SandboxRuntime(Runtime):
         return self._parts.link.bytes_sent
 
     @property
+    def bytes_received(self) -> int:
+        return self._parts.link.bytes_received
+
+    @property
     def untrusted(self) -> bool:
         return self._parts.record.untrusted
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fabric_kernel.config.target import Target
 from fabric_kernel.errors import FabricError, UnreachableError
 from fabric_kernel.migration.delivery import FileChoice, Moved, check_trust, keep_what_failed
-from fabric_kernel.migration.handoff import BEFORE_HANDOFF, catalog_for, hand_off, refuse_losses
+from fabric_kernel.migration.handoff import BEFORE_HANDOFF, bytes_from, catalog_for, hand_off, refuse_losses
 from fabric_kernel.migration.kept import fetched, target_of
 from fabric_kernel.migration.restore import BEFORE_RESTORE, check_restorable, restore_in_new, restore_into
 from fabric_kernel.packages import host_catalog
@@ -106,11 +106,13 @@ async def handoff(
     if target == HOST:
         assert supervisor.host
         check_trust(source.untrusted, "host", trust)
+        received_before = bytes_from(source)
         await source.sync_before_leaving()
         sandbox, taken = None, await take_snapshot(session, source, files=False, **details)
         if strict:
             refuse_losses(taken.manifest.variables or {})
         moved, _ = await restore_into(session, taken.manifest, supervisor.host, trust=trust)
+        moved.bytes_sent = (bytes_from(source) - received_before) or moved.bytes_sent
         await keep_what_failed(session, taken.manifest, moved, BEFORE_HANDOFF)
     else:
         check_trust(source.untrusted, target.provider, trust)

@@ -32,6 +32,8 @@ def test_a_handoff_after_prepare_sends_only_what_changed(folder, host):
         moved = notebook.fabric(f"handoff {host.target.label}")
         assert moved["sandbox_id"] == prepared["sandbox_id"] and moved["bytes_sent"] < 1_000_000
         assert notebook.value("early[0], open('data.txt').read(), late[-8:]") == f"(7, 'second', {tail})"
+        notebook.run("early[:200_000] = os.urandom(200_000)")
+        assert 0 < notebook.fabric("handoff subprocess")["bytes_sent"] < 1_000_000
 
 
 async def test_a_prepared_sandbox_ends_when_unused_and_a_handoff_survives_its_loss(folder, monkeypatch):
