@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from fabric_kernel.agent.chunks.backlog import Backlog
 from fabric_kernel.agent.chunks.shelf import Shelf
 from fabric_kernel.common import state
 from fabric_kernel.common.chunks.addresses import (
@@ -29,6 +30,9 @@ from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.requests import chunks as chunks_requests
 from fabric_kernel.common.shell.context import Context
 
+_WORTH_SHARING = 4
+"""With fewer chunks than this, a buffer is not shared out among threads."""
+
 
 class OverLimitError(Exception):
     """The variables take more bytes than a save may write."""
@@ -40,23 +44,28 @@ class _Sink:
         self._shelf, self._idle, self._meter = shelf, writers, meter
         self._written: set[str] = set()
         self._room = limit
+        self.backlog = Backlog(writers[-1])
 
     def put(self, data: Data) -> list[str]:
         self._room -= len(data)
         if self._room < 0:
             raise OverLimitError
-        return in_parallel(self._put, cut(data))
+        if len(pieces := cut(data)) < _WORTH_SHARING:
+            return [self._put(piece, self.backlog) for piece in pieces]
+        return in_parallel(self._put_at_once, pieces)
 
-    def _put(self, piece: memoryview) -> str:
+    def _put_at_once(self, piece: memoryview) -> str:
         # Held throughout, a writer stays with its thread, and so neighbouring chunks share a pack.
         packs = self._idle.pop()
         try:
-            self._meter.add(len(piece))
-            return self._shelf.by_fingerprint.get(fingerprint(piece)) or self._write(piece, packs)
+            return self._put(piece, packs)
         finally:
             self._idle.append(packs)
 
-    def _write(self, piece: memoryview, packs: PackWriter) -> str:
+    def _put(self, piece: memoryview, packs: PackWriter | Backlog) -> str:
+        self._meter.add(len(piece))
+        if known := self._shelf.by_fingerprint.get(fingerprint(piece)):
+            return known
         # A thread of the user's may be changing the buffer, and a chunk must be what its address says.
         data = bytes(piece)
         chunk = address(data)
@@ -109,7 +118,11 @@ def save_within(context: Context, names: list[str] | None, limit: float, folder:
     try:
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(PackWriter(folder or shelf.folder)) for _ in range(THREADS)]
-            return state.save(context.shell, _Sink(shelf, writers, Meter(context.progress), limit), names)
+            sink = _Sink(shelf, writers, Meter(context.progress), limit)
+            stack.callback(sink.backlog.drop)
+            saved = state.save(context.shell, sink, names)
+            sink.backlog.finish()
+            return saved
     except BaseException as error:
         _let_go_of_buffers(error)
         raise
