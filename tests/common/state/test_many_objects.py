@@ -283,3 +283,39 @@ for each in threading.enumerate():
 assert rounds == ['enough', 'ended']"""
     (saved,) = notebook.run(make, SAVE, stop)
     assert saved["not_carried"] == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "frame[n] = float(n)",
+        "frame.insert(0, n, float(n))",
+        "frame.insert(2, n, n); del frame[frame.columns[-1]]",
+        "frame[n % 20] = float(n % 20) if n % 3 else n % 20",
+    ],
+    ids=["added", "inserted", "renewed", "replaced"],
+)
+def test_a_frame_whose_columns_a_thread_keeps_changing_has_each_under_its_label(notebook, change):
+    make = f"""import itertools, sys, threading, warnings, pandas as pd
+warnings.simplefilter("ignore")
+frames = [pd.DataFrame({{n: float(n) for n in range(20)}}, index=range(1000)) for _ in range(10)]
+def work():
+    for n, frame in itertools.product(range(20, 2000), frames): {change}
+sys.setswitchinterval(1e-5)
+threading.Thread(target=work, daemon=True).start()"""
+    check = "assert all(frame.shape[1] >= 20 and (frame == frame.columns).all(axis=None) for frame in frames)"
+    assert move(notebook, make, check) == []
+
+
+def test_frames_that_share_memory_are_saved_alike_beside_a_thread(notebook):
+    make = """import threading, pandas as pd
+def table():
+    days = pd.date_range('2020', periods=3, tz='UTC')
+    return pd.DataFrame({'a': 1.0, 's': 't', 'c': pd.Categorical([*'xyx']), 'd': days, 'b': 2.0})
+frame, empty = table(), pd.DataFrame()
+part, column = frame[:2], frame['a']
+threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()"""
+    check = """pd.testing.assert_frame_equal(frame, table())
+frame.iloc[0, 0] = 5
+assert empty.empty and part.equals(table()[:2]) and column.equals(table()['a'])"""
+    assert move(notebook, make, check) == []

@@ -6,6 +6,8 @@ import io
 import os
 import platform
 import sys
+import time
+from operator import attrgetter
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
@@ -17,6 +19,7 @@ from fabric_kernel.common.state.storage import Data
 
 SMALL_FRAME = 256 * 1024
 ROWS_AT_ONCE = 128 * 1024
+MAX_WAITS_FOR_A_THREAD = 1000
 
 
 # Frames that share memory copy it before a write, but only if they know of each other. Arrays come back
@@ -60,6 +63,26 @@ def _index(saving: Saving, index: Any) -> Recipe:
 @reducer("pandas.SingleBlockManager", pure=True)
 def _series_manager(saving: Saving, manager: Any) -> Recipe:
     return Recipe(call, type(manager), manager.blocks[0], manager.axes[0])
+
+
+@reducer("pandas.BlockManager", pure=True)
+def _frame_manager(saving: Saving, manager: Any) -> Recipe:
+    blocks, axes = _between_changes(manager) if saving.running_thread else (manager.blocks, manager.axes)
+    return Recipe(call, type(manager), blocks, axes)
+
+
+def _between_changes(manager: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """Shallow copies. A thread that adds a column changes the blocks' places and the labels in turn."""
+    for _ in range(MAX_WAITS_FOR_A_THREAD):
+        axes, blocks = list(manager.axes), manager.blocks
+        places = list(map(attrgetter("mgr_locs"), blocks))
+        if sorted(column for place in places for column in place) == list(range(len(axes[0]))):
+            copies = tuple(block.copy(deep=False) for block in blocks)
+            for copy, place in zip(copies, places, strict=True):
+                copy.mgr_locs = place
+            return copies, axes
+        time.sleep(0.001)
+    raise Unmovable("a DataFrame whose columns a thread is changing")
 
 
 @reducer("pandas.NDFrame", subclasses=True, pure=True)
