@@ -1,8 +1,10 @@
 """Large states, which go between a local sandbox and the store by hard links."""
 
+import contextlib
 import errno
 import json
 import os
+import sqlite3
 
 import pytest
 
@@ -171,7 +173,9 @@ def test_a_target_takes_over_the_packs_of_a_source_that_has_ended_but_not_of_one
     folder, fabric_home
 ):
     def large_packs():
-        return {pack.name for pack in fabric_home.glob("snapshots/packs/*.pack") if pack.stat().st_size > MB}
+        """By the index, since files come and go in the folder while an autosave arrives."""
+        with contextlib.closing(sqlite3.connect(fabric_home / "snapshots" / "index.sqlite")) as index:
+            return {name for (name,) in index.execute("SELECT name FROM packs WHERE size > ?", (MB,))}
 
     with Notebook(folder, "subprocess") as notebook:
         notebook.run("import os; data = os.urandom(40 << 20)\n%fabric handoff --new")
@@ -181,8 +185,11 @@ def test_a_target_takes_over_the_packs_of_a_source_that_has_ended_but_not_of_one
         source = json.loads(notebook.run("%fabric status --json").stdout)["sandbox_id"]
         notebook.run("%fabric handoff --new --keep")
         try:
-            notebook.run("%fabric snapshot")
+            notebook.run("%fabric snapshot copied")
             assert any(".shared." not in pack for pack in large_packs())
+            digest = notebook.value("__import__('zlib').crc32(data)")
+            notebook.run("del data\n%fabric restore copied")
+            assert notebook.value("__import__('zlib').crc32(data)") == digest
         finally:
             notebook.run(f"%fabric stop {source}")
 

@@ -5,12 +5,10 @@ import contextlib
 import os
 import ssl
 import tempfile
-from pathlib import Path
 
 import aiohttp.connector
 from aiohttp import web
 
-from fabric_kernel.proxy.authority import Authority
 from tests.support.standins.commands import Terminal, start_once, text_of
 from tests.support.standins.http import HttpStandIn, bearer, drop_connection
 from tests.support.standins.service import KEY, UNKNOWN_IMAGE, Refusal
@@ -27,17 +25,11 @@ class AzureStandIn(HttpStandIn):
 
     @contextlib.contextmanager
     def running(self, monkeypatch):
-        with tempfile.TemporaryDirectory(prefix="standin-") as folder:
-            authority = Authority(Path(folder, "authority.pem"))
-            self.tls = authority.context_for("127.0.0.1")
-            (trusted := Path(folder, "trusted.pem")).write_text(authority.certificate)
-            monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
-            # aiohttp has read that variable already in this process.
-            monkeypatch.setattr(
-                aiohttp.connector, "_SSL_CONTEXT_VERIFIED", ssl.create_default_context(cafile=trusted)
-            )
-            with super().running(monkeypatch):
-                yield self
+        with super().running(monkeypatch):
+            # aiohttp has read SSL_CERT_FILE already in this process.
+            trusting = ssl.create_default_context(cadata=self.authority.certificate)
+            monkeypatch.setattr(aiohttp.connector, "_SSL_CONTEXT_VERIFIED", trusting)
+            yield self
 
     def environment(self):
         return {

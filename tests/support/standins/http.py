@@ -17,8 +17,6 @@ def drop_connection(request):
 
 
 class HttpStandIn(StandIn):
-    tls = None
-
     def routes(self):
         raise NotImplementedError
 
@@ -50,7 +48,8 @@ class HttpStandIn(StandIn):
         app.add_routes(self.routes())
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
-        await web.SockSite(runner, listener, ssl_context=self.tls).start()
+        tls = self.authority.context_for("127.0.0.1") if self.scheme == "https" else None
+        await web.SockSite(runner, listener, ssl_context=tls).start()
         yield
         await runner.cleanup()
 

@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 from subprocess import PIPE
 
+from fabric_kernel.proxy.authority import Authority
 from tests.support.network import loopback_only
 from tests.support.standins.machines import FakeMachine
 
@@ -216,6 +217,10 @@ class StandIn:
             self.folder = Path(folder)
             self.url = f"{self.scheme}://127.0.0.1:{listener.getsockname()[1]}"
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Clients trust this alone. Some SDKs would load all the system's certificates many times over.
+            self.authority = Authority(self.folder / "authority.pem")
+            (trusted := self.folder / "trusted.pem").write_text(self.authority.certificate)
+            monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
             for name, value in self.environment().items():
                 monkeypatch.setenv(name, value)
 
