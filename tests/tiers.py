@@ -42,12 +42,15 @@ QUICK = (
 # CI has twenty minutes. Each of these repeats, on one more provider or input, a scenario that CI does run.
 REPEATS = (
     r"Test(Apple|Boxd|Cloudflare|Daytona|Exe|Islo|Modal|Podman|Sbx|Smolvm|Vercel)::test_another_kernel_attaches",
+    r"Test(Command|Docker|Subprocess)::test_another_kernel_attaches",
+    # A tour, a job or another engine runs a notebook on each of these.
+    r"Test(Command|Daytona|E2B|Islo|Modal|Podman|Subprocess)::test_a_notebook_moves",
     r"Test(Kubernetes|ThroughALoginNode)::test_(another_kernel_attaches|a_host_killed_in_mid_create)",
     r"Test(Apple|Podman)::test_(?!a_notebook_moves|a_process_keeps|another_process|mounts_limits|both_listing)",
     r"test_the_tour_goes_there_and_back\[(daytona|exe|docker|podman)\]",
     r"test_the_tour_runs_(in_a_terminal|unattended)",
     r"test_outputs_are_those_of_stock_ipykernel\[(train|explore)\]",
-    r"test_state_through_a_handoff.py::test_case\[(sklearn|class_super|function_reads)",
+    r"test_state_through_a_handoff.py::test_case\[(sklearn|class_super|function_reads|out_and)",
     r"test_a_created_sandbox_behaves_in_a_pipeline\[bare\]",
     r"test_an_image_with_only_python_works_with_no_index_anywhere",
     r"test_packages_arrive_at_the_same_version_else_the_nearest\[pip\]",
@@ -57,7 +60,12 @@ REPEATS = (
     r"test_dask_workers_in_pods_talk_directly",
     r"test_keys_are_exchanged_again_in_mid_transfer",
     r"test_the_end_of_the_host_in_mid_cell\[(kill_the_server|restart)\]",
-    r"test_sigkill_at_each_step_of_a_handoff\[(create machine|start kernel|fetch variables|stop agent)\]",
+    r"test_sigkill_at_each_step_of_a_handoff\[(create|start kernel|fetch|exit|stop|release)",
+    r"test_results_outlast_the_machine_that_reads_them\[variables\]",
+    r"test_a_job_runs_without_a_volume_where_it_gets_none|test_on_islo_without_webhooks",
+    r"test_bursts.py::test_(what_the_cell_reads|only_plain_data).*\[extension\]",
+    r"test_keep_running_lets_the_cell_finish\[shutdown\]",
+    r"test_a_bad_frame_ends_the_link_with_a_clear_error\[garbage\]",
     r"test_moves_between_the_oldest_and_the_newest_python\[3.10 ",
 )
 
