@@ -25,10 +25,11 @@ T = TypeVar("T")
 
 def until(condition: Callable[[], T], seconds: float = WAIT) -> T:
     """Wait for something that gives no event, such as another process's file. Returns what it found."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "it never happened"
+        time.sleep(min(0.25, max(0.02, waited / 40)))  # Looking costs CPU that other tests need.
     return found
 
 

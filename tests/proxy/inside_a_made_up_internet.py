@@ -233,7 +233,8 @@ def test_a_machine_without_a_network_gets_one(folder, home_service):
                     notebook, f"http://{name}:{home_service}"
                 )
 
-            waits = "print('ready')\nwhile not (said := get('https://other.test/seen')): pass"
+            # The first request that fails may have been cut in its middle, where no reason can be given.
+            waits = f"print('ready')\nwhile not get('{URL}'): pass\nsaid = get('{URL}')"
             request = notebook.send(f"{waits}\nopen(os.path.expanduser('~/said'), 'w').write(said)")
             notebook.await_text(request, "ready")
             link.refuse()
