@@ -80,6 +80,37 @@ assert sqlite3.connect("shop.db").execute("select n from t").fetchall() == [(1,)
         assert printed == ""
 
 
+@pytest.mark.parametrize("change", ["frame.insert(0, 9, 9.0)", "frame[1] = 1"], ids=["inserted", "replaced"])
+async def test_a_frame_that_a_thread_has_half_changed_is_named(store, tmp_path, change):
+    async with kernel(tmp_path, store, local=True) as sandbox:
+        await sandbox.run(
+            f"""import itertools, sys, threading, pandas as pd
+def stop_at(line):
+    frame, lines, stopped = pd.DataFrame([[0.0, 1.0, 2.0]]), itertools.count(), threading.Event()
+    def trace(call, event, _):
+        if call.f_code.co_filename.endswith("managers.py") and next(lines) == line:
+            stopped.set(), threading.Event().wait()
+        return trace
+    def work():
+        sys.settrace(trace); {change}; stopped.set()
+    threading.Thread(target=work, daemon=True).start(), stopped.wait()
+    return frame
+globals().update({{f"frame{{line}}": stop_at(line) for line in [*range(0, 160, 2), 9999]}})""",
+            step("stopped"),
+        )
+        saved = (await sandbox.carrier.autosave_of("stopped"))["saved"]
+        await sandbox.link.call(kernel_requests.start, fresh=True)
+        report = await load_autosave(sandbox, "stopped")
+        carried = [name for name in report["carried"] if name.startswith("frame")]
+        assert {"frame0", "frame9999"} <= set(carried)
+        await sandbox.run(
+            f"for frame in [{', '.join(carried)}]: assert [frame[n][0] for n in frame] == list(frame), frame"
+        )
+        assert {lost["reason"] for lost in saved["not_carried"] + report["not_carried"]} == {
+            "it holds a DataFrame whose columns a thread is changing"
+        }
+
+
 async def test_quick_cells_can_each_be_had_back_even_after_a_crash(store, tmp_path):
     async with kernel(tmp_path, store, local=True) as sandbox:
         pid = int(await sandbox.run("import os, random; random.seed(1); print(os.getpid())"))

@@ -20,6 +20,7 @@ from fabric_kernel.common.state.storage import Data
 SMALL_FRAME = 256 * 1024
 ROWS_AT_ONCE = 128 * 1024
 MAX_WAITS_FOR_A_THREAD = 1000
+HALF_CHANGED = "a DataFrame whose columns a thread is changing"
 
 
 # Frames that share memory copy it before a write, but only if they know of each other. Arrays come back
@@ -68,21 +69,29 @@ def _series_manager(saving: Saving, manager: Any) -> Recipe:
 @reducer("pandas.BlockManager", pure=True)
 def _frame_manager(saving: Saving, manager: Any) -> Recipe:
     blocks, axes = _between_changes(manager) if saving.running_thread else (manager.blocks, manager.axes)
+    # In a forked copy, a thread stopped wherever it was and never goes on.
+    if os.getpid() != saving.session.process_id and not _fit([block.mgr_locs for block in blocks], axes[0]):
+        raise Unmovable(HALF_CHANGED)
     return Recipe(call, type(manager), blocks, axes)
 
 
 def _between_changes(manager: Any) -> tuple[tuple[Any, ...], list[Any]]:
-    """Shallow copies. A thread that adds a column changes the blocks' places and the labels in turn."""
+    """Shallow copies, which a thread can't change."""
     for _ in range(MAX_WAITS_FOR_A_THREAD):
         axes, blocks = list(manager.axes), manager.blocks
         places = list(map(attrgetter("mgr_locs"), blocks))
-        if sorted(column for place in places for column in place) == list(range(len(axes[0]))):
+        if _fit(places, axes[0]):
             copies = tuple(block.copy(deep=False) for block in blocks)
             for copy, place in zip(copies, places, strict=True):
                 copy.mgr_locs = place
             return copies, axes
         time.sleep(0.001)
-    raise Unmovable("a DataFrame whose columns a thread is changing")
+    raise Unmovable(HALF_CHANGED)
+
+
+def _fit(places: list[Any], labels: Any) -> bool:
+    """A thread that adds a column changes the blocks' places and the labels in turn."""
+    return sorted(column for place in places for column in place) == list(range(len(labels)))
 
 
 @reducer("pandas.NDFrame", subclasses=True, pure=True)
