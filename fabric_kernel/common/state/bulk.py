@@ -23,7 +23,7 @@ from fabric_kernel.common.state.kinds import instances, is_ordinary, nans, set_o
 from fabric_kernel.common.state.kinds.layouts import has_python_method
 from fabric_kernel.common.state.kinds.references import name_of
 from fabric_kernel.common.state.recipes import ATOMS, CONTAINERS, NUMBERS, VALUES, Recipe, kind_name
-from fabric_kernel.common.state.storage import PROTOCOL, Data, Stream, seed_memo
+from fabric_kernel.common.state.storage import PROTOCOL, Data, Store, Stream, seed_memo
 
 if TYPE_CHECKING:
     from fabric_kernel.common.state.subgraphs.packing import Subgraph
@@ -59,6 +59,15 @@ class Earlier(NamedTuple):
 
     def has(self, identity: int) -> bool:
         return identity in self.ids or any(identity in subgraph.inside for subgraph in self.subgraphs)
+
+    def selection(self, store: Store, segment: list[Any]) -> Recipe | None:
+        """The list of these, if one subgraph has them all, as after a filter or a sort."""
+        sample = segment[:: len(segment) // 8 + 1]
+        for subgraph in self.subgraphs if ATOMS.isdisjoint(map(type, sample)) else ():
+            inside = subgraph.inside
+            if all(inside.numbers_of(map(id, sample))) and all(numbers := inside.numbers_of_many(segment)):
+                return subgraph.recipe_for_many(store, numbers)
+        return None
 
 
 class _Survey:

@@ -11,6 +11,8 @@ from typing import Any
 from fabric_kernel.common.state.session import Session
 from fabric_kernel.common.state.storage import Fetcher, StorageFailure, Store
 
+MANY_NEW_OBJECTS = 50_000
+
 
 class Context:
     def __init__(self, session: Session) -> None:
@@ -79,6 +81,13 @@ def undisturbed() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def count_all_as_old() -> None:
+    """Spares the collector two passes over what a load has made, which would find it all alive."""
+    if gc.get_count()[0] > MANY_NEW_OBJECTS:
+        gc.freeze()
+        gc.unfreeze()
 
 
 @contextlib.contextmanager

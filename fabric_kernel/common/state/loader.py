@@ -9,7 +9,7 @@ from typing import Any
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.state import process
-from fabric_kernel.common.state.context import Loading, silenced, undisturbed
+from fabric_kernel.common.state.context import Loading, count_all_as_old, silenced, undisturbed
 from fabric_kernel.common.state.namespace import variables_of
 from fabric_kernel.common.state.reader import Reader
 from fabric_kernel.common.state.recipes import Failed
@@ -85,6 +85,8 @@ def load_state(
                 session.origins[key] = (cell, text)
             else:
                 process.apply(loading, key, value)
+        loading.memo.clear()  # `loading` is in a cycle, and would keep these alive for long.
+        count_all_as_old()
     shell.user_ns.update(saved.get("bindings", {}))
     session.bindings.start_over()
     for name in kept:

@@ -115,8 +115,10 @@ def segments(columns: tuple[Any, ...]) -> Iterator[list[Any]]:
     start, length = 0, len(columns[0])
     while start < length:
         end = _end_of_segment(columns, start, length)
-        segment: list[Any] = []
-        for column in columns:
-            segment.extend(column[start:end])
+        segment = columns[0][start:end]
+        if type(segment) is not list:
+            segment = list(segment)
+        for column in columns[1:]:
+            segment += column[start:end]
         yield segment
         start = end

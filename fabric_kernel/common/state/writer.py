@@ -21,6 +21,7 @@ from fabric_kernel.common.state.kinds.containers import (
     unpickled,
 )
 from fabric_kernel.common.state.kinds.instances import new_as_parent, new_by_protocol, new_instance
+from fabric_kernel.common.state.kinds.sets import frozen_in_order
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     DROP,
@@ -60,7 +61,7 @@ MAX_WASTE = 3
 MAX_TRIES_IN_A_CYCLE = 300
 CONSTRUCTORS = (call, new_by_protocol, new_as_parent)
 # The builders of the objects that a subgraph may start at.
-SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_by_protocol, new_tuple, frozen)
+SUBGRAPH_ROOTS = (new_list, new_dict, new_instance, new_by_protocol, new_tuple, frozen, frozen_in_order)
 
 
 @dataclasses.dataclass
@@ -332,7 +333,10 @@ class Writer:
         for segment in segments(items.columns):
             yield items.how
             most_shared = self._worth_a_restart() if self._may_restart else float("inf")
-            if packed := bulk.pack(self._saving, segment, items.copied, earlier, self._unmade, most_shared):
+            if selection := earlier.selection(self._saving.store, segment):
+                yield selection
+                self._page.append((STEP, 2, fill_from.__name__))
+            elif packed := bulk.pack(self._saving, segment, items.copied, earlier, self._unmade, most_shared):
                 yield packed.data
                 yield from packed.outside
                 self._add_packed(packed)

@@ -6,7 +6,7 @@ import pytest
 
 from fabric_kernel.common.state.kinds import set_order
 from fabric_kernel.common.state.subgraphs.opcodes import may_make_a_set
-from tests.common.state.steps import SAVE, load
+from tests.common.state.steps import SAVE, load, save
 
 ROUTES = ["3.10", "3.14"]
 
@@ -23,9 +23,12 @@ def test_selections_from_long_lists_hold_the_same_objects(notebook, python):
 users = [{'id': n} for n in range(30_000)]
 items = [types.SimpleNamespace(id=n) for n in range(3000)]
 odd = [user for user in users if user['id'] % 2]
+drawn, nearly = tuple(users[n * n % 997] for n in range(5000)), users[:2000] + [{'id': 7}] + users[:2000]
 orders = {n: (users[n * 7], items[n % 3000], [n]) for n in range(4000)}
 mixed = [users[n // 2] if n % 50 else [users[n // 2]] for n in range(4000)]"""
     check = """assert all(a is b for a, b in zip(odd, users[1::2], strict=True))
+assert all(user is users[n * n % 997] for n, user in enumerate(drawn)) and len(drawn) == 5000
+assert nearly[2000] == users[7] and nearly[2000] is not users[7] and nearly[2001] is users[0]
 assert all(u is users[n * 7] and i is items[n % 3000] and own == [n] for n, (u, i, own) in orders.items())
 assert all((each if n % 50 else each[0]) is users[n // 2] for n, each in enumerate(mixed))"""
     assert move(notebook, make, check, python=python) == []
@@ -188,6 +191,59 @@ del kinds, kind"""
     check = """assert [repr(list(items)) for items in sets + subclassed] == orders
 assert all(item in items and item in items | {None} for items in sets for item in items)"""
     assert move(notebook, make, check, python=python) == []
+
+
+LONG_SETS = """import random
+draw = random.Random(2)
+class Open(set): pass
+class Frozen(frozenset): pass
+class Node:
+    def __init__(self, n): self.n = n
+    def __hash__(self): return self.n * 7919
+    def __eq__(self, other): return self.n == other.n
+kinds = [lambda n: n, lambda n: n << 20, lambda n: -n * 3, lambda n: n**5 * 7919, lambda n: (n, n / 7)]
+for number, (kind, size) in enumerate((kind, size) for kind in kinds for size in (1001, 1228, 4914, 9000)):
+    members = draw.sample([kind(n) for n in range(size)], size)
+    globals()[f"set_{number}"] = [set, frozenset, Open, set, Frozen, frozenset, set][number % 7](members)
+set_of_shared = set(edges := [(n, (n * 31,)) for n in range(3000)])
+set_in_a_cycle, set_frozen_nodes = {Node(n) for n in range(1500)}, frozenset(map(Node, range(1500)))
+next(iter(set_in_a_cycle)).peers = set_in_a_cycle
+set_of_text, set_worn = {f"word {n}" for n in range(5000)}, {n * 24 for n in range(5000)}
+set_worn -= {n * 72 for n in range(500)}
+def orders():
+    sets = {name: held for name, held in globals().items() if name.startswith("set_")}
+    assert len(sets) == 25 and all(member in held for held in sets.values() for member in held)
+    return {name: repr([getattr(member, "n", member) for member in held]) for name, held in sets.items()}
+before = orders()
+del kinds, kind, members"""
+
+
+@pytest.mark.parametrize("python", ROUTES)
+def test_long_sets_keep_their_order_and_go_on_as_they_would_have(notebook, python):
+    grow = "set_14.update(range(0, 999_999, 999)); grown = repr(list(set_14))"
+    saved, grown = notebook.run(LONG_SETS, SAVE, grow, save("grown"), python=python)
+    check = "assert orders() == before and {*map(id, edges)} == {*map(id, set_of_shared)}"
+    compare = ["here = grown", load(grown, replace=False), "assert here == grown"]
+    notebook.run(load(saved), check, grow, *compare, python=python)
+
+
+def test_a_long_set_finds_a_number_that_lay_behind_text_which_now_hashes_differently(notebook):
+    make = """items = set(iter([*range(1300), *range(8183, 8192)]))
+word = next(word for word in map(str, range(99)) if 2000 < hash(word) % 8192 < 8000)
+slot = hash(word) % 8192
+items.update([word, *range(slot + 1, slot + 10), slot + 8192])"""
+    (saved,) = notebook.run(make, SAVE, python="3.10")
+    check = "assert len(items) == 1320 and slot + 8192 in items and word in items"
+    notebook.run(load(saved), check, python="3.14")
+
+
+def test_what_a_large_load_made_is_freed_when_it_is_deleted(notebook):
+    make = "import gc, weakref\nclass Row: pass\nrows = {(n, Row()) for n in range(60_000)}"
+    check = """gc.disable()
+row = weakref.ref(next(iter(rows))[1])
+del rows
+assert row() is None"""
+    assert move(notebook, make, check) == []
 
 
 def test_a_set_that_a_hook_has_filled_keeps_the_hooks_own_members(notebook):

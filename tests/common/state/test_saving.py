@@ -264,9 +264,11 @@ weights, device = torch.ones(2), torch.device("cuda:7")"""
     assert report["notices"] == ["weights, device: moved to the CPU, as there is no cuda:7 device here."]
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-small-objects"])
-def test_state_saved_in_format_1_still_loads(notebook, name):
-    shutil.copytree(fixture := Path(__file__).with_name(name), notebook.store, dirs_exist_ok=True)
+@pytest.mark.parametrize(
+    "fixture", sorted(Path(__file__).parent.glob("format-1*")), ids=lambda path: path.name
+)
+def test_state_saved_in_format_1_still_loads(notebook, fixture):
+    shutil.copytree(fixture, notebook.store, dirs_exist_ok=True)
     saved = json.loads((fixture / "saved.json").read_text())
     (report,) = notebook.run(load(saved), *saved["checks"])
     assert report["not_carried"] == report["notices"] == []

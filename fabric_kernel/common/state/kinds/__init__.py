@@ -28,6 +28,7 @@ from fabric_kernel.common.state.kinds import (  # noqa: F401  (importing one reg
     nans,
     omissions,
     science,
+    sets,
     sql,
     standard,
     tensors,

@@ -112,10 +112,9 @@ def _view(values: Any, kind: Any, owner: Any, owner_start: int) -> Recipe:
     return Recipe(array_view, kind, owner, values.shape, _described(values.dtype), offset, values.strides)
 
 
-def _memory(saving: Saving, values: Any, kind: Any) -> Recipe:
+def _memory(saving: Saving, values: Any, kind: Any, owner: Any) -> Recipe:
     if not values.nbytes:
         return _own_memory(saving, values, kind)
-    owner = _owner(values)
     if owner is not values:
         # Someone who asks for a few rows doesn't want the table that they were cut from.
         is_wanted = saving.whole or id(owner) in saving.variable_ids or owner.nbytes <= 2 * values.nbytes
@@ -152,7 +151,7 @@ def _array(saving: Saving, values: Any) -> Recipe | None:
     if values.flags.writeable and not owner.flags.writeable and saving.whole:
         saving.notice("a writable view of a read-only array comes back read-only.")
     saving.modules.add("numpy")
-    recipe = _memory(saving, values, kind)
+    recipe = _memory(saving, values, kind, owner)
     if kind:
         recipe.steps += attribute_steps(saving, values)
     if not values.flags.writeable:
@@ -170,7 +169,7 @@ def _row(saving: Saving, row: Any) -> None:
 def _masked(saving: Saving, values: Any) -> Recipe | None:
     if not _has_plain_memory(values):
         return None
-    recipe = _memory(saving, values, type(values))
+    recipe = _memory(saving, values, type(values), _owner(values))
     recipe.steps += attribute_steps(saving, values)
     return recipe
 

@@ -41,43 +41,11 @@ def pairs(how: str, mapping: Any) -> Items:
     return Items(how, listed(dict.keys(mapping), dict.values(mapping)), copied=True)
 
 
-def set_steps(saving: Saving, items: Any) -> tuple[Items, list[Any]]:
-    """The step that fills a set, and those that then put it in its order."""
-    members, layout = set_order.describe(items)
-    if not layout and len(members) > 1 and id(items) in saving.variable_ids:
-        saving.notice("this set may come back in another order. Keep a list where the order matters.")
-    ordering = (
-        [(keep_set_order, *layout[:3], saving.store.put(layout[3]))] if layout and len(members) > 1 else []
-    )
-    return Items("ordered set" if ordering else "set", (members,), copied=True), ordering
-
-
-class _Members(list[Any]):
+class Members(list[Any]):
     """What went into a set, in its saved order."""
 
     are_finished = True
-
-
-@builder
-def keep_set_order(
-    loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
-) -> None:
-    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
-    if type(members) is _Members and members.are_finished:  # No code but ours has run since it was made.
-        set_order.arrange_own(target, members, checksum, size, had_removals, slots)
-    else:
-        loading.later(lambda: set_order.arrange(target, members, checksum, size, had_removals, slots))
-
-
-def frozen_order_steps(saving: Saving, items: Any) -> list[Any]:
-    """For an instance of a subclass of `frozenset`, which its constructor fills."""
-    filling, ordering = set_steps(saving, items)
-    return [(note_members, *filling.columns), *ordering] if ordering else []
-
-
-@builder
-def note_members(loading: Loading, target: Any, members: list[Any]) -> None:
-    loading.memo["members", id(target)] = members
+    """Whether no code but ours has run since the set was made."""
 
 
 @builder
@@ -91,11 +59,6 @@ def new_dict() -> dict[Any, Any]:
 
 
 @builder
-def new_set() -> set[Any]:
-    return set()
-
-
-@builder
 def new_tuple(*items: Any) -> tuple[Any, ...]:
     return items
 
@@ -105,7 +68,7 @@ def frozen(loading: Loading, items: Any) -> Any:
     if not isinstance(items, set):
         return tuple(items)
     result = frozenset(items)
-    if ("members", id(items)) in loading.memo:
+    if ("members", id(items)) in loading.memo:  # Some stored states put the frozenset itself in order.
         loading.memo["members", id(result)] = loading.memo.pop(("members", id(items)))
 
     def verify() -> None:
@@ -126,18 +89,6 @@ def _list(saving: Saving, value: list[Any]) -> Recipe:
 @reducer("builtins.dict")
 def _dict(saving: Saving, value: dict[Any, Any]) -> Recipe:
     return Recipe(new_dict, steps=[pairs("dict", value)] if value else ())
-
-
-@reducer("builtins.set")
-def _set(saving: Saving, value: set[Any]) -> Recipe:
-    filling, ordering = set_steps(saving, value)
-    return Recipe(new_set, steps=[filling, *ordering])
-
-
-@reducer("builtins.frozenset")
-def _frozenset(saving: Saving, value: frozenset[Any]) -> Recipe:
-    filling, ordering = set_steps(saving, value)
-    return Recipe(frozen, Recipe(new_set, steps=[filling]), steps=ordering)
 
 
 @reducer("builtins.tuple")
@@ -189,7 +140,7 @@ def _fill(loading: Loading, target: Any, how: str, items: Any, is_finished: bool
         before = set.__len__(target)  # An attribute of a subclass may have added some as it loaded.
         _fill_hashed(loading, target, "set", items, items, is_finished)
         if how == "ordered set":
-            members = loading.memo.setdefault(("members", id(target)), _Members())
+            members = loading.memo.setdefault(("members", id(target)), Members())
             members.are_finished &= before == len(members) and ("hashed", id(target)) not in loading.memo
             members += items
     else:

@@ -15,7 +15,7 @@ from typing import Any
 
 from fabric_kernel.common.state.context import Saving
 from fabric_kernel.common.state.kinds import omissions, references, versions
-from fabric_kernel.common.state.kinds.containers import frozen_order_steps, listed, pairs, set_steps
+from fabric_kernel.common.state.kinds.containers import listed, pairs
 from fabric_kernel.common.state.kinds.layouts import (
     PICKLE_HOOKS,
     VALUE_BASES,
@@ -26,6 +26,7 @@ from fabric_kernel.common.state.kinds.layouts import (
     native_base,
     standard_parent,
 )
+from fabric_kernel.common.state.kinds.sets import frozen_order_steps, set_steps
 from fabric_kernel.common.state.recipes import (
     ATOMS,
     Items,
@@ -143,8 +144,7 @@ def _by_layout(saving: Saving, value: Any, base: Any) -> Recipe:
     elif base is dict:
         steps.append(pairs("dict", value))
     else:
-        filling, ordering = set_steps(saving, value)
-        steps += [filling, *ordering]
+        steps += set_steps(saving, value)
     return Recipe(new_instance, kind, base, steps=steps)
 
 
@@ -191,6 +191,9 @@ def _constant_name(saving: Saving, value: Any) -> Recipe | None:
 
 def reduce_instance(saving: Saving, value: Any) -> Recipe:
     kind = type(value)
+    if _needs_only_its_reduction(saving, kind):
+        with contextlib.suppress(NotImplementedError):
+            return from_reduction(saving, value, value.__reduce_ex__(PROTOCOL))
     base = layout_of(saving, kind).base
     if base and (constant := _constant_name(saving, value)):
         return constant
@@ -220,6 +223,22 @@ def reduce_instance(saving: Saving, value: Any) -> Recipe:
         if attributes := getattr(value, "__dict__", None):
             recipe.steps.append((add_attributes, *chain.from_iterable(list(attributes.items()))))
     return recipe
+
+
+def _needs_only_its_reduction(saving: Saving, kind: type) -> bool:
+    """Asked once, and not for each of the thousands of parts that small frames have."""
+    key = ("only its reduction", id(kind))
+    if key not in saving.memo:
+        saving.memo[key] = not (
+            layout_of(saving, kind).base
+            or not omissions.is_trusted(saving, kind)
+            or type(kind).__hash__ is None
+            or kind in copyreg.dispatch_table
+            or _belongs_to_a_variable(saving, kind)
+            or may_drop_attributes(kind)
+            or standard_parent(saving, kind)
+        )
+    return saving.memo[key]
 
 
 def _is_all_python(kind: type) -> bool:

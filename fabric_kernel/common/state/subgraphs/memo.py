@@ -10,7 +10,7 @@ import array
 import ctypes
 import functools
 from collections.abc import Collection, Iterable, Iterator
-from itertools import repeat
+from itertools import compress, count, repeat
 from typing import Any
 
 from fabric_kernel.common.state.kinds.set_order import HAS_KNOWN_LAYOUT
@@ -57,6 +57,20 @@ class Memo(Collection[int]):
             return [value for _, value in self._copy.values()]
         addresses = array.array("q", self)
         return (ctypes.py_object * len(addresses)).from_buffer(addresses)[:]
+
+    def of_kinds(self, bases: tuple[type, ...], *, subclasses: bool = True) -> list[Any]:
+        """Those of `objects`. They lie all over memory, so no others are touched."""
+        wanted = {kind for kind in self._kinds if issubclass(kind, bases)} if subclasses else set(bases)
+        places = compress(count(), map(wanted.__contains__, self._kind_of_each))
+        return list(map(self.objects.__getitem__, places))
+
+    @functools.cached_property
+    def _kind_of_each(self) -> list[type]:
+        return list(map(type, self.objects))
+
+    @functools.cached_property
+    def _kinds(self) -> set[type]:
+        return set(self._kind_of_each)
 
     def object_with(self, identity: int) -> Any:
         if identity not in self:

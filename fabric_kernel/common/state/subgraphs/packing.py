@@ -37,6 +37,7 @@ MAX_KEYS_IN_KEYS = 4
 # Before Python 3.12, a higher recursion limit would let the pickler overflow the C stack.
 SAFE_RECURSION_LIMIT = 10_000
 WITH_ITEMS = (*CONTAINERS, collections.deque)
+HASHING = (dict, set, frozenset)
 
 Known = Sequence[Collection[int]]
 """The ids of objects that are written elsewhere."""
@@ -88,7 +89,7 @@ def _keys_in(objects: list[Any]) -> list[Any]:
     """The keys and members of the dicts and sets among these, apart from constants."""
     kinds = set(map(type, objects))
     keys: list[Any] = []
-    for base in (dict, set, frozenset):
+    for base in HASHING:
         if wanted := {kind for kind in kinds if issubclass(kind, base)}:
             keys += chain.from_iterable(map(base.__iter__, _of_kinds(objects, wanted)))
     return _of_kinds(keys, set(map(type, keys)) - ATOMS)
@@ -109,10 +110,11 @@ def _reached_from(layer: list[Any], outside: list[Any]) -> list[Any]:
     return list(seen.values())[boundary:]
 
 
-def _has_keys_in_a_cycle(pickler: Pickler, objects: list[Any]) -> bool:
+def _has_keys_in_a_cycle(pickler: Pickler, inside: Memo) -> bool:
     """Pickle would hash a key that leads back to its dict before the key has its attributes."""
     # A hook may give a set as a list, and make it again as it loads.
-    keys = _keys_in(objects) + (_of_kinds(objects, pickler.hashed_kinds) if pickler.has_hooks else [])
+    keys = _keys_in(inside.of_kinds(HASHING))
+    keys += inside.of_kinds(tuple(pickler.hashed_kinds), subclasses=False) if pickler.has_hooks else []
     for _ in range(MAX_KEYS_IN_KEYS):
         keys = keys and _keys_in(_reached_from(keys, pickler.outside))
     return bool(keys)
@@ -120,10 +122,7 @@ def _has_keys_in_a_cycle(pickler: Pickler, objects: list[Any]) -> bool:
 
 def _keep_numpys_nan(subgraph: Subgraph) -> None:
     """Pickle writes a float out each time. Put a reference in its place, if all that look like it are it."""
-    objects = subgraph.inside.objects
-    containers = _of_kinds(
-        objects, {kind for kind in set(map(type, objects)) if issubclass(kind, WITH_ITEMS)}
-    )
+    containers = subgraph.inside.of_kinds(WITH_ITEMS)
     if not (uses := sum(map(is_, gc.get_referents(*containers), repeat(nans.of_numpy())))):
         return
     if uses != sum(part.count(nans.IN_PICKLE) for part in subgraph.parts):
@@ -143,11 +142,12 @@ def _pickle(saving: Saving, root: Any, known: Known, containers: list[Any], subg
     in_order = dict(sorted(zip(inside.numbers_of(ids), ids, strict=True))).values()
     if shared := list(filter(has_identity, map(inside.object_with, in_order))):
         return shared
-    if pickler.hashed_kinds and _has_keys_in_a_cycle(pickler, inside.objects):
+    if pickler.hashed_kinds and _has_keys_in_a_cycle(pickler, inside):
         raise Unsuited
     if nans.of_numpy() and any(nans.IN_PICKLE in part for part in subgraph.parts):
         _keep_numpys_nan(subgraph)
-    sets = _of_kinds(inside.objects, set_order.SETS) if any(map(may_make_a_set, subgraph.parts)) else []
+    has_sets = any(map(may_make_a_set, subgraph.parts))
+    sets = inside.of_kinds(tuple(set_order.SETS), subclasses=False) if has_sets else []
     numbered = sorted(zip(inside.numbers_of(map(id, sets)), sets, strict=True), key=itemgetter(0))
     subgraph.inside = pickler.add(set_order.Arranged(None, [each for number, each in numbered if number]))
     return []

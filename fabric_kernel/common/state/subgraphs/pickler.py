@@ -142,7 +142,9 @@ class Pickler(pickle.Pickler):
             way = self._by_layout(kind, layout)
         else:
             way, self.has_hooks = self._by_own_hooks(kind), True
-        return self._if_small(way) if way and _bytes_in(value) is not None else way
+        is_array = any(kind_name(base) == "numpy.ndarray" for base in kind.__mro__)
+        measure = operator.attrgetter("nbytes") if is_array else _bytes_in
+        return self._if_small(way, measure) if way and measure(value) is not None else way
 
     def _by_layout(self, kind: type, layout: Layout) -> Way:
         base, attributes_of = layout.base, object.__getattribute__
@@ -203,8 +205,8 @@ class Pickler(pickle.Pickler):
         ]
         return recipe.build, recipe.arguments, steps, None, None, take_steps
 
-    def _if_small(self, way: Callable[[Any], Any]) -> Way:
-        return lambda value: way(value) if (_bytes_in(value) or 0) < OWN_CHUNK else self._leave_outside(value)
+    def _if_small(self, way: Callable[[Any], Any], measure: Callable[[Any], int | None]) -> Way:
+        return lambda value: way(value) if (measure(value) or 0) < OWN_CHUNK else self._leave_outside(value)
 
     def _array(self, values: Any) -> Any:
         if values.nbytes >= OWN_CHUNK:
@@ -229,9 +231,7 @@ class Pickler(pickle.Pickler):
 
 
 def _bytes_in(value: Any) -> int | None:
-    """The size of a buffer, or of an array of NumPy's own kind."""
-    if any(kind_name(base) == "numpy.ndarray" for base in type(value).__mro__):
-        return int(value.nbytes)
+    """The size of a buffer."""
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
         return view.nbytes
     return None
