@@ -45,6 +45,13 @@ x = [Row(n) for n in range(100_000)]""",
 x = [row for row in rows if row['id'] % 2]""",
     "a dict of 2,000,000 numbers": "x = {n: 2 * n for n in range(2_000_000)}",
     "one set of 500,000 tuples": "x = {(n, str(n)) for n in range(500_000)}",
+    "one set of 1,000,000 words": "x = {f'word {n}' for n in range(1_000_000)}",
+    "one set of 2,000,000 numbers": "x = set(range(0, 6_000_000, 3))",
+    "20,000 sets of 50 numbers": """import random
+x = {n: set(random.sample(range(100_000), 50)) for n in range(20_000)}""",
+    "100,000 lists of 40 numbers": "x = [[n * step % 50_000 for step in range(40)] for n in range(100_000)]",
+    "300,000 dicts and an index of them": """rows = [{'id': n, 'name': str(n)} for n in range(300_000)]
+x = {row['id']: row for row in rows}""",
     "100,000 XML elements": """import xml.etree.ElementTree as xml
 x = xml.Element('root')
 for n in range(100_000): xml.SubElement(x, 'row', n=str(n)).text = 't'""",
@@ -131,12 +138,14 @@ def _small_objects(make):
         dumping = with_its_time("with open(path, 'wb') as file: cloudpickle.dump((rows, x), file, 5)")
         dump, save = notebook.run(f"{make}\n{dumping}\n%fabric snapshot full --json").stdout.split("\n", 1)
         notebook.run("del x, rows")
-        restore = json.loads(notebook.run("%fabric restore full --json").stdout)["seconds"]
+        restore = json.loads(notebook.run("%fabric restore full --json").stdout)
+        assert restore["not_carried"] == []
         load = notebook.run(
             with_its_time("with open(path, 'rb') as file: copy = cloudpickle.load(file)")
         ).stdout
         notebook.run("__import__('os').remove(path)")
-    return json.loads(save)["seconds"], float(dump) + COMMAND_SECONDS, restore, float(load) + COMMAND_SECONDS
+    dump, load = float(dump) + COMMAND_SECONDS, float(load) + COMMAND_SECONDS
+    return json.loads(save)["seconds"], dump, restore["seconds"], load
 
 
 def small_object_rows(rounds=3):

@@ -62,8 +62,8 @@ def _weight(item: Any, depth: int = 2) -> int:
     return 8 + sum(weights) * (len(item) if kind in CONTAINERS else len(weights)) // len(weights)
 
 
-def _quick_marks(items: list[Any]) -> list[int]:
-    """Marks of the number or the text that each item is or begins with, in loops that run in C. Or none."""
+def _quick_marks(items: list[Any], place: int) -> list[int]:
+    """Marks of the number or the text that each item is or has there, in loops that run in C. Or none."""
     for _ in range(3):
         kinds = set(map(type, items))
         if kinds <= NUMBERS:
@@ -73,14 +73,15 @@ def _quick_marks(items: list[Any]) -> list[int]:
             return list(map(zlib.crc32, map(str.encode, ends, repeat("utf-8"), repeat("replace"))))
         if not kinds <= CONTAINERS:
             break
-        items = list(map(next, map(iter, map(dict.values, items) if kinds == {dict} else items), repeat(0)))
+        rows = map(dict.values, items) if kinds == {dict} else items
+        items, place = list(map(next, map(islice, rows, repeat(place), repeat(None)), repeat(0))), 0
     return []
 
 
-def _end_by_first_parts(column: Any, earliest: int, mask: int) -> int | None:
-    """Rows mostly begin with an id or a name. None if these don't tell them apart."""
+def _end_by_one_part(column: Any, place: int, earliest: int, mask: int) -> int | None:
+    """None if that part doesn't tell the rows apart."""
     for start in range(earliest, earliest + 8 * (mask + 1), step := max(8, (mask + 1) // 2)):
-        marks = _quick_marks(list(column[start : start + step]))
+        marks = _quick_marks(list(column[start : start + step]), place)
         if 2 * len(set(marks)) <= step:
             break
         if 0 in (remainders := list(map(and_, marks, repeat(mask << 8)))):
@@ -96,8 +97,9 @@ def _end_of_segment(columns: tuple[Any, ...], start: int, length: int) -> int:
     mask = min(least // 4, 256) - 1
     if start + least >= length:
         return length
-    if end := _end_by_first_parts(columns[0], start + least, mask):
-        return end
+    for place in (0, 1, 4):  # Rows mostly begin with an id or a name, but texts with one and the same token.
+        if end := _end_by_one_part(columns[0], place, start + least, mask):
+            return end
     # Each item shifts the older ones out, so a cut depends on the last few only.
     rolling, end, marks = 0, start + least - min(8, least), set()
     for item in columns[0][end : start + least + 8 * (mask + 1)]:

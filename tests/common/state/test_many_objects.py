@@ -6,7 +6,7 @@ import pytest
 
 from fabric_kernel.common.state.kinds import set_order
 from fabric_kernel.common.state.subgraphs.opcodes import may_make_a_set
-from tests.common.state.steps import SAVE, load, save
+from tests.common.state.steps import AS_IF_MANY, SAVE, load, save
 
 ROUTES = ["3.10", "3.14"]
 
@@ -210,18 +210,21 @@ set_in_a_cycle, set_frozen_nodes = {Node(n) for n in range(1500)}, frozenset(map
 next(iter(set_in_a_cycle)).peers = set_in_a_cycle
 set_of_text, set_worn = {f"word {n}" for n in range(5000)}, {n * 24 for n in range(5000)}
 set_worn -= {n * 72 for n in range(500)}
+set_of_a_range = set(range(70_000))
+inside = [Open(n * 40 for n in range(1200)), *([n] for n in range(40))]
+set_inside = inside[0]
 def orders():
     sets = {name: held for name, held in globals().items() if name.startswith("set_")}
-    assert len(sets) == 25 and all(member in held for held in sets.values() for member in held)
+    assert len(sets) == 27 and all(member in held for held in sets.values() for member in held)
     return {name: repr([getattr(member, "n", member) for member in held]) for name, held in sets.items()}
 before = orders()
 del kinds, kind, members"""
 
 
-@pytest.mark.parametrize("python", ROUTES)
-def test_long_sets_keep_their_order_and_go_on_as_they_would_have(notebook, python):
+@pytest.mark.parametrize(("python", "how"), [("3.10", "pass"), ("3.14", "pass"), ("3.13", AS_IF_MANY)])
+def test_long_sets_keep_their_order_and_go_on_as_they_would_have(notebook, python, how):
     grow = "set_14.update(range(0, 999_999, 999)); grown = repr(list(set_14))"
-    saved, grown = notebook.run(LONG_SETS, SAVE, grow, save("grown"), python=python)
+    saved, grown = notebook.run(how, LONG_SETS, SAVE, grow, save("grown"), python=python)
     check = "assert orders() == before and {*map(id, edges)} == {*map(id, set_of_shared)}"
     compare = ["here = grown", load(grown, replace=False), "assert here == grown"]
     notebook.run(load(saved), check, grow, *compare, python=python)

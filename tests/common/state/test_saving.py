@@ -73,6 +73,8 @@ a, b, e = [shared, np.zeros(9000)], {'s': shared, 'w': {'x', 'y', 'z'}}, [c[0], 
     ("setup", "change"),
     [
         ("x = [{'id': i, 'name': f'user {i}'} for i in range(100_000)]", "x.insert(0, {'other': [1]})"),
+        ("x = [[101, *range(i, i + 20), 0] for i in range(50_000)]", "x.insert(0, [101])"),
+        ("x = {i * 5 for i in range(500_000)}", "x.add(1)"),
         ("x = [i / 3 for i in range(500_000)]", "x.insert(0, 'header')"),
         ("x = {f'key {i}': i for i in range(200_000)}", "del x['key 0']"),
         (

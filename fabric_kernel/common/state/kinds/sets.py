@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
-from fabric_kernel.common.state.kinds import set_order
+from fabric_kernel.common.state.kinds import set_order, set_tables
 from fabric_kernel.common.state.kinds.containers import Members, frozen
 from fabric_kernel.common.state.recipes import Items, Recipe, builder, reducer
 from fabric_kernel.common.state.storage import Data
@@ -19,7 +19,7 @@ def set_steps(saving: Saving, items: Any, *, may_split: bool = True) -> list[Any
     placed, layout, others = set_order.describe(items, may_split=may_split)
     if not layout and len(placed) > 1 and id(items) in saving.variable_ids:
         saving.notice("this set may come back in another order. Keep a list where the order matters.")
-    if not layout or len(placed) < 2:
+    if not layout or len(placed) + len(others) < 2:
         return [Items("set", (placed,), copied=True)]
     checksum, size, had_removals, ends = *layout[:3], saving.store.put(layout[3])
     filling, rest = (Items("ordered set", (members,), copied=True) for members in (placed, others))
@@ -99,13 +99,13 @@ def _set(saving: Saving, value: set[Any]) -> Recipe:
 def frozen_in_order(loading: Loading, items: set[Any]) -> Any:
     def copy_order_if_alike() -> None:
         if set(map(id, result)) == set(map(id, items)):
-            set_order.copy_order(result, items)
+            set_tables.copy(result, items)
 
     result = frozen(loading, items)
     if ("hashed", id(items)) in loading.memo:
         loading.later(copy_order_if_alike)
     else:
-        set_order.copy_order(result, items)
+        set_tables.copy(result, items)
     return result
 
 

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, count, repeat
 from typing import Any
 
-from fabric_kernel.common.state.kinds.set_order import HAS_KNOWN_LAYOUT
+from fabric_kernel.common.state.kinds.set_tables import HAS_KNOWN_LAYOUT
 from fabric_kernel.common.state.subgraphs.opcodes import numbers_in
 
 WORTH_READING = 20_000

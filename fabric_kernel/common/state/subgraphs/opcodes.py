@@ -10,8 +10,9 @@ import struct
 from collections.abc import Sequence
 
 _SETS = (pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK, pickle.FROZENSET + pickle.MEMOIZE)
-_AROUND_A_TUPLE = 14
-"""The bytes of its protocol, frame and mark, and of its end."""
+_BEFORE_ITEMS = 12
+"""The bytes of a tuple's protocol, frame and mark."""
+_REFERENCE = re.compile(pickle.LONG_BINGET + b"....|" + pickle.BINGET + b".", re.DOTALL)
 
 
 @functools.cache
@@ -43,9 +44,12 @@ def references_to(numbers: Sequence[int]) -> bytes:
 
 
 def numbers_in(references: bytes, count: int) -> list[int] | None:
-    """The entries of the memo that a pickle of a tuple names, if its items are all long references."""
-    body = bytearray(references[-5 * count - 2 : -2])
-    if len(references) != _AROUND_A_TUPLE + 5 * count or body[::5] != pickle.LONG_BINGET * count:
+    """The entries of the memo that a pickle of a tuple names, if its items are all references."""
+    body = bytearray(references[_BEFORE_ITEMS:-2])
+    if len(body) == 5 * count and body[::5] == pickle.LONG_BINGET * count:
+        del body[::5]
+        return list(struct.unpack(f"<{count}I", body))
+    found = _REFERENCE.findall(body)  # The memo's first entries have short ones.
+    if len(found) != count or sum(map(len, found)) != len(body):
         return None
-    del body[::5]
-    return list(struct.unpack(f"<{count}I", body))
+    return [int.from_bytes(each[1:], "little") for each in found]
