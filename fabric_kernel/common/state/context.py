@@ -83,11 +83,19 @@ def undisturbed() -> Iterator[None]:
             gc.enable()
 
 
-def count_all_as_old() -> None:
+def count_all_as_old(session: Session) -> None:
     """Spares the collector two passes over what a load has made, which would find it all alive."""
     if gc.get_count()[0] > MANY_NEW_OBJECTS:
         gc.freeze()
         gc.unfreeze()
+        session.owes_a_collection = True
+
+
+def collect_if_owed(session: Session) -> None:
+    """The collector has not counted those objects, and would let the cycles of many loads pile up."""
+    if session.owes_a_collection:
+        session.owes_a_collection = False
+        gc.collect()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,13 @@ from typing import Any
 
 from fabric_kernel.common.errors import AgentError
 from fabric_kernel.common.state import process
-from fabric_kernel.common.state.context import Loading, count_all_as_old, silenced, undisturbed
+from fabric_kernel.common.state.context import (
+    Loading,
+    collect_if_owed,
+    count_all_as_old,
+    silenced,
+    undisturbed,
+)
 from fabric_kernel.common.state.namespace import variables_of
 from fabric_kernel.common.state.reader import Reader
 from fabric_kernel.common.state.recipes import Failed
@@ -65,6 +71,7 @@ def load_state(
                 process.undo_later_changes(loading, keys)
             # The old values go first, to make room, unless a thread would miss their names meanwhile.
             _clear(loading, [*kept, *saved["variables"]] if thread_in_own_code(session) else kept)
+            collect_if_owed(session)
         importlib.invalidate_caches()
         for key, pages, links, is_whole, cell, text in records:
             is_variable = key in saved["variables"] or key in lost
@@ -86,7 +93,8 @@ def load_state(
             else:
                 process.apply(loading, key, value)
         loading.memo.clear()  # `loading` is in a cycle, and would keep these alive for long.
-        count_all_as_old()
+        if replace:
+            count_all_as_old(session)
     shell.user_ns.update(saved.get("bindings", {}))
     session.bindings.start_over()
     for name in kept:

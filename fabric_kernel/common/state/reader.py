@@ -33,6 +33,8 @@ class Reader:
         self._objects: dict[str, list[Any]] = {}
         # Equal strings load as one object, so that `is` still holds where it did.
         self._texts: dict[str, str] = {}
+        # Builders note objects by id, so one that has failed must not make way for another.
+        self._made: list[Any] = []
         self._modules_seen = {"__main__", "builtins"}
         self._builder = functools.cache(functools.partial(bound_builder, loading))
 
@@ -103,6 +105,7 @@ class Reader:
                 stack.append(result)
                 numbers.append(len(objects))
                 objects.append(result)
+                self._made.append(result)
             elif type(result) is Failed:
                 stack[-1] = objects[numbers[-1]] = result
             if postponed:

@@ -6,6 +6,7 @@ Builders are stored by name. Their names and arguments are part of the stored fo
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,6 +87,15 @@ class Recipe:
     ) -> None:
         self.build, self.arguments, self.steps = build, arguments, list(steps)
         self.keeps_identity = keeps_identity
+
+
+def are_constants(items: Sequence[Any]) -> bool:
+    """Whether these are all atoms or tuples of them, and so load and hash without running anyone's code."""
+    while kinds := set(map(type, items)) - ATOMS:
+        if kinds != {tuple}:
+            return False
+        items = gc.get_referents(*items)
+    return True
 
 
 def builder(function: Function) -> Function:

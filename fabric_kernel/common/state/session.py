@@ -80,6 +80,7 @@ class Session:
         self.statements = Log()
         # The variables that the last load could not bring.
         self.lost: list[str] = []
+        self.owes_a_collection = False
         self._libraries: Watcher | None = None
         # By file name, the statements of a cell that have yet to run, and the cell's lines.
         self._upcoming: dict[str, tuple[Iterator[ast.stmt], list[str]]] = {}

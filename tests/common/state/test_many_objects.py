@@ -240,6 +240,65 @@ items.update([word, *range(slot + 1, slot + 10), slot + 8192])"""
     notebook.run(load(saved), check, python="3.14")
 
 
+def test_a_members_hook_finds_all_that_a_long_set_holds_so_far(notebook):
+    make = """class Watcher:
+    def __hash__(self): return 4000
+    def __setstate__(self, state):
+        self.missed = sum(member not in state["items"] for member in list(state["items"]))
+items, watcher = {hash((n,)) >> 8 for n in range(4800)}, Watcher()
+watcher.items = items
+items.add(watcher)
+order = [member for member in items if member is not watcher]"""
+    check = "assert watcher.missed == 0 and order == [member for member in items if member is not watcher]"
+    assert move(notebook, make, check) == []
+
+
+def test_paths_that_become_equal_in_a_move_are_in_a_set_once(notebook, tmp_path):
+    make = f"""import os
+there = {str(tmp_path / "wörk space 1")!r}
+sets = [{{f"{{there}}/{{k}}-{{n}}" for n in range(1200)}} for k in range(30)]
+for paths in sets:
+    paths.update([os.getcwd() + path.removeprefix(there) for path in list(paths)[::60]])"""
+    assert move(notebook, make, "assert {len(paths) for paths in sets} == {1200}") == []
+
+
+@pytest.mark.parametrize("size", [1500, 40_000])
+def test_a_set_that_fails_to_load_does_not_cost_the_next_its_order(notebook, size):
+    make = f"""class Broken:
+    def __init__(self): self.n = 1
+    def __hash__(self): return {size + 100}
+    def __setstate__(self, state): raise ValueError
+a = {{*range({size}), Broken()}}
+b = {{hash((n,)) >> 8 for n in range(4800)}}
+order = list(b)"""
+    assert move(notebook, make, "assert list(b) == order") == ["a"]
+
+
+def test_a_set_whose_members_hash_differently_on_arrival_is_named(notebook):
+    make = """few, many = {f"w{n}" for n in range(20)}, {f"w{n}" for n in range(5000)}
+numbers = {n * 40 for n in range(5000)}"""
+    (saved,) = notebook.run(make, SAVE, python="3.10")
+    assert notebook.run(load(saved), python="3.10")[0]["notices"] == []
+    (notice,) = notebook.run(load(saved), python="3.14")[0]["notices"]
+    assert notice.startswith("few, many: this set comes back in another order")
+
+
+@pytest.mark.parametrize("tail", ["12904, rows[5000]", "360, rows[5000]", "rows[9], 104, rows[5000]"])
+def test_a_number_at_the_end_of_a_selection_is_not_taken_for_a_reference(notebook, tail):
+    make = f"rows = [{{'id': n}} for n in range(30_000)]\nchosen = rows[1000:3048] + [{tail}]"
+    assert move(notebook, make, f"assert chosen[2048:] == [{tail}]") == []
+
+
+def test_restores_of_many_objects_in_cycles_do_not_pile_up(notebook):
+    make = """import gc
+class Node:
+    def __init__(self, parent): self.parent, self.children = parent, []
+root = Node(None)
+root.children += [Node(root) for _ in range(40_000)]"""
+    check = "assert sum(type(each).__name__ == 'Node' for each in gc.get_objects()) == 40_001"
+    notebook.run(make, SAVE, *[load(0)] * 3, check)
+
+
 def test_what_a_large_load_made_is_freed_when_it_is_deleted(notebook):
     make = "import gc, weakref\nclass Row: pass\nrows = {(n, Row()) for n in range(60_000)}"
     check = """gc.disable()

@@ -15,7 +15,16 @@ from typing import Any
 from fabric_kernel.common.state import unnoticed
 from fabric_kernel.common.state.context import Loading, Saving
 from fabric_kernel.common.state.kinds import set_order
-from fabric_kernel.common.state.recipes import ATOMS, Items, Recipe, Unmovable, builder, call_method, reducer
+from fabric_kernel.common.state.recipes import (
+    ATOMS,
+    Items,
+    Recipe,
+    Unmovable,
+    are_constants,
+    builder,
+    call_method,
+    reducer,
+)
 from fabric_kernel.common.state.storage import Data, Stream, size_of
 
 SLICE = 64 * 1024
@@ -158,16 +167,11 @@ def _insert(target: Any, how: str, keys: Any, values: Any) -> None:
             put(target, key, value)
 
 
-def _are_constants(keys: Any) -> bool:
-    kinds = set(map(type, keys)) - ATOMS
-    return not kinds or (kinds == {tuple} and ATOMS.issuperset(map(type, gc.get_referents(*keys))))
-
-
 def _fill_hashed(loading: Loading, target: Any, how: str, keys: Any, values: Any, is_finished: bool) -> None:
     """In a cycle, a key may not have the attributes yet that its hash reads, so it is checked at the end."""
     slot = ("hashed", id(target))
     if slot not in loading.memo:
-        if (is_finished and how in ("set", "dict")) or _are_constants(keys):
+        if (is_finished and how in ("set", "dict")) or are_constants(keys):
             _insert(target, how, keys, values)
             return
         earlier = list(target) if isinstance(target, dict | set) else []

@@ -12,44 +12,55 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, compress, repeat
 from operator import add, and_, mul, ne
-from typing import Any
+from typing import Any, NamedTuple
 
 from fabric_kernel.common.state.kinds import set_tables
 from fabric_kernel.common.state.kinds.set_tables import EMPTY, FAR, HAS_KNOWN_LAYOUT
-from fabric_kernel.common.state.recipes import builder
+from fabric_kernel.common.state.recipes import are_constants, builder
 
 SETS = frozenset({set, frozenset})
 Layout = tuple[int, int, bool, bytes]
 """A checksum of the hashes, the table's size, whether any were removed, and the slot after each member."""
 
 
-def describe(items: Any, *, may_split: bool = False) -> tuple[list[Any], Layout | None, list[Any]]:
-    """The members that must be placed, their layout, and those that find their slots if added after them.
+class Description(NamedTuple):
+    placed: list[Any]
+    layout: Layout | None
+    """That of `placed`. None if no other process would hash them alike."""
+    others: Sequence[Any] = ()
+    """The members that find their slots if they are added after those."""
+    fingerprint: int = 0
+    """That of the whole table, if there are others."""
 
-    The layout is None if no other process would hash them alike.
-    """
+
+def describe(items: Any, *, may_split: bool = False) -> Description:
     iterate: Any = set.__iter__ if isinstance(items, set) else frozenset.__iter__
     members, tables = set_tables.read([items], iterate) if HAS_KNOWN_LAYOUT else ([], [])
-    if not members or not _can_be_arranged(_in_runs(members[0])):
-        return list(chain.from_iterable(map(iterate, [items]))), None, []  # No thread can come between.
-    if may_split and not set_tables.had_removals(tables[0]):
+    # A split set is unsound until it is full, so no member's hook may see it.
+    may_split = may_split and HAS_KNOWN_LAYOUT and not set_tables.had_removals(tables[0])
+    if may_split and all(map(are_constants, _runs(members[0]))):
         return _split(members[0], tables[0])
+    if not members or not _can_be_arranged(members[0]):
+        return Description(
+            list(chain.from_iterable(map(iterate, [items]))), None
+        )  # In one call, for threads.
     (layout,) = zip(*_layouts(members, tables), strict=True)
-    return list(members[0]), layout, []
+    return Description(list(members[0]), layout)
 
 
-def _split(members: tuple[Any, ...], table: bytes) -> tuple[list[Any], Layout, list[Any]]:
+def _split(members: tuple[Any, ...], table: bytes) -> Description:
     marks = set_tables.slot_marks(table)
     are_near = marks.translate(bytes.maketrans(FAR, EMPTY), delete=EMPTY)
     placed = [members[far.start()] for far in re.finditer(EMPTY, are_near)]
     ends = array.array("I", [far.end() for far in re.finditer(FAR, marks)])
     layout = hash(tuple(placed)), len(marks), False, ends.tobytes()
-    return placed, layout, list(compress(_in_runs(members), are_near))
+    others = list(compress(chain.from_iterable(_runs(members)), are_near))
+    return Description(placed, layout, others, set_tables.fingerprint(table))
 
 
-def _in_runs(members: tuple[Any, ...]) -> Iterator[Any]:
+def _runs(members: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     """They lie all over memory. A slice brings a run into the cache at once, and not one after the other."""
-    return chain.from_iterable(members[start : start + 512] for start in range(0, len(members), 512))
+    return (members[start : start + 512] for start in range(0, len(members), 512))
 
 
 def _can_be_arranged(members: Iterable[Any]) -> bool:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import sys
 import sysconfig
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat, takewhile, tee
 from operator import add, floordiv, mul, or_
@@ -52,6 +53,17 @@ def size_of(table: bytes) -> int:
 
 def had_removals(table: bytes) -> bool:
     return _removed_slot() in table
+
+
+def fingerprint(table: Any) -> int:
+    """Follows the members' hashes and their slots."""
+    return zlib.crc32(table[_WORD::_SLOT] + table[_WORD + 4 :: _SLOT])
+
+
+def table_of(items: set[Any]) -> Any:
+    """Not a copy, so it is valid only until the set changes."""
+    mask, address = (_memory()[next(_fields([items], each))] for each in (_MASK, _TABLE))
+    return (ctypes.c_char * ((mask + 1) * _SLOT)).from_address(address)
 
 
 def used_slots(tables: bytes) -> bytes:
@@ -105,10 +117,9 @@ def write(target: Any, members: Sequence[Any], size: int, with_removals: bool, e
 def copy(target: frozenset[Any], model: set[Any]) -> None:
     """Both must hold the very same objects."""
     if HAS_KNOWN_LAYOUT:
-        filled, mask, table = (_memory()[next(_fields([model], each))] for each in (_FILLED, _MASK, _TABLE))
-        new = _new_table(mask + 1)
-        ctypes.memmove(new, table, (mask + 1) * _SLOT)
-        _replace_table(target, new, mask + 1, filled)
+        table, filled = table_of(model), _memory()[next(_fields([model], _FILLED))]
+        ctypes.memmove(new := _new_table(size_of(table)), table, len(table))
+        _replace_table(target, new, size_of(table), filled)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import is_
 from typing import Any
 
 from fabric_kernel.common.state.context import Loading, Saving
@@ -11,28 +12,38 @@ from fabric_kernel.common.state.recipes import Items, Recipe, builder, reducer
 from fabric_kernel.common.state.storage import Data
 
 WORTH_SPLITTING = 1000
+REORDERED = (
+    "this set comes back in another order, as its members hash differently here. "
+    "Keep a list where the order matters."
+)
 
 
 def set_steps(saving: Saving, items: Any, *, may_split: bool = True) -> list[Any]:
     base: Any = set if isinstance(items, set) else frozenset
     may_split = may_split and base.__len__(items) > WORTH_SPLITTING
-    placed, layout, others = set_order.describe(items, may_split=may_split)
-    if not layout and len(placed) > 1 and id(items) in saving.variable_ids:
+    placed, layout, others, fingerprint = set_order.describe(items, may_split=may_split)
+    is_variable = id(items) in saving.variable_ids
+    if not layout and len(placed) > 1 and is_variable:
         saving.notice("this set may come back in another order. Keep a list where the order matters.")
     if not layout or len(placed) + len(others) < 2:
         return [Items("set", (placed,), copied=True)]
     checksum, size, had_removals, ends = *layout[:3], saving.store.put(layout[3])
     filling, rest = (Items("ordered set", (members,), copied=True) for members in (placed, others))
-    if not others:
-        return [filling, (keep_set_order, checksum, size, had_removals, ends)]
-    return [filling, (place_first_members, checksum, size, ends), rest, (confirm_set_order,)]
+    if others:
+        placing = (place_first_members, checksum, size, ends)
+        return [filling, placing, rest, (check_set_table, fingerprint, is_variable)]
+    return [
+        filling,
+        (keep_set_order, checksum, size, had_removals, ends),
+        *[(check_set_order,)] * is_variable,
+    ]
 
 
 @builder
 def keep_set_order(
     loading: Loading, target: Any, checksum: int, size: int, had_removals: bool, ends: Data
 ) -> None:
-    members, slots = loading.memo.pop(("members", id(target)), []), loading.fetcher.read(ends)
+    members, slots = loading.memo.get(("members", id(target)), []), loading.fetcher.read(ends)
     if type(members) is Members and members.are_finished:
         set_order.arrange_own(target, members, checksum, size, had_removals, slots)
     else:
@@ -42,42 +53,39 @@ def keep_set_order(
 @builder
 def place_first_members(loading: Loading, target: Any, checksum: int, size: int, ends: Data) -> None:
     """Until the others have filled the slots on the way to them, a lookup may miss these."""
-    members, layout = loading.memo["members", id(target)], (checksum, size, False, loading.fetcher.read(ends))
-    loading.memo["first members", id(target)] = members[:], layout
-    if members.are_finished:
-        set_order.arrange_own(target, members, *layout)
+    if (members := loading.memo["members", id(target)]).are_finished:
+        set_order.arrange_own(target, members, checksum, size, False, loading.fetcher.read(ends))
 
 
 @builder
-def confirm_set_order(loading: Loading, target: Any) -> None:
-    members = loading.memo.pop(("members", id(target)))
-    first, layout = loading.memo.pop(("first members", id(target)))
+def check_set_table(loading: Loading, target: Any, fingerprint: int, is_variable: bool) -> None:
+    """Members that hash differently here leave gaps on the way to those that were placed."""
+    del loading.memo["members", id(target)]
+    if not set_tables.HAS_KNOWN_LAYOUT or set_tables.fingerprint(set_tables.table_of(target)) != fingerprint:
+        present = list(set.__iter__(target))
+        set.clear(target)
+        set.update(target, present)
+        if is_variable:
+            loading.notice(REORDERED)
 
-    def close_gaps() -> None:
-        """They remain if the others hash differently here."""
-        if not all(map(set.__contains__.__get__(target), first)):
-            present = list(set.__iter__(target))
-            set.clear(target)
-            set.update(target, present)
 
-    def fill_again() -> None:
-        if set(map(id, set.__iter__(target))) == set(map(id, members)):
-            set.clear(target)
-            set.update(target, first)
-            set_order.arrange_own(target, first, *layout)
-            set.update(target, members[len(first) :])
-        close_gaps()
+@builder
+def check_set_order(loading: Loading, target: Any) -> None:
+    members = loading.memo["members", id(target)]
 
-    if members.are_finished:
-        close_gaps()
-    else:
-        loading.later(fill_again)
+    def compare() -> None:
+        # By hashes, since a member's `==` may do anything.
+        is_alike = all(map(is_, set.__iter__(target), members))
+        if not is_alike and list(map(hash, set.__iter__(target))) != list(map(hash, members)):
+            loading.notice(REORDERED)
+
+    loading.later(compare)
 
 
 def frozen_order_steps(saving: Saving, items: Any) -> list[Any]:
     """For an instance of a subclass of `frozenset`, which its constructor fills."""
     filling, *ordering = set_steps(saving, items, may_split=False)
-    return [(note_members, *filling.columns), *ordering] if ordering else []
+    return [(note_members, *filling.columns), ordering[0]] if ordering else []
 
 
 @builder

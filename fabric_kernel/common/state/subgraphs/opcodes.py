@@ -10,6 +10,7 @@ import struct
 from collections.abc import Sequence
 
 _SETS = (pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK, pickle.FROZENSET + pickle.MEMOIZE)
+_SHORTEST_WITH_A_MARK = 4
 _BEFORE_ITEMS = 12
 """The bytes of a tuple's protocol, frame and mark."""
 _REFERENCE = re.compile(pickle.LONG_BINGET + b"....|" + pickle.BINGET + b".", re.DOTALL)
@@ -45,6 +46,8 @@ def references_to(numbers: Sequence[int]) -> bytes:
 
 def numbers_in(references: bytes, count: int) -> list[int] | None:
     """The entries of the memo that a pickle of a tuple names, if its items are all references."""
+    if count < _SHORTEST_WITH_A_MARK:
+        return None
     body = bytearray(references[_BEFORE_ITEMS:-2])
     if len(body) == 5 * count and body[::5] == pickle.LONG_BINGET * count:
         del body[::5]
