@@ -15,14 +15,17 @@ THEN, FAR_AHEAD = "2020-01-01T00:00:00Z", "2100-01-01T00:00:00Z"
 CODES = {401: "UNAUTHORIZED", 404: "NOT_FOUND", 409: "CONFLICT", 429: "RATE_LIMITED"}
 
 
-def checked(model, body):
-    """The body, which fits the SDK's model (as in `api.Sandbox`) and has no field that it lacks."""
+def checked(model, body, **newer):
+    """The body, which fits the SDK's model (as in `api.Sandbox`) and has no field that it lacks.
+
+    `newer` are further fields, which the oldest supported SDK does not know.
+    """
     part, name = model.split(".")
     module = re.sub(r"(?<!^)([A-Z])", r"_\1", name).lower()
     kind = getattr(importlib.import_module(f"daytona.v2._gen.{part}.models.{module}"), name)
-    kind.from_dict(body)
+    kind.from_dict(body | newer)
     assert body.keys() <= {field.alias or key for key, field in kind.model_fields.items()}, body
-    return body
+    return body | newer
 
 
 def reply(model, body):
@@ -153,7 +156,8 @@ class DaytonaStandIn(HttpStandIn):
         started = {"status": "running" if wanted.get("wait_seconds") else "booting", "wait_cap_seconds": 60}
         if self.start_fails == "reply":
             started["status"] = "failed"
-        return self.created(request, checked("api.SandboxCreateOperation", self.outline(box) | started), 201)
+        operation = checked("api.SandboxCreateOperation", self.outline(box) | started, region_id="eu")
+        return self.created(request, operation, 201)
 
     async def search(self, request):
         indexed = [box for box in self.boxes.values() if box.searchable <= time.time()]
