@@ -157,8 +157,8 @@ async def test_packs_are_copied_where_the_file_system_has_no_links(store, tmp_pa
 def test_an_isolated_target_cannot_write_to_what_it_was_lent(folder, fabric_home):
     if problem := open_provider(Target("bubblewrap"), folder).why_unusable():
         needs.missing(problem)
-    with Notebook(folder, "bubblewrap") as notebook:
-        # In one cell, or an autosave might get part of the way and so decide which packs can be lent.
+    # An autosave might get part of the way, and so decide which packs can be lent.
+    with Notebook(folder, "bubblewrap", env={"FABRIC_AUTOSAVE": "off"}) as notebook:
         notebook.run(
             "import os, glob; data = os.urandom(40 << 20); mark = hash(tuple(data[::9999]))\n"
             "%fabric handoff --new"
