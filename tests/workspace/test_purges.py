@@ -66,6 +66,17 @@ async def test_a_program_vouches_for_deletions_as_it_ends_but_a_loop_of_them_doe
     assert set(bench.host.read()) == set(bench.box.read()) == {"data/1.csv", "data/2.csv"}
 
 
+async def test_a_program_vouches_for_its_deletions_though_the_next_cell_follows_at_once(bench):
+    await bench.start(DATA)
+    async with bench.cell() as box:
+        subprocess.run(["find", box.path, "-name", "0.csv", "-delete"], check=True)
+        bench.copy.after_cell()
+        await bench.copy.before_cell()
+        await bench.until(lambda: (box / "data/0.csv").exists() == (bench.host / "data/0.csv").exists())
+    await bench.copy.sync()
+    assert set(bench.host.read()) == set(bench.box.read()) == {"data/1.csv", "data/2.csv"}
+
+
 async def test_a_host_that_comes_back_repeats_only_the_deletions_that_were_meant(bench):
     await bench.start(DATA | {"out/a": "1", "named": "2"})
     async with bench.cell() as box:

@@ -76,6 +76,8 @@ class Intent:
         self._removals = removals
         self._gone: dict[str, _Gone] = {}
         self._last_deletion = self._cell_began = 0
+        self._judged_cell_began = 0
+        """An earlier cell's start, while its last changes have yet to be judged."""
         self._in_cell = False
         self._written: set[str] = set()
         self._versions: set[tuple[int, int]] = set()
@@ -88,6 +90,10 @@ class Intent:
         self._cell_began = time.time_ns()
         if not self._gone:
             self._begin_span(in_cell=True)
+
+    def caught_up(self) -> None:
+        """All that earlier cells deleted has been judged, so their programs explain nothing more."""
+        self._judged_cell_began = self._cell_began
 
     def note(self, changes: Changes, *, since: int, in_cell: bool, before_cell: set[str]) -> None:
         """Take in what has changed `since`. The paths in `before_cell` were gone when the cell began."""
@@ -139,7 +145,7 @@ class Intent:
         return "program" if is_moved or is_rotated or path in self._written else "other"
 
     def _program_ended_after(self, moment: int) -> bool:
-        ends = [end for end in self._removals.program_ends if end > self._cell_began]
+        ends = [end for end in self._removals.program_ends if end > self._judged_cell_began]
         return 0 < len(ends) <= _MAX_PROGRAMS and ends[-1] > moment - _SLACK
 
     def _begin_span(self, in_cell: bool) -> None:

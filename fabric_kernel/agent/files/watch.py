@@ -122,6 +122,8 @@ class Watch:
         self._cell_since_look = True
         if self._intent:
             self._intent.cell_began()
+            if not (self._hurried or self.lock.locked()):
+                self._intent.caught_up()
 
     def cell_ended(self) -> None:
         if self.lock.locked() or self._restless or not self._tracker.quiet():
@@ -189,6 +191,8 @@ class Watch:
             by_cell = in_cell and not (earlier_folder or self._intent)
             await self._tell({"folder": self._folder, "unlisted": "cell" if by_cell else "other"})
         report = self._take_rested(everything or is_listing)
+        if self._intent and not self._hurried:
+            self._intent.caught_up()
         for at in range(0, len(report), _PAGE):
             await self._tell({"changes": report[at : at + _PAGE]})
         if "look" in order:
