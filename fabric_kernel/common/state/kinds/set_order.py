@@ -18,6 +18,7 @@ from fabric_kernel.common.state.kinds import set_tables
 from fabric_kernel.common.state.kinds.set_tables import EMPTY, FAR, HAS_KNOWN_LAYOUT
 from fabric_kernel.common.state.recipes import are_constants, builder
 
+WORTH_SPLITTING = 1000
 SETS = frozenset({set, frozenset})
 Layout = tuple[int, int, bool, bytes]
 """A checksum of the hashes, the table's size, whether any were removed, and the slot after each member."""
@@ -35,17 +36,18 @@ class Description(NamedTuple):
 
 def describe(items: Any, *, may_split: bool = False) -> Description:
     iterate: Any = set.__iter__ if isinstance(items, set) else frozenset.__iter__
-    members, tables = set_tables.read([items], iterate) if HAS_KNOWN_LAYOUT else ([], [])
+    if not HAS_KNOWN_LAYOUT:
+        # A set's own iterator would fail if a thread changed the set before its first use.
+        return Description(list(chain.from_iterable(map(iterate, [items]))), None)
+    (members,), (table,) = set_tables.read([items], iterate)
+    may_split = may_split and len(members) > WORTH_SPLITTING and not set_tables.had_removals(table)
     # A split set is unsound until it is full, so no member's hook may see it.
-    may_split = may_split and HAS_KNOWN_LAYOUT and not set_tables.had_removals(tables[0])
-    if may_split and all(map(are_constants, _runs(members[0]))):
-        return _split(members[0], tables[0])
-    if not members or not _can_be_arranged(members[0]):
-        return Description(
-            list(chain.from_iterable(map(iterate, [items]))), None
-        )  # In one call, for threads.
-    (layout,) = zip(*_layouts(members, tables), strict=True)
-    return Description(list(members[0]), layout)
+    if may_split and all(map(are_constants, _runs(members))):
+        return _split(members, table)
+    if not _can_be_arranged(members):
+        return Description(list(members), None)
+    (layout,) = zip(*_layouts([members], [table]), strict=True)
+    return Description(list(members), layout)
 
 
 def _split(members: tuple[Any, ...], table: bytes) -> Description:

@@ -11,7 +11,6 @@ from fabric_kernel.common.state.kinds.containers import Members, frozen
 from fabric_kernel.common.state.recipes import Items, Recipe, builder, reducer
 from fabric_kernel.common.state.storage import Data
 
-WORTH_SPLITTING = 1000
 REORDERED = (
     "this set comes back in another order, as its members hash differently here. "
     "Keep a list where the order matters."
@@ -19,8 +18,6 @@ REORDERED = (
 
 
 def set_steps(saving: Saving, items: Any, *, may_split: bool = True) -> list[Any]:
-    base: Any = set if isinstance(items, set) else frozenset
-    may_split = may_split and base.__len__(items) > WORTH_SPLITTING
     placed, layout, others, fingerprint = set_order.describe(items, may_split=may_split)
     is_variable = id(items) in saving.variable_ids
     if not layout and len(placed) > 1 and is_variable:
@@ -32,11 +29,8 @@ def set_steps(saving: Saving, items: Any, *, may_split: bool = True) -> list[Any
     if others:
         placing = (place_first_members, checksum, size, ends)
         return [filling, placing, rest, (check_set_table, fingerprint, is_variable)]
-    return [
-        filling,
-        (keep_set_order, checksum, size, had_removals, ends),
-        *[(check_set_order,)] * is_variable,
-    ]
+    steps = [filling, (keep_set_order, checksum, size, had_removals, ends)]
+    return [*steps, (check_set_order,)] if is_variable else steps
 
 
 @builder
